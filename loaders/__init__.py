@@ -1,0 +1,1 @@
+"""How checkpoints become sharded weights, and back. Knows no architecture."""

@@ -1,0 +1,1 @@
+"""How a model is split over ranks. Knows no architecture and no file format."""

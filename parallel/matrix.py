@@ -1,0 +1,66 @@
+"""The local product inside a parallel layer."""
+
+from abc import ABC, abstractmethod
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Matrix(ABC):
+    """This rank's part of a weight, `[out, in]` or `[experts, out, in]`, in the form its kernels want."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """The memory it holds."""
+
+    @abstractmethod
+    def dense(self) -> Tensor:
+        """The weight as a plain tensor, which the caller must not change."""
+
+    @abstractmethod
+    def assign(self, weight: Tensor) -> None:
+        """Take new values in place, so that captured graphs see them."""
+
+    def product(self, x: Tensor, bias: Tensor | None = None, *, precise: bool = False) -> Tensor:
+        """`x @ weight.T + bias` for `x` of `[tokens, in]`, in x's dtype, or in float32 if `precise`."""
+        y = F.linear(x, self.dense(), bias)
+        return y.float() if precise else y
+
+    def rows(self, ids: Tensor, first: int = 0) -> Tensor:
+        """Rows `ids - first` for int64 `ids`, and zeros for those that another rank holds."""
+        weight = self.dense()
+        local = ids - first
+        elsewhere = (local < 0) | (local >= len(weight))
+        return F.embedding(local.masked_fill(elsewhere, 0), weight).masked_fill(elsewhere[:, None], 0)
+
+    def routed_product(self, x: Tensor, experts: Tensor) -> Tensor:
+        """Products with the chosen experts: `[tokens, k, out]` for int64 `experts` of `[tokens, k]`.
+
+        `x` is `[tokens, in]`, or `[tokens, k, in]` when each choice has its own input.
+        """
+        weight = self.dense()
+        chosen = experts.flatten()
+        order = chosen.argsort(stable=True)
+        inputs = x[order // experts.shape[1]] if x.dim() == 2 else x.flatten(0, 1)[order]
+        groups = inputs.split(torch.bincount(chosen, minlength=len(weight)).tolist())
+        outputs = torch.cat([F.linear(*pair) for pair in zip(groups, weight.unbind(), strict=True)])
+        return outputs[order.argsort()].unflatten(0, tuple(experts.shape))
+
+
+class DenseMatrix(Matrix):
+    """A plain tensor. Gradients flow through it."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes
+
+    def dense(self) -> Tensor:
+        return self.weight
+
+    def assign(self, weight: Tensor) -> None:
+        self.weight.copy_(weight)

@@ -1,0 +1,1 @@
+"""One model definition to generate, embed, score and train at any layout."""

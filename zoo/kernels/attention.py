@@ -1,0 +1,83 @@
+"""What attention kernels are given, and the plain computation that they must match."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+PAGE = 16  # tokens in a page of the KV cache
+FP8 = torch.float8_e4m3fn
+_QUERY_BLOCK = 256  # keeps the scores' memory linear in the length
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """One layer's attention on this rank. Query head h reads KV head `h // (heads // kv_heads)`."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int | None = None  # a query sees keys fewer than this many positions away
+    soft_cap: float | None = None  # scaled scores become cap * tanh(score / cap)
+    causal: bool = True
+    slopes: tuple[float, ...] | None = None  # ALiBi: adds slope * (key position - query position) last
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """How the flat token axis divides. A sequence's queries are its last tokens.
+
+    A padding row of a captured step is a sequence of one query and length 0; its output is zero.
+    """
+
+    starts: Tensor  # int32 [sequences + 1]: offsets of each sequence's queries
+    lengths: Tensor  # int32 [sequences]: keys of each sequence, cached ones included
+    longest_query: int
+    reach: Tensor | None = None  # int32 [tokens]: the last key position a causal query sees, if not its own
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """One layer's pages. Each back end chooses the order of the values within a page's head."""
+
+    keys: Tensor  # contiguous [pages, kv_heads, PAGE * head_size]
+    values: Tensor
+    scales: Tensor  # float32 [2], read for an FP8 cache only: real = stored * scale, for keys and for values
+
+
+def to_fp8(x: Tensor, scale: Tensor) -> Tensor:
+    limit = torch.finfo(FP8).max
+    return (x.float() / scale).clamp(-limit, limit).to(FP8)
+
+
+def first_key(spec: AttentionSpec, position: int) -> int:
+    """The first key that a query at `position` sees. Earlier pages may have been given away."""
+    return max(position - spec.window + 1, 0) if spec.window else 0
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, reach: Tensor | None) -> Tensor:
+    """Attention within one sequence, whose queries are the last of its keys; `reach` indexes those keys."""
+    keys = torch.arange(len(k), device=q.device)
+    queries = keys[len(k) - len(q) :]
+    if not spec.causal:
+        reach = queries + (spec.window - 1 if spec.window else len(k))
+    elif reach is None:
+        reach = queries
+    k, v = k.float(), v.float()
+    blocks = []
+    for start in range(0, len(q), _QUERY_BLOCK):
+        block = slice(start, start + _QUERY_BLOCK)
+        grouped = q[block].float().unflatten(1, (spec.kv_heads, -1))
+        scores = torch.einsum("qhgd,khd->hgqk", grouped, k) * spec.scale
+        distance = keys - queries[block, None]
+        if spec.soft_cap:
+            scores = torch.tanh(scores / spec.soft_cap) * spec.soft_cap
+        if spec.slopes:
+            scores = scores + scores.new_tensor(spec.slopes).view(spec.kv_heads, -1, 1, 1) * distance
+        unseen = keys > reach[block, None]
+        if spec.window:
+            unseen |= distance <= -spec.window
+        weights = scores.masked_fill(unseen, -torch.inf).softmax(-1)
+        blocks.append(torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2))
+    return torch.cat(blocks).to(q.dtype)

@@ -1,0 +1,135 @@
+"""The kernel interface, and its plain torch form, which every other back end overrides and must match."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from parallel.matrix import DenseMatrix, Matrix
+from zoo.kernels.activations import FUNCTIONS
+from zoo.kernels.attention import FP8, PAGE, AttentionSpec, LayerCache, Sequences, attend, first_key, to_fp8
+
+
+class Kernels:
+    """Operations on a flat token axis.
+
+    Inputs are never overwritten. They may be views into a wider tensor, such as q within qkv: only the last
+    axis is sure to be contiguous. Sums are made in float32, and a result has its first argument's dtype.
+    """
+
+    def pack(self, weight: Tensor) -> Matrix:
+        """The form of a weight, `[out, in]` or `[experts, out, in]`, that this back end multiplies by."""
+        return DenseMatrix(weight)
+
+    def packed_bytes(self, shape: tuple[int, ...], dtype: torch.dtype) -> int:
+        """What `pack` holds for a weight of this shape."""
+        return torch.Size(shape).numel() * dtype.itemsize
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+        """Over the last axis of `[tokens, width]` or `[tokens, heads, width]`, times `offset + weight`."""
+        wide = x.float()
+        normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+        return (normed * (weight.float() + offset)).to(x.dtype)
+
+    def layer_norm(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+        """Shapes as for `rms_norm`, but the weight may also be `[heads, width]`."""
+        y = F.layer_norm(x.float(), x.shape[-1:], eps=eps)
+        y = y if weight is None else y * weight
+        return (y if bias is None else y + bias).to(x.dtype)
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        """`x + scale * y`, where `y` has x's shape or is one row."""
+        return torch.add(x, y, alpha=scale)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return torch.tanh(x / cap) * cap
+
+    def activate(self, x: Tensor, name: str) -> Tensor:
+        """`name` is a key of `activations.FUNCTIONS`."""
+        return FUNCTIONS[name](x)
+
+    def gated(self, gate_up: Tensor, name: str) -> Tensor:
+        """The activation of the first half of the last axis, times the second half."""
+        gate, up = gate_up.float().chunk(2, -1)
+        return (FUNCTIONS[name](gate) * up).to(gate_up.dtype)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+        """Rotary on the first `2 * pairs` columns of `[tokens, heads, width]`.
+
+        `cos` and `sin` are contiguous float32 `[tokens, pairs]`. Pair j is columns j and `pairs + j`, or 2j
+        and 2j + 1 if `interleaved`.
+        """
+        width = 2 * cos.shape[-1]
+        turned, cos, sin = x[..., :width].float(), cos[:, None], sin[:, None]
+        a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else turned.chunk(2, -1)
+        turned = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).flatten(-2)
+        return torch.cat([turned.to(x.dtype), x[..., width:]], -1)
+
+    def route(self, logits: Tensor, k: int, normalize: bool) -> tuple[Tensor, Tensor]:
+        """Each token's k likeliest experts: float32 probabilities and int64 ids, both `[tokens, k]`."""
+        weights, experts = logits.float().softmax(-1).topk(k)
+        return (weights / weights.sum(-1, keepdim=True) if normalize else weights), experts
+
+    def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        """The sum over k of `[tokens, k, width]`, weighted by `route`'s probabilities."""
+        return (outputs * weights[..., None]).sum(1).to(outputs.dtype)
+
+    def greedy(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """For float32 `[rows, vocabulary]`: each row's first largest id (int64), and its log-prob."""
+        top, ids = logits.max(-1)
+        return ids, -(logits - top[:, None]).exp().sum(-1).log()
+
+    def packed_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sequences: Sequences
+    ) -> Tensor:
+        """Attention over whole sequences with no cache. Tensors are `[tokens, heads, head_size]`."""
+        reach = sequences.reach
+        spans = [slice(*pair) for pair in pairwise(sequences.starts.tolist())]
+        return torch.cat([attend(q[s], k[s], v[s], spec, None if reach is None else reach[s]) for s in spans])
+
+    def write_cache(self, k: Tensor, v: Tensor, cache: LayerCache, slots: Tensor) -> None:
+        """Store token t at int32 `slots[t]`, which is `page * PAGE + offset`, or nowhere if that is -1."""
+        kept = slots >= 0
+        slots = slots[kept].long()
+        for new, pages, scale in zip((k, v), (cache.keys, cache.values), cache.scales, strict=True):
+            new = to_fp8(new[kept], scale) if pages.dtype == FP8 else new[kept]
+            pages.unflatten(2, (PAGE, -1))[slots // PAGE, :, slots % PAGE] = new
+
+    def paged_attention(
+        self, q: Tensor, cache: LayerCache, tables: Tensor, spec: AttentionSpec, sequences: Sequences
+    ) -> Tensor:
+        """Causal attention over the cache, which already holds the queries' own keys.
+
+        Row s of int32 `tables` lists sequence s's pages in order. Entries for pages that none of its queries
+        sees are arbitrary, and slots that were never written may hold NaN.
+        """
+        out = q.new_zeros(q.shape)
+        spans = pairwise(sequences.starts.tolist())
+        for (start, end), length, table in zip(spans, sequences.lengths.tolist(), tables, strict=True):
+            if length:
+                first = first_key(spec, length - (end - start))
+                seen = torch.arange(first, length, device=q.device)
+                where = (table[seen // PAGE].long(), slice(None), seen % PAGE)
+                k, v = (pages.unflatten(2, (PAGE, -1))[where] for pages in (cache.keys, cache.values))
+                if k.dtype == FP8:
+                    k, v = k.float() * cache.scales[0], v.float() * cache.scales[1]
+                reach = None if sequences.reach is None else sequences.reach[start:end] - first
+                out[start:end] = attend(q[start:end], k, v, spec, reach)
+        return out
+
+    def captured_rows(self, rows: int) -> int | None:
+        """The size to which a decode step of `rows` is padded for `capture`, or None not to capture it."""
+        return None
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """A faster way to repeat `step`, which reads only tensors that stay at their addresses.
+
+        `step` may be run here, equally often on every tp rank. A result lasts until the next replay of any
+        step that these kernels captured.
+        """
+        return step
