@@ -1,0 +1,27 @@
+"""Forward and backward passes in plain torch, on pieces small enough to stay in the processor's cache."""
+
+from zoo.kernels.fused.chunked.attention import attention, attention_backward
+from zoo.kernels.fused.chunked.experts import routed_product, routed_weight_gradient
+from zoo.kernels.fused.chunked.rows import (
+    gated,
+    gated_backward,
+    logit_gradient,
+    logit_statistics,
+    norm,
+    norm_backward,
+    rotate,
+)
+
+__all__ = [
+    "attention",
+    "attention_backward",
+    "gated",
+    "gated_backward",
+    "logit_gradient",
+    "logit_statistics",
+    "norm",
+    "norm_backward",
+    "rotate",
+    "routed_product",
+    "routed_weight_gradient",
+]

@@ -1,0 +1,123 @@
+"""Attention over packed sequences: torch's flash kernel where it applies, else blocks of queries."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from zoo.kernels.attention import AttentionSpec, Sequences, first_key
+
+_QUERY_BLOCK = 128
+
+# Unlike SDPA's autograd node, these let the sequences share one saved output.
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sequences: Sequences
+) -> tuple[Tensor, Tensor]:
+    """The output, and the float32 `[tokens, heads]` log of each softmax's denominator."""
+    out = q.new_empty(q.shape)
+    log_total = q.new_empty(q.shape[:2], dtype=torch.float32)
+    for span, reach in _spans(q, spec, sequences):
+        if reach is None:
+            results = _flash(*_batched(span, q, k, v), is_causal=spec.causal, scale=spec.scale)
+            out[span], log_total[span] = _unbatched(results)
+            continue
+        for queries, keys, bias in _blocks(span, reach, spec):
+            scores = _scores(_grouped(q[queries], spec), _grouped(k[keys], spec), spec)
+            scores.view(spec.heads, *bias.shape[1:]).add_(bias)
+            totals = scores.logsumexp(-1, keepdim=True)
+            out[queries] = _ungrouped(scores.softmax(-1) @ _grouped(v[keys], spec), spec.heads)
+            log_total[queries] = _ungrouped(totals, spec.heads)[..., 0]
+    return out, log_total
+
+
+def attention_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    log_total: Tensor,
+    spec: AttentionSpec,
+    sequences: Sequences,
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_q = q.new_empty(q.shape)
+    grad_k, grad_v = k.new_zeros((2, *k.shape), dtype=torch.float32)
+    for span, reach in _spans(q, spec, sequences):
+        if reach is None:
+            inputs = _batched(span, grad, q, k, v, out, log_total)
+            results = _flash_backward(*inputs, 0.0, spec.causal, scale=spec.scale)
+            grad_q[span], grad_k[span], grad_v[span] = _unbatched(results)
+            continue
+        for queries, keys, bias in _blocks(span, reach, spec):
+            block_q, block_grad = _grouped(q[queries], spec), _grouped(grad[queries], spec)
+            block_k, block_v = _grouped(k[keys], spec), _grouped(v[keys], spec)
+            scores = _scores(block_q, block_k, spec)
+            slope = (1 - (scores / spec.soft_cap).square_()) * spec.scale if spec.soft_cap else spec.scale
+            scores.view(spec.heads, *bias.shape[1:]).add_(bias)
+            weights = scores.softmax(-1)
+            grad_scores = (block_grad @ block_v.mT).mul_(weights)
+            grad_scores.addcmul_(weights, grad_scores.sum(-1, keepdim=True), value=-1).mul_(slope)
+            grad_q[queries] = _ungrouped(grad_scores @ block_k, spec.heads)
+            grad_k[keys] += _ungrouped(grad_scores.mT @ block_q, spec.kv_heads)
+            grad_v[keys] += _ungrouped(weights.mT @ block_grad, spec.kv_heads)
+    return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype)
+
+
+def _spans(q: Tensor, spec: AttentionSpec, sequences: Sequences) -> Iterator[tuple[slice, Tensor | None]]:
+    """Each sequence's tokens, with the last key that each sees, or None if the flash kernel can do it."""
+    simple = q.is_cpu and not spec.soft_cap and not spec.slopes
+    for start, end in pairwise(sequences.starts.tolist()):
+        length = end - start
+        window = spec.window or length
+        if not length:
+            continue
+        reach = torch.arange(length, device=q.device)
+        flash = simple and length <= window
+        if not spec.causal:
+            reach += window - 1
+        elif sequences.reach is not None:
+            flash = flash and bool((sequences.reach[start:end] == reach).all())
+            reach = sequences.reach[start:end]
+        yield slice(start, end), None if flash else reach
+
+
+def _blocks(span: slice, reach: Tensor, spec: AttentionSpec) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Queries, the keys that they see, and the `[heads or 1, queries, keys]` to add to their scores."""
+    positions = torch.arange(len(reach), device=reach.device)
+    for start in range(0, len(reach), _QUERY_BLOCK):
+        end = min(start + _QUERY_BLOCK, len(reach))
+        low, high = first_key(spec, start), min(int(reach[start:end].max()) + 1, len(reach))
+        distance = positions[low:high] - positions[start:end, None]
+        unseen = positions[low:high] > reach[start:end, None]
+        if spec.window:
+            unseen |= distance <= -spec.window
+        slopes = torch.tensor(spec.slopes or (0,), dtype=torch.float32, device=reach.device)
+        bias = (slopes[:, None, None] * distance).masked_fill_(unseen, -torch.inf)
+        yield slice(span.start + start, span.start + end), slice(span.start + low, span.start + high), bias
+
+
+def _scores(q: Tensor, k: Tensor, spec: AttentionSpec) -> Tensor:
+    scores = (q * spec.scale) @ k.mT
+    return scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap) if spec.soft_cap else scores
+
+
+def _grouped(x: Tensor, spec: AttentionSpec) -> Tensor:
+    """`[tokens, heads, size]` as float32 `[kv_heads, heads of a group * tokens, size]`."""
+    return x.transpose(0, 1).reshape(spec.kv_heads, -1, x.shape[-1]).float()
+
+
+def _ungrouped(x: Tensor, heads: int) -> Tensor:
+    return x.view(heads, -1, x.shape[-1]).transpose(0, 1)
+
+
+def _batched(span: slice, *tensors: Tensor) -> list[Tensor]:
+    return [x[None, span].transpose(1, 2) for x in tensors]
+
+
+def _unbatched(tensors: tuple[Tensor, ...]) -> list[Tensor]:
+    return [x[0].transpose(0, 1) for x in tensors]
