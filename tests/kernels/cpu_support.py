@@ -1,0 +1,46 @@
+"""What the tests of the CPU kernels share."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from zoo.kernels.cpu import CpuKernels
+from zoo.kernels.cpu.library import supported_levels
+from zoo.kernels.reference import Kernels
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+REFERENCE = Kernels()
+
+each_level = pytest.mark.parametrize("level", supported_levels())
+each_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+kernels_at = cache(CpuKernels)
+
+
+def best_kernels():
+    return kernels_at(supported_levels()[-1])
+
+
+class Values:
+    """Seeded random tensors."""
+
+    def __init__(self, dtype=torch.float32):
+        self.dtype, self.generator = dtype, torch.Generator().manual_seed(0)
+
+    def __call__(self, *shape, scale=1.0):
+        return (torch.randn(shape, generator=self.generator) * scale).to(self.dtype)
+
+    def strided(self, *shape, scale=1.0):
+        """A view into a wider tensor, which is NaN elsewhere."""
+        wide = torch.full([size + 3 for size in shape], torch.nan, dtype=self.dtype)
+        return wide[tuple(slice(3, None) for _ in shape)].copy_(self(*shape, scale=scale))
+
+    def integers(self, end, *shape):
+        return torch.randint(end, shape, generator=self.generator)
+
+
+def assert_rounded(actual, exact, dtype, atol=1e-5):
+    """`actual` is the float32 result `exact`, but for one rounding to `dtype`."""
+    assert actual.dtype == dtype
+    rtol = torch.finfo(dtype).eps / 2 + 2e-6
+    torch.testing.assert_close(actual.float(), exact, rtol=rtol, atol=atol)

@@ -1,0 +1,62 @@
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+
+from zoo.kernels.cpu import cpu_kernels
+from zoo.kernels.cpu.library import supported_levels
+from zoo.kernels.reference import Kernels
+
+HERE = Path(__file__).parent
+
+
+def run_python(*arguments, **environment):
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, env=os.environ | environment, cwd=HERE.parents[1], capture_output=True)
+    assert done.returncode == 0, (done.stdout + done.stderr).decode()[-5000:]
+
+
+def test_without_a_compiler_torch_serves_with_one_warning(monkeypatch, tmp_path):
+    monkeypatch.setenv("CC", str(tmp_path / "missing"))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert [type(cpu_kernels()) for _ in range(2)] == [Kernels, Kernels]
+    assert len(caught) == 1 and "need a C compiler" in str(caught[0].message)
+
+
+def test_the_level_can_be_forced(monkeypatch):
+    monkeypatch.setenv("ZOO_CPU_ISA", "portable")
+    assert cpu_kernels().library.lanes == 4
+    monkeypatch.setenv("ZOO_CPU_ISA", "avx3")
+    with pytest.raises(ValueError, match="ZOO_CPU_ISA is 'avx3'"):
+        cpu_kernels()
+
+
+def test_capture_does_not_import_the_compiler_of_torch():
+    script = """
+import sys, torch
+from zoo.kernels.cpu import cpu_kernels
+kernels, x = cpu_kernels(), torch.ones(2, 8)
+with torch.inference_mode():
+    assert kernels.capture(lambda: kernels.add(x, x.exp().flatten()[:8]))().shape == x.shape
+assert not {"torch._dynamo", "sympy"} & set(sys.modules)
+"""
+    run_python("-c", script)
+
+
+def test_under_address_sanitizer():
+    """Runs the tests of the best level again, with every access to memory checked."""
+    runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
+    if not Path(runtime).is_absolute():
+        pytest.skip("the compiler has no AddressSanitizer")
+    files = [str(HERE / f"test_cpu_{name}.py") for name in ("matrix", "rows", "attention")]
+    run_python(
+        *("-m", "pytest", "-xqs", "-p", "no:cacheprovider", "-k", supported_levels()[-1], *files),
+        CC="cc -fsanitize=address",
+        LD_PRELOAD=runtime,
+        ASAN_OPTIONS="detect_leaks=0",
+        PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
+    )

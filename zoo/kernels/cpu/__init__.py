@@ -1,0 +1,24 @@
+"""Vector kernels in C, built on first use for the instructions that this processor has."""
+
+import warnings
+from functools import cache
+
+from parallel.native import BuildError
+from zoo.kernels.cpu.kernels import CpuKernels
+from zoo.kernels.cpu.library import chosen_level
+from zoo.kernels.reference import Kernels
+
+
+def cpu_kernels() -> Kernels:
+    """The C kernels, or the plain torch ones where they cannot be built."""
+    try:
+        return CpuKernels(chosen_level())
+    except BuildError as error:
+        _warn_once(str(error))
+        return Kernels()
+
+
+@cache
+def _warn_once(cause: str) -> None:
+    advice = "zoo runs on plain torch, several times slower; its CPU kernels need a C compiler with OpenMP"
+    warnings.warn(f"{advice} ({cause})", RuntimeWarning, stacklevel=3)

@@ -1,0 +1,141 @@
+// Cuts attention into tasks for the threads, and joins the results of those that share rows.
+#include "attention.h"
+
+// A lone query's keys are cut at multiples of this, so that one long sequence can occupy every thread.
+// The cuts do not depend on the batch or the threads, and so neither does the result.
+#define PART_KEYS 512
+
+typedef struct {
+    const Attention *attention;
+    Task *tasks;  // null while they are only counted
+    float *partials;
+    int64_t count, partial_floats, cost;
+} Plan;
+
+// The keys that any of a task's rows sees.
+static Span keys_of(const Attention *a, const Task *task) {
+    int64_t first = task->first_row / group_size(a), last = (task->first_row + task->rows - 1) / group_size(a);
+    Span keys = keys_seen(a, task->sequence, first);
+    for (int64_t query = first + 1; query <= last; query++)
+        keys.end = MAX(keys.end, keys_seen(a, task->sequence, query).end);
+    return keys;
+}
+
+static void add_tasks(Plan *plan, Task task, Span keys) {
+    const Attention *a = plan->attention;
+    bool cut = query_count(a, task.sequence) == 1 && keys.first < keys.end;
+    task.parts = cut ? ceil_div(keys.end, PART_KEYS) - keys.first / PART_KEYS : 1;
+    for (task.part = 0, task.first_key = keys.first; task.part < task.parts; task.part++) {
+        task.end_key = task.part + 1 < task.parts ? (task.first_key / PART_KEYS + 1) * PART_KEYS : keys.end;
+        if (plan->tasks) {
+            task.partial = plan->partials + plan->partial_floats;
+            plan->tasks[plan->count] = task;
+        }
+        plan->count++;
+        if (task.parts > 1) plan->partial_floats += task.rows * partial_width(a);
+        task.first_key = task.end_key;
+    }
+    plan->cost += (keys.end - keys.first) * a->cache.head_size * ceil_div(task.rows, 4);
+}
+
+static void plan_tasks(Plan *plan) {
+    const Attention *a = plan->attention;
+    for (int64_t s = 0; s < a->sequences; s++) {
+        int64_t rows = key_count(a, s) ? query_count(a, s) * group_size(a) : 0;
+        for (int64_t head = 0; head < a->cache.heads; head++) {
+            for (int64_t row = 0; row < rows; row += TASK_ROWS) {
+                Task task = {.sequence = s, .head = head, .first_row = row, .rows = MIN(TASK_ROWS, rows - row)};
+                add_tasks(plan, task, keys_of(a, &task));
+            }
+        }
+    }
+}
+
+// Later queries see more keys, and long tasks are best started first.
+static void run_from_last(const void *arguments, int64_t item) {
+    const Plan *plan = arguments;
+    run_task(plan->attention, plan->tasks + plan->count - 1 - item);
+}
+
+static void join_parts(const void *arguments, int64_t item) {
+    const Plan *plan = arguments;
+    const Attention *a = plan->attention;
+    const Task *task = plan->tasks + item;
+    if (task->parts == 1 || task->part > 0) return;
+    int64_t width = padded_head_size(&a->cache);
+    for (int64_t row = 0; row < task->rows; row++) {
+        float values[width], top = -INFINITY, total = 0;
+        memset(values, 0, sizeof values);
+        for (int64_t i = 0; i < task->parts; i++) top = MAX(top, task[i].partial[row * partial_width(a) + width]);
+        for (int64_t i = 0; i < task->parts; i++) {
+            const float *partial = task[i].partial + row * partial_width(a);
+            float factor = expf(partial[width] - top);
+            total += factor * partial[width + 1];
+            for (int64_t at = 0; at < width; at += LANES)
+                store(F32, values, at, load(F32, values, at) + factor * load(F32, partial, at));
+        }
+        finish_row(a, task, row, values, total);
+    }
+}
+
+static bool valid_starts(const Attention *a) {
+    for (int64_t s = 0; s < a->sequences; s++)
+        if (query_count(a, s) < 0) return false;
+    return a->starts[0] >= 0 && a->starts[a->sequences] <= a->tokens;
+}
+
+static bool valid_tables(const Attention *a) {
+    for (int64_t s = 0; s < a->sequences; s++) {
+        int64_t length = a->lengths[s], pages = ceil_div(length, PAGE);
+        if (length == 0 || query_count(a, s) == 0) continue;
+        if (length < query_count(a, s) || pages > a->table_width) return false;
+        for (int64_t index = keys_seen(a, s, 0).first / PAGE; index < pages; index++)
+            if (page_of(a, s, index) < 0 || page_of(a, s, index) >= a->cache.pages) return false;
+    }
+    return true;
+}
+
+static void clear_tokens(const Attention *a, int64_t first, int64_t end) {
+    int64_t bytes = a->heads * a->cache.head_size * size_of(a->q.dtype);
+    if (first < end) memset(a->out + first * bytes, 0, (end - first) * bytes);
+}
+
+static int attend_all(const Attention *a) {
+    clear_tokens(a, 0, a->starts[0]);
+    for (int64_t s = 0; s < a->sequences; s++)
+        if (key_count(a, s) == 0) clear_tokens(a, a->starts[s], a->starts[s + 1]);
+    clear_tokens(a, a->starts[a->sequences], a->tokens);
+    Plan sizes = {a};
+    plan_tasks(&sizes);
+    if (sizes.count == 0) return OK;
+    Task *tasks = malloc(sizes.count * sizeof *tasks + sizes.partial_floats * sizeof(float));
+    if (!tasks) return NO_MEMORY;
+    Plan plan = {a, tasks, (float *)(tasks + sizes.count)};
+    plan_tasks(&plan);
+    share(run_from_last, &plan, plan.count, plan.cost);
+    share(join_parts, &plan, plan.count, plan.partial_floats);
+    free(tasks);
+    return OK;
+}
+
+ENTRY paged_attention(const Attention *a) { return valid_starts(a) && valid_tables(a) ? attend_all(a) : BAD_INDEX; }
+
+typedef struct {
+    Attention attention;  // its cache is scratch, with room for each sequence to start a page
+    Operand k, v;
+} Uncached;
+
+static void fill_pages(const void *arguments, int64_t item) {
+    const Uncached *u = arguments;
+    const Attention *a = &u->attention;
+    int64_t s = item / a->cache.heads, head = item % a->cache.heads;
+    for (int64_t i = 0; i < query_count(a, s); i++)
+        write_slot(&a->cache, &u->k, &u->v, a->starts[s] + i, head, page_of(a, s, 0) * PAGE + i);
+}
+
+ENTRY packed_attention(const Uncached *u) {
+    const Attention *a = &u->attention;
+    if (!valid_starts(a)) return BAD_INDEX;
+    share(fill_pages, u, a->sequences * a->cache.heads, 8 * a->tokens * a->cache.heads * a->cache.head_size);
+    return attend_all(a);
+}

@@ -1,0 +1,181 @@
+// One task of attention: keys pass in blocks, and each row's softmax is updated as they do.
+#include <float.h>
+
+#include "attention.h"
+
+#define BLOCK_PAGES 16
+#define BLOCK_KEYS (BLOCK_PAGES * PAGE)
+
+typedef struct {
+    vec weights;  // their sum so far, lane by lane
+    float top;    // the largest score so far
+    float slope;
+    int position;
+    Span seen;
+} Row;
+
+// Pages `first` to `end` of the sequence, and the keys of as many after them.
+typedef struct {
+    int64_t first, end;
+    const char *keys[BLOCK_PAGES], *values[BLOCK_PAGES], *next_keys[BLOCK_PAGES];
+} Block;
+
+static void read_block(const Attention *a, const Task *task, Block *block, float *spare) {
+    const Cache *c = &a->cache;
+    int64_t page_size = PAGE * padded_head_size(c);
+    for (int64_t index = block->first, i = 0; index < block->end; index++, i++) {
+        int64_t offset = page_offset(c, page_of(a, task->sequence, index), task->head);
+        int64_t next = (index + BLOCK_PAGES) * PAGE < task->end_key ? index + BLOCK_PAGES : index;
+        block->keys[i] = readable_keys(c, offset, spare + 2 * i * page_size);
+        block->values[i] = readable_values(c, offset, task->first_key - index * PAGE,
+                                           task->end_key - index * PAGE, spare + (2 * i + 1) * page_size);
+        block->next_keys[i] = c->keys + page_offset(c, page_of(a, task->sequence, next), task->head);
+    }
+}
+
+INLINE Tile attention_tile(const Cache *c, int rows, const LeftRow *left, const Run *runs) {
+    int vectors = rows <= WIDE_ROWS ? 4 : 2;
+    return (Tile){.dtype = tile_dtype(c), .rows = rows, .vectors = vectors, .left = left, .runs = runs};
+}
+
+// Queries times the keys of the block's `pages`, whose values are fetched meanwhile.
+static void score(const Cache *c, const Block *block, Span pages, int rows, const LeftRow *queries,
+                  float scores[][BLOCK_KEYS]) {
+    Run run;
+    Tile tile = attention_tile(c, rows, queries, &run);
+    int64_t column = column_bytes(tile.dtype), count = (pages.end - pages.first) * PAGE;
+    tile.run_count = 1, tile.steps = c->head_size / values_per_step(tile.dtype);
+    tile.stride = tile.ahead_stride = PAGE * column, tile.sums_stride = BLOCK_KEYS;
+    for (int64_t start = 0; start < count; start += tile.vectors * LANES) {
+        if (count - start <= 2 * LANES) tile.vectors = 2;
+        for (int v = 0; v < tile.vectors; v++) {
+            uint64_t key = MIN(start + v * LANES, count - LANES);  // spare vectors repeat the last
+            run.at[v] = block->keys[pages.first + key / PAGE] + key % PAGE * column;
+            run.ahead[v] = block->values[pages.first + key / PAGE] + key % PAGE * column;
+        }
+        tile.sums = scores[0] + start;
+        multiply_tile(&tile);
+    }
+}
+
+// Adds the weighted values of the block's `pages` to `sums`, and fetches the next block's keys meanwhile.
+static void gather(const Cache *c, const Block *block, Span pages, int rows, const LeftRow *weights,
+                   float *sums, int64_t sums_stride) {
+    Run runs[BLOCK_PAGES];
+    Tile tile = attention_tile(c, rows, weights, runs);
+    int64_t column = column_bytes(tile.dtype), width = padded_head_size(c);
+    tile.run_count = pages.end - pages.first, tile.steps = PAGE / values_per_step(tile.dtype);
+    tile.stride = tile.ahead_stride = width * column, tile.sums_stride = sums_stride, tile.resume = true;
+    for (int64_t start = 0; start < width; start += tile.vectors * LANES) {
+        if (width - start <= 2 * LANES) tile.vectors = 2;
+        for (int v = 0; v < tile.vectors; v++) {
+            int64_t offset = MIN(start + v * LANES, width - LANES) * column;
+            for (int64_t i = 0; i < tile.run_count; i++) {
+                runs[i].at[v] = block->values[pages.first + i] + offset;
+                runs[i].ahead[v] = block->next_keys[pages.first + i] + offset;
+            }
+        }
+        tile.sums = sums + start;
+        multiply_tile(&tile);
+    }
+}
+
+// Scales, caps, biases and masks a row's scores for `count` keys from `first` on. Returns the largest.
+INLINE float adjust(const Attention *a, const Row *row, int first, int count, float *scores) {
+    float scale = a->scale * (a->cache.dtype == FP8 ? a->cache.scales[0] : 1), cap = a->soft_cap;
+    const float slope = row->slope;
+    const int seen_first = row->seen.first - first, seen_end = row->seen.end - first;
+    const int distance = first - row->position;
+    vec tops = splat(row->top);
+    for (int at = 0; at < count; at += LANES) {
+        vec x = load(F32, scores, at) * scale;
+        if (cap != 0) x = hyperbolic_tangent(x / cap) * cap;
+        if (slope != 0) x += slope * __builtin_convertvector(lane_numbers() + (at + distance), vec);
+        if (at < seen_first || at + LANES > seen_end) {
+            ivec keys = lane_numbers() + at;
+            x = choose(keys < seen_first, splat(-INFINITY), choose(keys < seen_end, x, splat(-INFINITY)));
+        }
+        store(F32, scores, at, x);
+        tops = larger(x, tops);
+    }
+    return lane_max(tops);
+}
+
+// Turns scores into weights relative to `top`, and brings the row's earlier sums to the same footing.
+INLINE void weigh(const Cache *c, Row *row, float top, int count, const float *scores, LeftRow *weights,
+                  float *sums) {
+    vec total = row->weights;
+    if (top > row->top && row->top > -FLT_MAX) {
+        vec factor = exp_negative(splat(row->top - top));
+        total *= factor;
+        for (int64_t at = 0; at < padded_head_size(c); at += LANES)
+            store(F32, sums, at, load(F32, sums, at) * factor);
+    }
+    int dtype = left_dtype(tile_dtype(c));
+    for (int at = 0; at < count; at += LANES) {
+        vec weight = exp_negative(load(F32, scores, at) - top);
+        total += weight;
+        store(dtype, weights->values, at, weight);
+    }
+    row->top = top, row->weights = total;
+}
+
+// One tile of rows meets those pages of a block that it sees.
+static void attend(const Attention *a, const Block *block, int count, Row *rows, const LeftRow *queries,
+                   float *sums, int64_t sums_stride) {
+    Span seen = rows[0].seen;
+    for (int r = 1; r < count; r++) seen.end = MAX(seen.end, rows[r].seen.end);
+    Span pages = {MAX(seen.first / PAGE, block->first) - block->first,
+                  MIN(ceil_div(seen.end, PAGE), block->end) - block->first};
+    if (pages.first >= pages.end) return;
+    int first = (block->first + pages.first) * PAGE, keys = (pages.end - pages.first) * PAGE;
+    float scores[TILE_ROWS][BLOCK_KEYS] ALIGNED, tops[TILE_ROWS];
+    LeftRow weights[TILE_ROWS];
+    score(&a->cache, block, pages, count, queries, scores);
+    for (int r = 0; r < count; r++) tops[r] = adjust(a, rows + r, first, keys, scores[r]);
+    for (int r = 0; r < count; r++)
+        weigh(&a->cache, rows + r, tops[r], keys, scores[r], weights + r, sums + r * sums_stride);
+    gather(&a->cache, block, pages, count, weights, sums, sums_stride);
+}
+
+void finish_row(const Attention *a, const Task *task, int64_t row, const float *values, float total) {
+    int64_t group = group_size(a), number = task->first_row + row, width = a->cache.head_size;
+    int64_t token = a->starts[task->sequence] + number / group, head = task->head * group + number % group;
+    char *out = a->out + (token * a->heads + head) * width * size_of(a->q.dtype);
+    float factor = (a->cache.dtype == FP8 ? a->cache.scales[1] : 1) / total;
+    for (int64_t at = 0; at < width; at += LANES)
+        store_until(a->q.dtype, out, at, width, load(F32, values, at) * factor);
+}
+
+void run_task(const Attention *a, const Task *task) {
+    const Cache *c = &a->cache;
+    int64_t s = task->sequence, group = group_size(a), width = padded_head_size(c);
+    int64_t sums_stride = ceil_div(width, 4 * LANES) * 4 * LANES;
+    Row rows[task->rows];
+    LeftRow queries[task->rows];
+    float sums[task->rows][sums_stride] ALIGNED, spare[2 * BLOCK_KEYS * width] ALIGNED;
+    memset(sums, 0, sizeof sums);
+    for (int64_t r = 0; r < task->rows; r++) {
+        int64_t query = (task->first_row + r) / group, head = task->head * group + (task->first_row + r) % group;
+        rows[r] = (Row){.top = -FLT_MAX, .slope = a->slopes ? a->slopes[head] : 0,
+                        .position = position_of(a, s, query), .seen = keys_seen(a, s, query)};
+        fill_left(tile_dtype(c), queries + r, a->q.dtype, row_at(&a->q, a->starts[s] + query, head), c->head_size);
+    }
+    Block block;
+    int64_t end = ceil_div(task->end_key, PAGE);
+    for (block.first = task->first_key / PAGE; block.first < end; block.first = block.end) {
+        block.end = MIN((block.first / BLOCK_PAGES + 1) * BLOCK_PAGES, end);
+        read_block(a, task, &block, spare);
+        for (int64_t r = 0; r < task->rows; r += TILE_ROWS)
+            attend(a, &block, MIN(TILE_ROWS, task->rows - r), rows + r, queries + r, sums[r], sums_stride);
+    }
+    for (int64_t r = 0; r < task->rows; r++) {
+        if (task->parts == 1) {
+            finish_row(a, task, r, sums[r], lane_sum(rows[r].weights));
+        } else {
+            float *partial = task->partial + r * partial_width(a);
+            memcpy(partial, sums[r], width * sizeof(float));
+            partial[width] = rows[r].top, partial[width + 1] = lane_sum(rows[r].weights);
+        }
+    }
+}

@@ -1,0 +1,174 @@
+"""The kernel interface over the C library. No value is read in Python, so every call can be captured."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from parallel.matrix import Matrix
+from parallel.native import Argument
+from zoo.kernels.attention import PAGE, AttentionSpec, LayerCache, Sequences
+from zoo.kernels.cpu.capture import Buffers, capture
+from zoo.kernels.cpu.library import Library, array, dtype_code, operand
+from zoo.kernels.cpu.matrix import PackedMatrix, WeightMemory, packed_bytes
+from zoo.kernels.reference import Kernels
+
+_SCALE, _SOFT_CAP = 0, 1  # the functions of rows.c
+_ACTIVATIONS = {"silu": 2, "gelu": 3, "gelu_tanh": 4, "relu": 5, "quick_gelu": 6}
+_LARGEST_HEAD = 768  # float32 values in a `LeftRow` of tile.h
+_MOST_CAPTURED_ROWS = 64
+
+
+class CpuKernels(Kernels):
+    """C kernels for one of `library.LEVELS`. Arguments go in the order of each entry point's struct."""
+
+    def __init__(self, level: str) -> None:
+        self.library = Library(level)
+        self._run = self.library.run
+        self._memory = WeightMemory()
+        self._buffers: Buffers = {}
+
+    def pack(self, weight: Tensor) -> Matrix:
+        return PackedMatrix(self.library, self._memory, weight)
+
+    def packed_bytes(self, shape: tuple[int, ...], dtype: torch.dtype) -> int:
+        return packed_bytes(self.library, shape, dtype)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+        affine = (*operand(weight, x.shape), *operand(None, x.shape))
+        return self._by_row("norm", x, *affine, False, float(eps), float(offset))
+
+    def layer_norm(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+        return self._by_row(
+            "norm", x, *operand(weight, x.shape), *operand(bias, x.shape), True, float(eps), 0.0
+        )
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        return self._by_row("add", x, *operand(y, x.shape), float(scale))
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return self._by_row("map", x, _SCALE, float(factor), False)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return self._by_row("map", x, _SOFT_CAP, float(cap), False)
+
+    def activate(self, x: Tensor, name: str) -> Tensor:
+        if name not in _ACTIVATIONS:
+            return super().activate(x, name)
+        return self._by_row("map", x, _ACTIVATIONS[name], 0.0, False)
+
+    def gated(self, gate_up: Tensor, name: str) -> Tensor:
+        if name not in _ACTIVATIONS:
+            return super().gated(gate_up, name)
+        return self._by_row("map", gate_up, _ACTIVATIONS[name], 0.0, True, width=gate_up.shape[-1] // 2)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+        (tokens, _, width), pairs = x.shape, cos.shape[-1]
+        if 2 * pairs > width:
+            raise ValueError(f"a head of size {width} does not hold {pairs} rotary pairs")
+        cos, sin = array(cos, torch.float32, tokens, pairs), array(sin, torch.float32, tokens, pairs)
+        return self._by_row("rotate", x, cos, sin, pairs, interleaved)
+
+    def route(self, logits: Tensor, k: int, normalize: bool) -> tuple[Tensor, Tensor]:
+        experts, weights = self._largest("route", logits, (logits.shape[0], k), k, normalize)
+        return weights, experts
+
+    def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        tokens, k, width = outputs.shape
+        data, dtype, token_stride, choice_stride = operand(outputs, outputs.shape)
+        out = outputs.new_empty((tokens, width))
+        rows = (1, tokens, width, out, data, dtype, 0, token_stride)
+        self._run("combine", *rows, k, choice_stride, array(weights, torch.float32, tokens, k))
+        return out
+
+    def greedy(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return self._largest("greedy", logits, logits.shape[:1], 1, False)
+
+    def packed_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sequences: Sequences
+    ) -> Tensor:
+        tokens = q.shape[0]
+        pages = (tokens // PAGE + sequences.starts.numel(), spec.kv_heads, PAGE * spec.head_size)
+        scratch = LayerCache(q.new_empty(pages), q.new_empty(pages), _constant((1.0, 1.0)))
+        shape = (tokens, spec.kv_heads, spec.head_size)
+        rest = (None, None, 0, 0, *operand(k, shape), *operand(v, shape))
+        return self._attend("packed_attention", q, scratch, spec, sequences, *rest)
+
+    def write_cache(self, k: Tensor, v: Tensor, cache: LayerCache, slots: Tensor) -> None:
+        tokens, heads, head_size = shape = k.shape
+        rows = (*operand(k, shape), *operand(v, shape), array(slots, torch.int32, tokens), tokens)
+        self._run("write_cache", *_cache_arguments(cache, heads, head_size), *rows)
+
+    def paged_attention(
+        self, q: Tensor, cache: LayerCache, tables: Tensor, spec: AttentionSpec, sequences: Sequences
+    ) -> Tensor:
+        count, width = tables.shape
+        if tables.dtype != torch.int32 or tables.stride(1) != 1 or count != sequences.starts.numel() - 1:
+            tables = array(tables, torch.int32, sequences.starts.numel() - 1, width)
+        rest = (array(sequences.lengths, torch.int32, count), tables, tables.stride(0), width)
+        return self._attend("paged_attention", q, cache, spec, sequences, *rest)
+
+    def captured_rows(self, rows: int) -> int | None:
+        if rows > _MOST_CAPTURED_ROWS:
+            return None
+        return rows if rows <= 4 else rows + -rows % 4
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return capture(step, self.library, self._buffers)
+
+    def _by_row(self, name: str, x: Tensor, *rest: Argument, width: int | None = None) -> Tensor:
+        shape = x.shape if width is None else (*x.shape[:-1], width)
+        if len(shape) > 3:
+            raise ValueError(f"the CPU kernels take up to three axes, not shape {tuple(x.shape)}")
+        out = x.new_empty(shape)
+        self._run(name, *(1, 1, *shape)[-3:], out, *operand(x, x.shape), *rest)
+        return out
+
+    def _largest(
+        self, name: str, logits: Tensor, shape: tuple[int, ...], k: int, normalize: bool
+    ) -> tuple[Tensor, Tensor]:
+        rows, width = logits.shape
+        if k > width:
+            raise ValueError(f"cannot choose {k} of {width} logits")
+        ids, weights = torch.empty(shape, dtype=torch.int64), torch.empty(shape, dtype=torch.float32)
+        self._run(name, 1, rows, width, *operand(logits, logits.shape), ids, weights, k, normalize)
+        return ids, weights
+
+    def _attend(
+        self,
+        name: str,
+        q: Tensor,
+        cache: LayerCache,
+        spec: AttentionSpec,
+        sequences: Sequences,
+        *rest: Argument,
+    ) -> Tensor:
+        tokens, count = q.shape[0], sequences.starts.numel() - 1
+        shape = (tokens, spec.heads, spec.head_size)
+        out = q.new_empty(shape)
+        self._run(
+            name,
+            *_cache_arguments(cache, spec.kv_heads, spec.head_size),
+            *(*operand(q, shape), out, tokens, spec.heads),
+            *(float(spec.scale), float(spec.soft_cap or 0), spec.window, spec.causal),
+            array(_constant(spec.slopes), torch.float32, spec.heads) if spec.slopes else None,
+            *(count, array(sequences.starts, torch.int32, count + 1)),
+            None if sequences.reach is None else array(sequences.reach, torch.int32, tokens),
+            *rest,
+        )
+        return out
+
+
+@cache
+def _constant(values: tuple[float, ...]) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32)
+
+
+def _cache_arguments(cache: LayerCache, heads: int, head_size: int) -> tuple[Argument, ...]:
+    """The `Cache` of cache.h."""
+    if head_size > _LARGEST_HEAD:
+        raise ValueError(f"the CPU kernels take heads of up to {_LARGEST_HEAD} values, not {head_size}")
+    dtype, pages = cache.keys.dtype, cache.keys.shape[0]
+    keys, values = (array(part, dtype, pages, heads, PAGE * head_size) for part in (cache.keys, cache.values))
+    return keys, values, array(cache.scales, torch.float32, 2), dtype_code(dtype), pages, heads, head_size

@@ -1,0 +1,85 @@
+"""Builds the C kernels for the best instructions of this processor, and calls them."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from parallel.native import Argument, call, load_library
+from zoo.kernels.attention import FP8
+
+
+class Level(NamedTuple):
+    lanes: int  # float32 values in a vector
+    features: tuple[str, ...]  # as Linux names them
+
+
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+LEVELS = {
+    "portable": Level(4, ()),
+    "avx2": Level(8, _AVX2),
+    "avx512": Level(16, _AVX512),
+    "avx512_bf16": Level(16, (*_AVX512, "avx512_bf16")),
+}
+
+_FLAGS = ("-O2", "-fopenmp", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno")
+_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, FP8: 3}
+_NO_MEMORY = 1
+
+
+def supported_levels() -> list[str]:
+    """The keys of `LEVELS` that this processor runs, the best last."""
+    cpuinfo = Path("/proc/cpuinfo")
+    features = set(cpuinfo.read_text().split()) if cpuinfo.exists() else set()
+    return [name for name, level in LEVELS.items() if features.issuperset(level.features)]
+
+
+def chosen_level() -> str:
+    supported = supported_levels()
+    name = os.environ.get("ZOO_CPU_ISA") or supported[-1]
+    if name not in supported:
+        raise ValueError(f"ZOO_CPU_ISA is {name!r}, but this processor runs only: {', '.join(supported)}")
+    return name
+
+
+class Library:
+    """The C kernels at one level of instructions."""
+
+    def __init__(self, level: str) -> None:
+        self.lanes, features = LEVELS[level]
+        flags = [f"-m{feature.replace('_', '')}" for feature in features]
+        self.functions: Any = load_library(Path(__file__).parent, [*_FLAGS, *flags])
+
+    def run(self, name: str, *arguments: Argument) -> None:
+        torch.get_num_threads()  # in a new thread, this applies torch's setting to OpenMP
+        if status := call(getattr(self.functions, name), *arguments):
+            cause = "ran out of memory" if status == _NO_MEMORY else "was given an index out of range"
+            raise RuntimeError(f"the kernel {name} {cause}")
+
+
+def dtype_code(dtype: torch.dtype) -> int:
+    if dtype not in _DTYPES:
+        raise ValueError(f"the CPU kernels do not take {dtype}")
+    return _DTYPES[dtype]
+
+
+def operand(x: Tensor | None, shape: tuple[int, ...]) -> tuple[Argument, ...]:
+    """`x` broadcast to a shape of up to three axes, as the `Operand` of entry.h."""
+    if x is None:
+        return None, 0, 0, 0
+    if x.shape != shape:
+        x = x.expand(shape)
+    if x.stride(-1) != 1:
+        x = x.contiguous()
+    outer_stride, inner_stride, _ = (0, 0, *x.stride())[-3:]
+    return x, dtype_code(x.dtype), outer_stride, inner_stride
+
+
+def array(x: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
+    """`x` as a plain C array, which must have this type and shape."""
+    if x.dtype != dtype or x.shape != shape:
+        raise ValueError(f"expected {dtype} of shape {shape}, not {x.dtype} of shape {tuple(x.shape)}")
+    return x.contiguous()

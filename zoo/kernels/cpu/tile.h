@@ -1,0 +1,46 @@
+// The micro-kernel of every product: a few rows on the left times a few vectors of columns on the right.
+//
+// The right side is read a step at a time. In a step each column holds one value of float32 or float16, or two
+// successive values of bfloat16. A sum is always made in the order of the steps, whatever the tile's shape.
+#pragma once
+#include "vector.h"
+
+#define TILE_ROWS (LANES == 16 ? 12 : 6)  // as many as the registers hold, at two vectors each
+#define WIDE_ROWS (TILE_ROWS / 3)         // up to this many rows may take four vectors
+#define LEFT_BYTES 3072                   // the most that a row of the left side holds
+
+// Rows lie an odd number of cache lines apart, so that they fall in different sets.
+typedef struct {
+    char values[LEFT_BYTES + 64];
+} __attribute__((aligned(64))) LeftRow;
+
+// Where each vector of columns starts, and memory to fetch meanwhile for later.
+typedef struct {
+    const char *at[4], *ahead[4];
+} Run;
+
+typedef struct {
+    int dtype;  // of the right side
+    int rows, vectors;
+    const LeftRow *left;  // in left_dtype(dtype)
+    const Run *runs;      // taken in turn, as the left side reads on
+    int64_t run_count, steps;
+    int64_t stride, ahead_stride;  // bytes from a step to the next
+    float *sums;                   // [rows, vectors * LANES]
+    int64_t sums_stride;
+    bool resume;  // add to the sums, rather than start from zero
+} Tile;
+
+INLINE int values_per_step(int dtype) { return dtype == BF16 ? 2 : 1; }
+INLINE int column_bytes(int dtype) { return dtype == F16 ? 2 : 4; }
+INLINE int left_dtype(int dtype) { return dtype == BF16 && HAS_BF16 ? BF16 : F32; }
+INLINE int64_t left_capacity(int dtype) { return LEFT_BYTES / size_of(left_dtype(dtype)); }
+
+// Fills a row of the left side for a right side of `dtype`, in whole steps.
+INLINE void fill_left(int dtype, LeftRow *row, int from, const void *source, int64_t count) {
+    int to = left_dtype(dtype);
+    convert(to, row->values, from, source, count);
+    memset(row->values + count * size_of(to), 0, 4);
+}
+
+void multiply_tile(const Tile *tile);
