@@ -1,0 +1,10 @@
+"""Runs functions on a set of ranks: this process, workers that it starts, or ranks launched by torchrun.
+
+Importing this and starting workers does not import torch, so the workers can do that while the caller does.
+"""
+
+from parallel.launch.ranks import Rank, Ranks
+from parallel.launch.start import launched_size, start_ranks
+from parallel.launch.workers import Workers
+
+__all__ = ["Rank", "Ranks", "Workers", "launched_size", "start_ranks"]

@@ -1,0 +1,87 @@
+"""A forked rank, which runs the calls that its channel brings."""
+
+import os
+import pickle
+import sys
+import threading
+import time
+import warnings
+from contextlib import suppress
+from typing import Any
+
+import torch.distributed as dist
+
+from parallel.communicator import Refusal
+from parallel.launch.channel import Channel
+from parallel.launch.faults import START_SECONDS, Fault
+from parallel.launch.ranks import Caller, Rank
+from parallel.transport.groups import FOREVER
+from parallel.transport.network import Network
+
+
+class Worker(Caller):
+    def __init__(self, channel: Channel, index: int) -> None:
+        self._channel = channel
+        self._index = index
+        self._warned: set[tuple[Any, ...]] = set()
+
+    def notify(self, payload: Any) -> None:
+        self._channel.send(("note", payload))
+
+    def interrupted(self) -> bool:
+        return self._channel.readable()  # nothing else is sent during a call
+
+    def serve(self, size: int, store_path: str, timeout: float) -> None:
+        threading.Thread(target=self._beat, args=[min(timeout / 4, 1.0)], daemon=True).start()
+        warnings.showwarning = self._pass_on
+        warnings.simplefilter("ignore" if self._index else "always")
+        try:
+            store = dist.FileStore(store_path, size)
+            dist.init_process_group("gloo", store=store, rank=self._index, world_size=size, timeout=FOREVER)
+            rank = Rank(Network(dist.distributed_c10d._get_default_group(), max(timeout, START_SECONDS)))
+            if self._index == 0:
+                rank.caller = self
+            self._channel.send(("returned", os.getpid()))
+            while True:
+                if surroundings := self._channel.receive_bytes():  # an empty one is a spent interruption
+                    sys.path[:], folder = pickle.loads(surroundings)
+                    os.chdir(folder)
+                    self._answer(rank)
+        except BaseException as error:
+            self._channel.send(("failed", Fault.raised(self._index, error)))
+            # Stay until killed, or the others would report their lost connections as causes too.
+            threading.Event().wait()
+
+    def _answer(self, rank: Rank) -> None:
+        self._warned.clear()
+        try:
+            function, args = self._receive_call()
+            value = function(rank, *args)
+            answer = ("returned", None if self._index else value)
+        except Refusal as refusal:
+            answer = ("refused", refusal.error)
+        finally:
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                with suppress(OSError):
+                    stream.flush()
+        self._channel.send(answer)
+
+    def _receive_call(self) -> Any:
+        data = self._channel.receive_bytes()
+        try:
+            return pickle.loads(data)
+        except Exception as error:
+            raise Refusal(ValueError(f"the workers cannot read the call: {error!r}")) from error
+
+    def _pass_on(self, message: Any, category: Any, filename: str, lineno: int, *_: Any, **__: Any) -> None:
+        warning = (str(message), category, filename, lineno)
+        if warning not in self._warned:
+            self._warned.add(warning)
+            self._channel.send(("warning", warning))
+
+    def _beat(self, interval: float) -> None:
+        """While the caller is idle the socket fills up, and this just waits."""
+        with suppress(OSError):
+            while True:
+                time.sleep(interval)
+                self._channel.send(("alive", None))

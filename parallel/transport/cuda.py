@@ -1,0 +1,91 @@
+"""Communicators for tensors on GPUs. Their messages go through the host."""
+
+from collections import deque
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from parallel.communicator import Communicator
+from parallel.transport.groups import LazyGroup
+from parallel.transport.host import GroupCommunicator
+
+
+class StagedCommunicator(Communicator):
+    """Copies tensors through the host, for ranks that NCCL cannot join, such as two on one GPU."""
+
+    def __init__(self, host: GroupCommunicator, device: torch.device) -> None:
+        super().__init__(host.rank, host.size)
+        self._host = host
+        self._device = device
+
+    @property
+    def group(self) -> dist.ProcessGroup:  # type: ignore[override]
+        return self._host.group
+
+    def all_reduce(self, tensor: Tensor, op: Literal["sum", "max"] = "sum") -> Tensor:
+        return self._host.all_reduce(tensor.cpu(), op).to(tensor.device)
+
+    def all_gather(self, tensor: Tensor, sizes: Sequence[int]) -> Tensor:
+        return self._host.all_gather(tensor.cpu(), sizes).to(tensor.device)
+
+    def send(self, tensor: Tensor, to: int) -> None:
+        self._host.send(tensor.cpu(), to)
+
+    def receive(self, shape: Sequence[int], dtype: torch.dtype, source: int) -> Tensor:
+        return self._host.receive(shape, dtype, source).to(self._device)
+
+    def post(self, message: Any, to: int) -> None:
+        self._host.post(message, to)
+
+    def fetch(self, source: int) -> Any:
+        return self._host.fetch(source)
+
+
+class NcclCommunicator(StagedCommunicator):
+    """Each member has a GPU of its own. Collectives can be captured in CUDA graphs.
+
+    Sends to higher and to lower ranks have a group each. On a single stream, two ranks that both send before
+    they receive would wait for each other.
+    """
+
+    def __init__(self, host: GroupCommunicator, device: torch.device, up: LazyGroup, down: LazyGroup) -> None:
+        super().__init__(host, device)
+        self._up, self._down = up, down
+        self._sending: deque[tuple[dist.Work, Tensor]] = deque()
+
+    def all_reduce(self, tensor: Tensor, op: Literal["sum", "max"] = "sum") -> Tensor:
+        if tensor.is_cpu:
+            return self._host.all_reduce(tensor, op)
+        return GroupCommunicator.all_reduce(self._host, tensor, op)
+
+    def all_gather(self, tensor: Tensor, sizes: Sequence[int]) -> Tensor:
+        if tensor.is_cpu:
+            return self._host.all_gather(tensor, sizes)
+        return GroupCommunicator.all_gather(self._host, tensor, sizes)
+
+    def send(self, tensor: Tensor, to: int) -> None:
+        while self._sending and self._sending[0][0].is_completed():
+            self._sending.popleft()
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device).copy_(tensor.detach())
+        group = self._up() if to > self.rank else self._down()
+        self._sending.append((group.send([copy], to, 0), copy))
+
+    def receive(self, shape: Sequence[int], dtype: torch.dtype, source: int) -> Tensor:
+        tensor = torch.empty(tuple(shape), dtype=dtype, device=self._device)
+        group = self._up() if source < self.rank else self._down()
+        group.recv([tensor], source, 0).wait()
+        return tensor
+
+    def connect_stages(self) -> None:
+        """NCCL's first send to a peer waits for it. Get that over with for neighbours and the two ends."""
+        for low, high in combinations(range(self.size), 2):
+            if high - low in (1, self.size - 1):
+                for source, to in (low, high), (high, low):
+                    if self.rank == source:
+                        self.send(torch.zeros(1), to)
+                    elif self.rank == to:
+                        self.receive([1], torch.float32, source)

@@ -1,0 +1,64 @@
+"""Python values as bytes, for processes of one program. Importing this does not import torch."""
+
+import ctypes
+import functools
+import io
+import pickle
+import sys
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+
+if TYPE_CHECKING:
+    import torch
+
+
+def dumps(value: Any) -> memoryview:
+    """Pickle `value`, lambdas and local classes too. Tensors go by value: detached, and on the CPU."""
+    file = io.BytesIO()
+    _Pickler(file, protocol=5).dump(value)
+    return file.getbuffer()
+
+
+def bytes_of(tensor: "torch.Tensor") -> memoryview:
+    """A tensor's entries in order, with no copy if they already lie so in the host's memory."""
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    # Not through numpy, which lacks some dtypes and would forbid resizing the storage ever after.
+    window: Any = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
+    window.owner = dense
+    return memoryview(window).cast("B") if dense.nbytes else memoryview(bytearray())
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        torch = sys.modules.get("torch")
+        if kind is getattr(torch, "Tensor", None) and value.layout == torch.strided and not value.is_meta:  # type: ignore[union-attr]
+            return _tensor, (pickle.PickleBuffer(bytes_of(value)), value.dtype, tuple(value.shape))
+        if kind.__module__ != "builtins" and kind.__reduce__ is BaseException.__reduce__:
+            # The default calls the constructor with `args`, which many exceptions do not accept.
+            return _exception, (kind, value.args), vars(value)
+        if isinstance(value, type | FunctionType):
+            _copy_unless_importable(str(value.__module__).partition(".")[0])
+        return super().reducer_override(value)
+
+
+@functools.cache
+def _copy_unless_importable(package: str) -> None:
+    """A file that was loaded by its path cannot be imported elsewhere, so its code has to travel."""
+    module = sys.modules.get(package)
+    if package == "__main__" or module is None or module.__name__ != package:
+        return
+    if not any(finder.find_spec(package, None) for finder in sys.meta_path):
+        cloudpickle.register_pickle_by_value(module)
+
+
+def _tensor(data: bytearray, dtype: "torch.dtype", shape: tuple[int, ...]) -> "torch.Tensor":
+    import torch
+
+    return torch.frombuffer(data, dtype=dtype).view(shape) if data else torch.empty(shape, dtype=dtype)
+
+
+def _exception(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    return kind.__new__(kind, *args)
