@@ -98,7 +98,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *layout: Any) -> Tensor:
         with torch.autocast(q.device.type, enabled=False):
-            out, log_total = backend.of(q).attention(q, k, v, *layout)
+            out, log_total = backend.of(q).attention_forward(q, k, v, *layout)
         ctx.save_for_backward(q, k, v, out, log_total)
         ctx.layout = layout
         return out

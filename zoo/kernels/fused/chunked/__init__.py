@@ -1,6 +1,6 @@
 """Forward and backward passes in plain torch, on pieces small enough to stay in the processor's cache."""
 
-from zoo.kernels.fused.chunked.attention import attention, attention_backward
+from zoo.kernels.fused.chunked.attention import attention_backward, attention_forward
 from zoo.kernels.fused.chunked.experts import routed_product, routed_weight_gradient
 from zoo.kernels.fused.chunked.rows import (
     gated,
@@ -13,7 +13,7 @@ from zoo.kernels.fused.chunked.rows import (
 )
 
 __all__ = [
-    "attention",
+    "attention_forward",
     "attention_backward",
     "gated",
     "gated_backward",

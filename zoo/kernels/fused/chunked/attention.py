@@ -15,10 +15,10 @@ _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-def attention(
+def attention_forward(
     q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sequences: Sequences
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the float32 `[tokens, heads]` log of each softmax's denominator."""
+    """The output, and the float32 `[tokens, heads]` log-denominators that `attention_backward` reads."""
     out = q.new_empty(q.shape)
     log_total = q.new_empty(q.shape[:2], dtype=torch.float32)
     for span, reach in _spans(q, spec, sequences):
@@ -29,9 +29,7 @@ def attention(
         for queries, keys, bias in _blocks(span, reach, spec):
             scores = _scores(_grouped(q[queries], spec), _grouped(k[keys], spec), spec)
             scores.view(spec.heads, *bias.shape[1:]).add_(bias)
-            totals = scores.logsumexp(-1, keepdim=True)
             out[queries] = _ungrouped(scores.softmax(-1) @ _grouped(v[keys], spec), spec.heads)
-            log_total[queries] = _ungrouped(totals, spec.heads)[..., 0]
     return out, log_total
 
 

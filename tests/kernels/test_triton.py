@@ -1,0 +1,124 @@
+"""The inference back end for GPUs against the reference."""
+
+from itertools import accumulate
+
+import pytest
+import torch
+
+from tests.kernels.targets import TRITON, on
+from tests.kernels.test_fused import ATTENTION, reach_of
+from zoo.kernels import Kernels
+from zoo.kernels.attention import FP8, PAGE, AttentionSpec, LayerCache, Sequences, first_key
+from zoo.kernels.triton import TritonKernels
+
+# Each sequence's queries and keys. The one with no keys is a padding row.
+STEPS = {"decode": [(1, 1), (1, 16), (1, 0), (1, 150)], "prefill": [(27, 70), (1, 33), (5, 5)]}
+
+
+def nan_cache(target, pages, heads, size, fp8):
+    nans = torch.full((2, pages, heads, PAGE * size), torch.nan, device=target.device)
+    keys, values = nans.to(FP8 if fp8 else target.dtype)
+    return LayerCache(keys, values, torch.tensor([0.013, 0.3], device=target.device))
+
+
+def paged_step(target, spec, step, fp8=False, reach=False):
+    """The arguments of `paged_attention`, with shuffled pages and NaN wherever no query may look."""
+    queries, lengths = zip(*step, strict=True)
+    width = max(lengths) // PAGE + 2
+    tables = target.ints(torch.randperm(len(step) * width)).view(len(step), width)
+    cache = nan_cache(target, tables.numel(), spec.kv_heads, spec.head_size, fp8)
+    for table, (count, length) in zip(tables, step, strict=True):
+        first = first_key(spec, length - count)
+        seen = target.ints(range(first, length))
+        k, v = target.randn(2, len(seen), spec.kv_heads, spec.head_size)
+        TritonKernels().write_cache(k, v, cache, table[seen // PAGE] * PAGE + seen % PAGE)
+        table[: first // PAGE] = table[-1] = 2**30
+    reaches = [reach_of(length)[-count:] if length else torch.tensor([0]) for count, length in step]
+    reach = target.ints(torch.cat(reaches)) if reach else None
+    sequences = Sequences(target.ints([0, *accumulate(queries)]), target.ints(lengths), max(queries), reach)
+    return target.randn(sum(queries), spec.heads + 1, spec.head_size)[:, 1:], cache, tables, spec, sequences
+
+
+def check(target, operation):
+    actual, expected = operation(TritonKernels()), operation(Kernels())
+    assert actual.dtype == expected.dtype
+    target.assert_close(actual, expected)
+
+
+@on(TRITON)
+def test_small_operations(target):
+    x, (weight, bias) = target.randn(3, 5, 20)[:, 1:4], target.randn(2, 20)
+    cos, sin = target.randn(2, 3, 4, dtype=torch.float32)
+    check(target, lambda kernels: kernels.rms_norm(x, weight, 1e-2, 1.0))
+    check(target, lambda kernels: kernels.layer_norm(x[:, 0], weight, bias, 1e-2))
+    check(target, lambda kernels: kernels.rotate(x, cos, sin, interleaved=True))
+    check(target, lambda kernels: kernels.gated(x, "gelu"))
+    check(target, lambda kernels: kernels.gated(x, "relu"))
+    assert TritonKernels().rms_norm(x[:0], weight, 1e-2).shape == (0, 3, 20)
+
+
+@on(TRITON)
+def test_routed_product(target):
+    x, weight = target.randn(3, 25)[:, 5:], target.randn(6, 9, 20)
+    experts = target.ints([[5, 0], [0, 2], [5, 2]], torch.int64)
+    check(target, lambda kernels: kernels.pack(weight).routed_product(x, experts))
+
+
+@on(TRITON)
+def test_packed_attention_on_views(target):
+    q, k, v = target.randn(9, 6, 20).split([4, 1, 1], 1)
+    spec, sequences = AttentionSpec(4, 1, 20, 0.2), Sequences(target.ints([0, 2, 9]), target.ints([2, 7]), 7)
+    check(target, lambda kernels: kernels.packed_attention(q, k, v, spec, sequences))
+
+
+@on(TRITON)
+@pytest.mark.parametrize("fp8", [False, True])
+def test_write_cache(target, fp8):
+    k, v = target.randn(4, 7, 12)[:, 1:].chunk(2, 1)
+    ours, plain = (nan_cache(target, 3, 3, 12, fp8) for _ in range(2))
+    slots = target.ints([47, -1, 0, 17])
+    TritonKernels().write_cache(k, v, ours, slots)
+    Kernels().write_cache(k, v, plain, slots)
+    assert torch.equal(ours.keys.view(torch.uint8), plain.keys.view(torch.uint8))
+    assert torch.equal(ours.values.view(torch.uint8), plain.values.view(torch.uint8))
+
+
+@on(TRITON)
+def test_fp8_rounds_every_16_bit_number_as_torch_does(target):
+    half = torch.bfloat16 if target.dtype == torch.bfloat16 else torch.float16
+    x = torch.arange(-(2**15), 2**15).to(target.device, torch.int16).view(half).to(target.dtype)
+    x = x.where(~x.isnan(), torch.nan).view(PAGE, 1, -1)
+    ours, plain = (nan_cache(target, 1, 1, x.shape[-1], fp8=True) for _ in range(2))
+    for kernels, cache in (TritonKernels(), ours), (Kernels(), plain):
+        cache.scales[0] = 1
+        kernels.write_cache(x, x, cache, target.ints(range(PAGE)))
+    for pair in (ours.keys, plain.keys), (ours.values, plain.values):
+        torch.testing.assert_close(*(pages.float() for pages in pair), rtol=0, atol=0, equal_nan=True)
+
+
+@on(TRITON)
+def test_fp8_reads_every_number_exactly(target):
+    values = torch.arange(256).to(target.device, torch.uint8).view(FP8).float().nan_to_num().to(target.dtype)
+    cache = nan_cache(target, 1, 1, 256, fp8=True)
+    cache.scales.fill_(1)
+    zeros, kernels = torch.zeros_like(values)[None, None], TritonKernels()
+    kernels.write_cache(zeros, values[None, None], cache, target.ints([0]))
+    sequences = Sequences(target.ints([0, 1]), target.ints([1]), 1)
+    out = kernels.paged_attention(zeros, cache, target.ints([[0]]), AttentionSpec(1, 1, 256, 1.0), sequences)
+    assert torch.equal(out[0, 0], values)
+
+
+@on(TRITON)
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("case", ["causal", "capped alibi", "reach in a window", "fp8"])
+def test_paged_attention(target, step, case):
+    spec = AttentionSpec(6, 2, 12, 0.3, **ATTENTION.get(case, {}))
+    arguments = paged_step(target, spec, STEPS[step], fp8=case == "fp8", reach="reach" in case)
+    check(target, lambda kernels: kernels.paged_attention(*arguments))
+
+
+def test_captured_sizes_are_few_and_large_enough():
+    sizes = {rows: TritonKernels().captured_rows(rows) for rows in range(1, 513)}
+    assert all(rows <= size < 2 * rows for rows, size in sizes.items())
+    assert len(set(sizes.values())) < 25
+    assert TritonKernels().captured_rows(513) is None

@@ -1,0 +1,24 @@
+"""Kernels for GPUs: the inference back end, and the passes that `zoo.kernels.fused` is made of."""
+
+from zoo.kernels.triton.attention import attention_forward
+from zoo.kernels.triton.attention_gradient import attention_backward
+from zoo.kernels.triton.elementwise import gated, gated_backward, rotate
+from zoo.kernels.triton.experts import routed_product, routed_weight_gradient
+from zoo.kernels.triton.kernels import TritonKernels
+from zoo.kernels.triton.logits import logit_gradient, logit_statistics
+from zoo.kernels.triton.norms import norm, norm_backward
+
+__all__ = [
+    "TritonKernels",
+    "attention_forward",
+    "attention_backward",
+    "gated",
+    "gated_backward",
+    "logit_gradient",
+    "logit_statistics",
+    "norm",
+    "norm_backward",
+    "rotate",
+    "routed_product",
+    "routed_weight_gradient",
+]

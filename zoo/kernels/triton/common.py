@@ -1,0 +1,68 @@
+"""What all the kernels share. Their indices are int64, for a tensor may have more than 2^31 elements."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+SMALLEST_DOT = 16  # on each side of `tl.dot`
+FULL_GRID = 256  # programs that keep a large GPU busy
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
+    """Run on the device of the `first` argument. Only the grid's first axis may exceed 65,535."""
+    if all(grid):
+        with torch.cuda.device_of(first):
+            kernel[grid](first, *args, **options)
+
+
+def dot_size(size: int, limit: int | None = None) -> int:
+    """The side of a `tl.dot` tile that covers `size`, or else is `limit`."""
+    return max(triton.next_power_of_2(min(size, limit or size)), SMALLEST_DOT)
+
+
+def with_heads(x: Tensor) -> Tensor:
+    return x[:, None] if x.dim() == 2 else x
+
+
+@triton.jit
+def program(AXIS: tl.constexpr):
+    return tl.program_id(AXIS).to(tl.int64)
+
+
+@triton.jit
+def indices(SIZE: tl.constexpr):
+    return tl.arange(0, SIZE).to(tl.int64)
+
+
+@triton.jit
+def load_float(pointers, mask):
+    return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def dot(a, b):
+    """Triton would round float32 operands to TF32."""
+    return tl.dot(a, b, input_precision="ieee")
+
+
+@triton.jit
+def tanh(x):
+    """The interpreter has no libdevice. The series keeps small values precise, which a cap then magnifies."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
+    decay = tl.exp(-2 * tl.abs(x))
+    return tl.where(square < 0.03, series, tl.where(x < 0, decay - 1, 1 - decay) / (1 + decay))
+
+
+@triton.jit
+def soft_cap(x, cap):
+    """`cap * tanh(x / cap)` and its derivative. A `cap` of None changes nothing."""
+    slope = 1.0
+    if cap is not None:
+        squashed = tanh(x / cap)
+        x = squashed * cap
+        slope = 1 - squashed * squashed
+    return x, slope

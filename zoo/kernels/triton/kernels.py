@@ -1,0 +1,97 @@
+"""The inference back end for GPUs. None of its operations waits for the device."""
+
+from collections.abc import Callable
+from weakref import WeakSet
+
+import torch
+import triton
+from torch import Tensor
+
+from parallel.matrix import DenseMatrix, Matrix
+from zoo.kernels.attention import AttentionSpec, LayerCache, Sequences
+from zoo.kernels.fused import GATES
+from zoo.kernels.reference import Kernels
+from zoo.kernels.triton.attention import attention_forward, paged_attention
+from zoo.kernels.triton.cache import write_cache
+from zoo.kernels.triton.elementwise import gated, rotate
+from zoo.kernels.triton.experts import routed_product
+from zoo.kernels.triton.norms import norm
+
+_LARGEST_CAPTURE = 512  # rows; beyond it the launches are a small part of a step
+_CAPTURE_STEP = 32
+
+
+class TritonMatrix(DenseMatrix):
+    def product(self, x: Tensor, bias: Tensor | None = None, *, precise: bool = False) -> Tensor:
+        if not precise or x.dtype == torch.float32:
+            return super().product(x, bias)
+        y = torch.mm(x, self.weight.T, out_dtype=torch.float32)
+        return y if bias is None else y.add_(bias)
+
+    def routed_product(self, x: Tensor, experts: Tensor) -> Tensor:
+        return routed_product(x, self.weight, experts)
+
+
+class TritonKernels(Kernels):
+    def __init__(self) -> None:
+        # A memory pool ends with its last graph, so it is found through those that live.
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+        self._stream: torch.cuda.Stream | None = None
+
+    def pack(self, weight: Tensor) -> Matrix:
+        return TritonMatrix(weight)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+        return norm(x, weight, None, eps, offset, center=False)
+
+    def layer_norm(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+        return norm(x, weight, bias, eps, 0.0, center=True)
+
+    def gated(self, gate_up: Tensor, name: str) -> Tensor:
+        if name not in GATES:
+            return super().gated(gate_up, name)
+        gate, up = gate_up.flatten(0, -2).tensor_split(2, -1)
+        return gated(gate, up, name).unflatten(0, gate_up.shape[:-1])
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+        return rotate(x, cos, sin, interleaved)
+
+    def packed_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sequences: Sequences
+    ) -> Tensor:
+        return attention_forward(q, k, v, spec, sequences)[0]
+
+    def write_cache(self, k: Tensor, v: Tensor, cache: LayerCache, slots: Tensor) -> None:
+        write_cache(k, v, cache, slots)
+
+    def paged_attention(
+        self, q: Tensor, cache: LayerCache, tables: Tensor, spec: AttentionSpec, sequences: Sequences
+    ) -> Tensor:
+        return paged_attention(q, cache, tables, spec, sequences)
+
+    def captured_rows(self, rows: int) -> int | None:
+        if rows <= _CAPTURE_STEP:
+            return triton.next_power_of_2(rows)
+        return triton.cdiv(rows, _CAPTURE_STEP) * _CAPTURE_STEP if rows <= _LARGEST_CAPTURE else None
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        device = step().device  # compiles the kernels, which a capture forbids
+        sibling = next(iter(self._graphs), None)
+        pool = None if sibling is None else sibling.pool()
+        with torch.cuda.device(device):
+            stream = self._stream = self._stream or torch.cuda.Stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                step()  # cuBLAS sets up a workspace for each stream
+            graph = torch.cuda.CUDAGraph()
+            # Other threads, NCCL's watchdog among them, may use CUDA meanwhile.
+            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                result = step()
+        self._graphs.add(graph)
+
+        def replay() -> Tensor:
+            with torch.cuda.device(device):
+                graph.replay()
+            return result
+
+        return replay
