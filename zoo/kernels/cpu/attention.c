@@ -10,11 +10,13 @@ typedef struct {
     Task *tasks;  // null while they are only counted
     float *partials;
     int64_t count, partial_floats, cost;
+    int64_t runs;  // of successive tasks, which go to one thread each
 } Plan;
 
 // The keys that any of a task's rows sees.
 static Span keys_of(const Attention *a, const Task *task) {
-    int64_t first = task->first_row / group_size(a), last = (task->first_row + task->rows - 1) / group_size(a);
+    int64_t first = task->first_row / group_size(a),
+            last = (task->first_row + task->rows - 1) / group_size(a);
     Span keys = keys_seen(a, task->sequence, first);
     for (int64_t query = first + 1; query <= last; query++)
         keys.end = MAX(keys.end, keys_seen(a, task->sequence, query).end);
@@ -44,17 +46,21 @@ static void plan_tasks(Plan *plan) {
         int64_t rows = key_count(a, s) ? query_count(a, s) * group_size(a) : 0;
         for (int64_t head = 0; head < a->cache.heads; head++) {
             for (int64_t row = 0; row < rows; row += TASK_ROWS) {
-                Task task = {.sequence = s, .head = head, .first_row = row, .rows = MIN(TASK_ROWS, rows - row)};
+                Task task = {
+                    .sequence = s, .head = head, .first_row = row, .rows = MIN(TASK_ROWS, rows - row)};
                 add_tasks(plan, task, keys_of(a, &task));
             }
         }
     }
 }
 
-// Later queries see more keys, and long tasks are best started first.
+// Starts from the last run, since later queries see more keys and long tasks are best begun early.
 static void run_from_last(const void *arguments, int64_t item) {
     const Plan *plan = arguments;
-    run_task(plan->attention, plan->tasks + plan->count - 1 - item);
+    int64_t run = plan->runs - 1 - item;
+    const Task *end = plan->tasks + plan->count * (run + 1) / plan->runs;
+    for (const Task *task = plan->tasks + plan->count * run / plan->runs; task < end; task++)
+        run_task(plan->attention, task, task + 1 < end ? task + 1 : NULL);
 }
 
 static void join_parts(const void *arguments, int64_t item) {
@@ -66,7 +72,8 @@ static void join_parts(const void *arguments, int64_t item) {
     for (int64_t row = 0; row < task->rows; row++) {
         float values[width], top = -INFINITY, total = 0;
         memset(values, 0, sizeof values);
-        for (int64_t i = 0; i < task->parts; i++) top = MAX(top, task[i].partial[row * partial_width(a) + width]);
+        for (int64_t i = 0; i < task->parts; i++)
+            top = MAX(top, task[i].partial[row * partial_width(a) + width]);
         for (int64_t i = 0; i < task->parts; i++) {
             const float *partial = task[i].partial + row * partial_width(a);
             float factor = expf(partial[width] - top);
@@ -74,7 +81,7 @@ static void join_parts(const void *arguments, int64_t item) {
             for (int64_t at = 0; at < width; at += LANES)
                 store(F32, values, at, load(F32, values, at) + factor * load(F32, partial, at));
         }
-        finish_row(a, task, row, values, total);
+        finish_row(a, output_of(a, task, row), values, total);
     }
 }
 
@@ -112,13 +119,18 @@ static int attend_all(const Attention *a) {
     if (!tasks) return NO_MEMORY;
     Plan plan = {a, tasks, (float *)(tasks + sizes.count)};
     plan_tasks(&plan);
-    share(run_from_last, &plan, plan.count, plan.cost);
+    // Decoding is bound by memory, and within a run each task fetches the next one's keys.
+    plan.runs =
+        a->tokens > a->sequences ? plan.count : MIN(plan.count, RUNS_PER_THREAD * omp_get_max_threads());
+    share(run_from_last, &plan, plan.runs, plan.cost);
     share(join_parts, &plan, plan.count, plan.partial_floats);
     free(tasks);
     return OK;
 }
 
-ENTRY paged_attention(const Attention *a) { return valid_starts(a) && valid_tables(a) ? attend_all(a) : BAD_INDEX; }
+ENTRY paged_attention(const Attention *a) {
+    return valid_starts(a) && valid_tables(a) ? attend_all(a) : BAD_INDEX;
+}
 
 typedef struct {
     Attention attention;  // its cache is scratch, with room for each sequence to start a page

@@ -19,7 +19,8 @@ typedef struct {
 } Attention;
 
 // Some rows of one sequence and KV head, over some of its keys. The query heads that share the KV head are
-// successive rows, so they share one pass over the keys: a row is numbered `query * group + head in the group`.
+// successive rows, so they share one pass over the keys: a row is numbered `query * group + head in the
+// group`.
 typedef struct {
     int64_t sequence, head, first_row, rows;
     int64_t first_key, end_key;
@@ -33,13 +34,21 @@ typedef struct {
 
 INLINE int64_t group_size(const Attention *a) { return a->heads / a->cache.heads; }
 INLINE int64_t query_count(const Attention *a, int64_t s) { return a->starts[s + 1] - a->starts[s]; }
-INLINE int64_t key_count(const Attention *a, int64_t s) { return a->lengths ? a->lengths[s] : query_count(a, s); }
+INLINE int64_t key_count(const Attention *a, int64_t s) {
+    return a->lengths ? a->lengths[s] : query_count(a, s);
+}
 
 // A row of a partial result is its weighted values, its largest score, and the sum of its weights.
 INLINE int64_t partial_width(const Attention *a) { return padded_head_size(&a->cache) + 2; }
 
 INLINE int64_t page_of(const Attention *a, int64_t s, int64_t index) {
     return a->tables ? a->tables[s * a->table_stride + index] : a->starts[s] / PAGE + s + index;
+}
+
+INLINE char *output_of(const Attention *a, const Task *task, int64_t row) {
+    int64_t group = group_size(a), number = task->first_row + row;
+    int64_t token = a->starts[task->sequence] + number / group, head = task->head * group + number % group;
+    return a->out + (token * a->heads + head) * a->cache.head_size * size_of(a->q.dtype);
 }
 
 INLINE int64_t position_of(const Attention *a, int64_t s, int64_t query) {
@@ -53,7 +62,8 @@ INLINE Span keys_seen(const Attention *a, int64_t s, int64_t query) {
     return (Span){a->window ? MAX(position - a->window + 1, 0) : 0, MIN(last + 1, length)};
 }
 
-void run_task(const Attention *a, const Task *task);
+// `following` is the thread's next task, if that is known.
+void run_task(const Attention *a, const Task *task, const Task *following);
 
-// Writes the result of a task's row from its weighted values and the sum of its weights.
-void finish_row(const Attention *a, const Task *task, int64_t row, const float *values, float total);
+// Writes a row's result from its weighted values and the sum of its weights.
+void finish_row(const Attention *a, char *out, const float *values, float total);

@@ -12,7 +12,8 @@ static const void *stored_form(const Cache *c, int dtype, const char *row, const
     return spare;
 }
 
-void write_slot(const Cache *c, const Operand *k, const Operand *v, int64_t token, int64_t head, int64_t slot) {
+void write_slot(const Cache *c, const Operand *k, const Operand *v, int64_t token, int64_t head,
+                int64_t slot) {
     int64_t offset = page_offset(c, slot / PAGE, head), place = slot % PAGE, width = c->head_size;
     int size = size_of(c->dtype), per_step = values_per_step(tile_dtype(c)), column = size * per_step;
     float spare[width];

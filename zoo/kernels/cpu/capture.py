@@ -19,7 +19,7 @@ from parallel.native import Argument, recording
 from zoo.kernels.cpu.library import Library
 
 Buffers = dict[int, list[memoryview]]  # by size; shared by all recordings, since only one runs at a time
-Call = tuple[Any, bytes]
+Call = tuple[Any, Any]  # a C function, and the bytes of its words
 
 aten = torch.ops.aten
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
@@ -117,7 +117,7 @@ class _Recorder(TorchDispatchMode):
         self.actions.append(action)
 
     def _borrow(self, like: Tensor) -> Tensor:
-        """A tensor in a shared buffer, which is lent again once the step drops it, and so stays in the cache."""
+        """A tensor in a shared buffer. Once the step drops it the buffer is lent again, while still warm."""
         if not like.numel():
             return like
         size = 1 << (like.untyped_storage().nbytes() - 1).bit_length()

@@ -24,9 +24,12 @@ INLINE char *row_at(const Operand *x, int64_t outer, int64_t inner) {
     return x->data + (outer * x->outer_stride + inner * x->inner_stride) * size_of(x->dtype);
 }
 
+#define RUNS_PER_THREAD 4  // small items are dealt out in this many runs, which evens out the threads
+
 typedef void Work(const void *arguments, int64_t item);
 
-// Runs `work` on items 0 to `count`. `cost` is that of them all, in values read: little work stays on this thread.
+// Runs `work` on items 0 to `count`. `cost` is that of them all, in values read: little work stays on this
+// thread.
 void share(Work *work, const void *arguments, int64_t count, int64_t cost);
 
 typedef void RowWork(const void *arguments, int64_t outer, int64_t inner);

@@ -12,24 +12,29 @@ typedef struct {
     float slope;
     int position;
     Span seen;
+    char *out;
 } Row;
 
-// Pages `first` to `end` of the sequence, and the keys of as many after them.
+// Pages `first` to `end` of the sequence, and the keys that will be wanted after them.
 typedef struct {
     int64_t first, end;
     const char *keys[BLOCK_PAGES], *values[BLOCK_PAGES], *next_keys[BLOCK_PAGES];
 } Block;
 
-static void read_block(const Attention *a, const Task *task, Block *block, float *spare) {
+static void read_block(const Attention *a, const Task *task, const Task *following, Block *block,
+                       float *spare) {
     const Cache *c = &a->cache;
     int64_t page_size = PAGE * padded_head_size(c);
+    const Task *next = block->end * PAGE < task->end_key ? task : following;
+    int64_t next_index = next && next != task ? next->first_key / PAGE : block->end;
     for (int64_t index = block->first, i = 0; index < block->end; index++, i++) {
         int64_t offset = page_offset(c, page_of(a, task->sequence, index), task->head);
-        int64_t next = (index + BLOCK_PAGES) * PAGE < task->end_key ? index + BLOCK_PAGES : index;
         block->keys[i] = readable_keys(c, offset, spare + 2 * i * page_size);
         block->values[i] = readable_values(c, offset, task->first_key - index * PAGE,
                                            task->end_key - index * PAGE, spare + (2 * i + 1) * page_size);
-        block->next_keys[i] = c->keys + page_offset(c, page_of(a, task->sequence, next), task->head);
+        if (next && (next_index + i) * PAGE < next->end_key)
+            offset = page_offset(c, page_of(a, next->sequence, next_index + i), next->head);
+        block->next_keys[i] = c->keys + offset;
     }
 }
 
@@ -138,16 +143,14 @@ static void attend(const Attention *a, const Block *block, int count, Row *rows,
     gather(&a->cache, block, pages, count, weights, sums, sums_stride);
 }
 
-void finish_row(const Attention *a, const Task *task, int64_t row, const float *values, float total) {
-    int64_t group = group_size(a), number = task->first_row + row, width = a->cache.head_size;
-    int64_t token = a->starts[task->sequence] + number / group, head = task->head * group + number % group;
-    char *out = a->out + (token * a->heads + head) * width * size_of(a->q.dtype);
+void finish_row(const Attention *a, char *out, const float *values, float total) {
+    int64_t width = a->cache.head_size;
     float factor = (a->cache.dtype == FP8 ? a->cache.scales[1] : 1) / total;
     for (int64_t at = 0; at < width; at += LANES)
         store_until(a->q.dtype, out, at, width, load(F32, values, at) * factor);
 }
 
-void run_task(const Attention *a, const Task *task) {
+void run_task(const Attention *a, const Task *task, const Task *following) {
     const Cache *c = &a->cache;
     int64_t s = task->sequence, group = group_size(a), width = padded_head_size(c);
     int64_t sums_stride = ceil_div(width, 4 * LANES) * 4 * LANES;
@@ -156,22 +159,28 @@ void run_task(const Attention *a, const Task *task) {
     float sums[task->rows][sums_stride] ALIGNED, spare[2 * BLOCK_KEYS * width] ALIGNED;
     memset(sums, 0, sizeof sums);
     for (int64_t r = 0; r < task->rows; r++) {
-        int64_t query = (task->first_row + r) / group, head = task->head * group + (task->first_row + r) % group;
-        rows[r] = (Row){.top = -FLT_MAX, .slope = a->slopes ? a->slopes[head] : 0,
-                        .position = position_of(a, s, query), .seen = keys_seen(a, s, query)};
-        fill_left(tile_dtype(c), queries + r, a->q.dtype, row_at(&a->q, a->starts[s] + query, head), c->head_size);
+        int64_t query = (task->first_row + r) / group,
+                head = task->head * group + (task->first_row + r) % group;
+        rows[r] = (Row){.top = -FLT_MAX,
+                        .slope = a->slopes ? a->slopes[head] : 0,
+                        .position = position_of(a, s, query),
+                        .seen = keys_seen(a, s, query),
+                        .out = output_of(a, task, r)};
+        fetch_bytes(rows[r].out, c->head_size * size_of(a->q.dtype));
+        fill_left(tile_dtype(c), queries + r, a->q.dtype, row_at(&a->q, a->starts[s] + query, head),
+                  c->head_size);
     }
     Block block;
     int64_t end = ceil_div(task->end_key, PAGE);
     for (block.first = task->first_key / PAGE; block.first < end; block.first = block.end) {
         block.end = MIN((block.first / BLOCK_PAGES + 1) * BLOCK_PAGES, end);
-        read_block(a, task, &block, spare);
+        read_block(a, task, following, &block, spare);
         for (int64_t r = 0; r < task->rows; r += TILE_ROWS)
             attend(a, &block, MIN(TILE_ROWS, task->rows - r), rows + r, queries + r, sums[r], sums_stride);
     }
     for (int64_t r = 0; r < task->rows; r++) {
         if (task->parts == 1) {
-            finish_row(a, task, r, sums[r], lane_sum(rows[r].weights));
+            finish_row(a, rows[r].out, sums[r], lane_sum(rows[r].weights));
         } else {
             float *partial = task->partial + r * partial_width(a);
             memcpy(partial, sums[r], width * sizeof(float));

@@ -3,7 +3,7 @@
 
 #define BLOCK_ROWS 96      // their left side stays in the second cache while the panels pass
 #define GROUP_COLUMNS 512  // the sums that are kept while a long row is taken in pieces
-#define STREAM_AHEAD 2048  // bytes
+#define STREAM_AHEAD 1024  // bytes
 
 typedef struct {
     Packed weight;
@@ -43,7 +43,16 @@ static void read_inputs(const Product *a, const Block *block, int64_t start, Lef
     }
 }
 
-static void write_outputs(const Product *a, const Block *block, int64_t panel, const float *sums, int stride) {
+// A panel's outputs are a line or two of each row, which the processor would not fetch by itself.
+static void fetch_outputs(const Product *a, const Block *block, int64_t panel) {
+    int64_t size = size_of(a->out_dtype);
+    for (int64_t row = 0; row < block->rows; row++)
+        fetch_bytes(a->out + (row_number(block, row) * a->weight.outputs + panel * PANEL) * size,
+                    PANEL * size);
+}
+
+static void write_outputs(const Product *a, const Block *block, int64_t panel, const float *sums,
+                          int stride) {
     int64_t outputs = a->weight.outputs;
     int dtype = a->out_dtype;
     vec bias[2] = {0};
@@ -63,7 +72,11 @@ INLINE int64_t piece_count(const Packed *w) { return MAX(1, ceil_div(step_count(
 
 // A tile over one piece of the inputs. The caller adds its rows and sums.
 INLINE Tile piece_tile(const Packed *w, int64_t piece, const Run *run) {
-    return (Tile){.dtype = w->dtype, .runs = run, .run_count = 1, .stride = step_bytes(w), .resume = piece > 0,
+    return (Tile){.dtype = w->dtype,
+                  .runs = run,
+                  .run_count = 1,
+                  .stride = step_bytes(w),
+                  .resume = piece > 0,
                   .steps = MIN(piece_steps(w), step_count(w) - piece * piece_steps(w))};
 }
 
@@ -84,7 +97,8 @@ static void stream_panels(const Product *a, const Block *block, int64_t first, i
         for (int64_t piece = 0; piece < pieces; piece++) {
             Run run;
             for (int v = 0; v < vectors; v++) {
-                run.at[v] = piece_at(w, block->expert, panel + v / 2 * half, piece) + v % 2 * step_bytes(w) / 2;
+                run.at[v] =
+                    piece_at(w, block->expert, panel + v / 2 * half, piece) + v % 2 * step_bytes(w) / 2;
                 run.ahead[v] = run.at[v] + STREAM_AHEAD;
             }
             Tile tile = piece_tile(w, piece, &run);
@@ -127,6 +141,7 @@ static void multiply_panels(const Product *a, const Block *block, int64_t first,
                                    : last           ? piece_at(w, block->expert, stop, 0)
                                                     : piece_at(w, block->expert, start, piece + 1);
                 const char *at = piece_at(w, block->expert, panel, piece);
+                if (last) fetch_outputs(a, block, panel);
                 multiply_piece(w, piece, at, next, block->rows, left, sums[panel - start]);
                 if (last) write_outputs(a, block, panel, sums[panel - start], PANEL);
             }

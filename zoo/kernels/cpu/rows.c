@@ -8,19 +8,19 @@ typedef struct {
 } Rows;
 
 // Defines entry point `name`, whose body sees its arguments `a`, and a row's `x`, `out`, `dtype` and `width`.
-#define ROW_ENTRY(name, Arguments)                                                                          \
-    INLINE void name##_body(const Arguments *, int64_t, int64_t, const char *, char *, int, int64_t);       \
-    static void name##_row(const void *arguments, int64_t outer, int64_t inner) {                           \
-        const Arguments a = *(const Arguments *)arguments;                                                  \
-        const Rows *r = &a.rows;                                                                            \
-        char *out = r->out + (outer * r->shape.inner + inner) * r->shape.width * size_of(r->x.dtype);       \
-        name##_body(&a, outer, inner, row_at(&r->x, outer, inner), out, r->x.dtype, r->shape.width);        \
-    }                                                                                                       \
-    ENTRY name(const Arguments *a) {                                                                        \
-        share_rows(name##_row, a, a->rows.shape);                                                           \
-        return OK;                                                                                          \
-    }                                                                                                       \
-    INLINE void name##_body(const Arguments *a, int64_t outer, int64_t inner, const char *x, char *out,     \
+#define ROW_ENTRY(name, Arguments)                                                                      \
+    INLINE void name##_body(const Arguments *, int64_t, int64_t, const char *, char *, int, int64_t);   \
+    static void name##_row(const void *arguments, int64_t outer, int64_t inner) {                       \
+        const Arguments a = *(const Arguments *)arguments;                                              \
+        const Rows *r = &a.rows;                                                                        \
+        char *out = r->out + (outer * r->shape.inner + inner) * r->shape.width * size_of(r->x.dtype);   \
+        name##_body(&a, outer, inner, row_at(&r->x, outer, inner), out, r->x.dtype, r->shape.width);    \
+    }                                                                                                   \
+    ENTRY name(const Arguments *a) {                                                                    \
+        share_rows(name##_row, a, a->rows.shape);                                                       \
+        return OK;                                                                                      \
+    }                                                                                                   \
+    INLINE void name##_body(const Arguments *a, int64_t outer, int64_t inner, const char *x, char *out, \
                             int dtype, int64_t width)
 
 #define EACH_VECTOR(at, width) for (int64_t at = 0; at < width; at += LANES)
@@ -34,7 +34,8 @@ typedef struct {
 
 ROW_ENTRY(norm, Norm) {
     vec sum = {0}, squares = {0};
-    if (a->centered) EACH_VECTOR(at, width) sum += load_until(dtype, x, at, width);
+    if (a->centered)
+        EACH_VECTOR(at, width) sum += load_until(dtype, x, at, width);
     float mean = lane_sum(sum) / width;
     EACH_VECTOR(at, width) {
         vec centered = load_until(dtype, x, at, width) - mean;

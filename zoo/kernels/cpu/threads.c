@@ -2,7 +2,6 @@
 #include "entry.h"
 
 #define WORTH_THREADS 16384  // values, which take about as long as waking the threads
-#define RUNS_PER_THREAD 4
 
 void share(Work *work, const void *arguments, int64_t count, int64_t cost) {
     if (count < 2 || cost < WORTH_THREADS || omp_get_max_threads() == 1) {

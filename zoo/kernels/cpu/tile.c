@@ -30,7 +30,7 @@ INLINE void multiply(int dtype, int rows, int vectors, const Tile *tile) {
     for (const Run *next = tile->runs; next < tile->runs + tile->run_count; next++) {
         const Run run = *next;
         for (int64_t at = 0, ahead = 0, end = tile->steps * stride; at < end; at += stride) {
-            EACH(v, vectors) if (LANES == 16 || v % 2 == 0) __builtin_prefetch(run.ahead[v] + ahead, 0, 3);
+            EACH(v, vectors) if (LANES == 16 || v % 2 == 0) fetch(run.ahead[v] + ahead);
             ahead += ahead_stride;
             if (dtype == BF16 && !HAS_BF16) {
                 EACH(v, vectors) right[v] = (vec)(READ(uvec, run.at[v] + at) << 16);

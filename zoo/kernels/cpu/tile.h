@@ -1,7 +1,8 @@
 // The micro-kernel of every product: a few rows on the left times a few vectors of columns on the right.
 //
-// The right side is read a step at a time. In a step each column holds one value of float32 or float16, or two
-// successive values of bfloat16. A sum is always made in the order of the steps, whatever the tile's shape.
+// The right side is read a step at a time. In a step each column holds one value of float32 or float16, or
+// two successive values of bfloat16. A sum is always made in the order of the steps, whatever the tile's
+// shape.
 #pragma once
 #include "vector.h"
 

@@ -29,6 +29,13 @@ enum { F32, BF16, F16, FP8 };  // as in library.py
 INLINE int64_t size_of(int dtype) { return dtype == F32 ? 4 : dtype == FP8 ? 1 : 2; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// Into the second cache, which keeps more reads in flight than the first. Any address is safe.
+INLINE void fetch(const void *address) { __builtin_prefetch(address, 0, 2); }
+
+INLINE void fetch_bytes(const char *start, int64_t count) {
+    for (int64_t at = 0; at < count; at += 64) fetch(start + at);
+}
+
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 INLINE vec magnitude(vec x) { return (vec)((uvec)x & 0x7fffffff); }
@@ -42,11 +49,11 @@ INLINE ivec lane_numbers(void) {
 }
 
 #ifdef __AVX2__
-#define CONVERSION(name, To, From, instruction)                \
-    INLINE To name(From x) {                                   \
-        To y;                                                  \
-        __asm__(instruction " %1, %0" : "=v"(y) : "v"(x));     \
-        return y;                                              \
+#define CONVERSION(name, To, From, instruction)            \
+    INLINE To name(From x) {                               \
+        To y;                                              \
+        __asm__(instruction " %1, %0" : "=v"(y) : "v"(x)); \
+        return y;                                          \
     }
 CONVERSION(widen, uvec, hvec, "vpmovzxwd")
 CONVERSION(from_f16, vec, hvec, "vcvtph2ps")
@@ -108,8 +115,17 @@ INLINE bvec to_fp8(vec x) {
     return __builtin_convertvector((bits & 0x7f) | sign_bit(x) >> 24, bvec);
 }
 
-#define READ(Type, address) ({ Type value_; memcpy(&value_, address, sizeof value_); value_; })
-#define WRITE(address, value) ({ __auto_type value_ = value; memcpy(address, &value_, sizeof value_); })
+#define READ(Type, address)                      \
+    ({                                           \
+        Type value_;                             \
+        memcpy(&value_, address, sizeof value_); \
+        value_;                                  \
+    })
+#define WRITE(address, value)                    \
+    ({                                           \
+        __auto_type value_ = value;              \
+        memcpy(address, &value_, sizeof value_); \
+    })
 
 // Values `at` to `at + LANES` of an array.
 INLINE vec load(int dtype, const void *array, int64_t at) {
@@ -162,7 +178,8 @@ INLINE float lane_sum(vec x) {
 }
 
 INLINE float lane_max(vec x) {
-    for (int distance = LANES / 2; distance; distance /= 2) x = larger(x, permute(x, lane_numbers() ^ distance));
+    for (int distance = LANES / 2; distance; distance /= 2)
+        x = larger(x, permute(x, lane_numbers() ^ distance));
     return x[0];
 }
 
@@ -172,7 +189,8 @@ INLINE vec exp_negative(vec x) {
     vec shifted = x * 1.44269504f + (0x1.8p23f + 127);  // its low bits are the result's exponent field
     vec n = shifted - (0x1.8p23f + 127);
     vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    vec series = 1 + r * (0.99999971f + r * (0.49999148f + r * (0.16667638f + r * (0.041898099f + r * 0.0082902837f))));
+    vec series = 0.16667638f + r * (0.041898099f + r * 0.0082902837f);
+    series = 1 + r * (0.99999971f + r * (0.49999148f + r * series));
     return series * (vec)((uvec)shifted << 23);
 }
 
