@@ -1,1 +1,64 @@
-"""One model definition to generate, embed, score and train at any layout."""
+"""One model definition to generate, embed, score and train at any layout.
+
+Public: the names in `__all__` here and in `zoo.blocks`, and what docs/interface.md lists. The rest may change.
+"""
+
+import importlib
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from zoo.api.load import Model, load
+    from zoo.api.output import Output
+    from zoo.config import Config
+    from zoo.family import Family
+    from zoo.patch import apply_kernels
+    from zoo.planning import plan
+    from zoo.registry import architectures, register
+
+__all__ = [
+    "Config",
+    "Family",
+    "Model",
+    "Output",
+    "apply_kernels",
+    "architectures",
+    "load",
+    "plan",
+    "register",
+]
+
+# Imported on first use, so that `zoo --help` need not wait for torch.
+_HOMES = {
+    "Config": "zoo.config",
+    "Family": "zoo.family",
+    "Model": "zoo.api.load",
+    "Output": "zoo.api.output",
+    "apply_kernels": "zoo.patch",
+    "architectures": "zoo.registry",
+    "load": "zoo.api.load",
+    "plan": "zoo.planning",
+    "register": "zoo.registry",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'zoo' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def _refuse_shadows() -> None:
+    for package in ("parallel", "loaders"):
+        spec = importlib.util.find_spec(package)
+        ours = Path(__file__).resolve().parent.with_name(package) / "__init__.py"
+        if spec and spec.origin and Path(spec.origin).resolve() != ours:
+            raise ImportError(f"{spec.origin} shadows zoo's own package {package!r}; rename it")
+
+
+_refuse_shadows()

@@ -1,0 +1,60 @@
+"""The collectives of tensor parallelism, each with its backward."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parallel.communicator import Communicator
+
+
+class _Share(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tp: Communicator) -> Tensor:
+        ctx.tp = tp
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.tp.all_reduce(grad.clone(memory_format=torch.contiguous_format)), None
+
+
+class _Reduce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tp: Communicator) -> Tensor:
+        return tp.all_reduce(x.clone(memory_format=torch.contiguous_format))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tp: Communicator, sizes: Sequence[int]) -> Tensor:
+        ctx.span = (sum(sizes[: tp.rank]), sizes[tp.rank])
+        return tp.all_gather(x.contiguous(), sizes)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.narrow(-1, *ctx.span), None, None
+
+
+def share(x: Tensor, tp: Communicator) -> Tensor:
+    """Mark where each rank starts its own work on `x`, which all hold: their gradients are summed."""
+    return _Share.apply(x, tp) if tp.size > 1 and x.requires_grad else x
+
+
+def reduce(x: Tensor, tp: Communicator) -> Tensor:
+    """The sum of the ranks' partial results. May overwrite `x`."""
+    if tp.size == 1:
+        return x
+    return _Reduce.apply(x, tp) if x.requires_grad else tp.all_reduce(x)
+
+
+def gather(x: Tensor, tp: Communicator, sizes: Sequence[int]) -> Tensor:
+    """The ranks' columns side by side."""
+    if tp.size == 1:
+        return x
+    return _Gather.apply(x, tp, sizes) if x.requires_grad else tp.all_gather(x, sizes)

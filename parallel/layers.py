@@ -1,0 +1,175 @@
+"""Linear layers and embeddings split over tp. Each wraps one local `Matrix`."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from torch import Tensor
+
+from parallel.collectives import gather, reduce, share
+from parallel.matrix import Matrix
+from parallel.partition import Heads, shifted, split_columns
+from parallel.placement import Placement, Region, Sharded, Site
+
+# Some output rows of a stored linear layer: its site, its full number of rows, and the rows taken.
+Rows = tuple[Site, int, range]
+
+
+class Product(Sharded):
+    """A weight to multiply by. Unless it is trainable, only the form that the kernels want is kept."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(self, at: Site, weight: Placement, bias: Placement | None = None) -> None:
+        super().__init__(at)
+        self.packed: Matrix | None = None
+        self.declare("weight", weight)
+        self.declare("bias", bias)
+
+    @property
+    def matrix(self) -> Matrix:
+        return self.packed or self.at.pack(self.weight.to(self.at.dtype))
+
+    def hold(self, matrix: Matrix) -> None:
+        """Keep `matrix` in place of the parameter."""
+        self.packed = matrix
+        self.register_parameter("weight", None)
+
+    def read(self, name: str) -> Tensor:
+        return self.packed.dense() if name == "weight" and self.packed else super().read(name)
+
+    def write(self, name: str, value: Tensor) -> None:
+        if name != "weight" or self.at.trainable:
+            super().write(name, value)
+        elif self.packed:
+            self.packed.assign(value)
+        else:
+            self.hold(self.at.pack(value))
+
+    def forward(self, x: Tensor, precise: bool = False) -> Tensor:
+        bias = self.bias
+        return self.matrix.product(x, None if bias is None else bias.to(x.dtype), precise=precise)
+
+
+class Linear(Product):
+    """A small layer that every tp rank holds whole."""
+
+    def __init__(self, at: Site, inputs: int, outputs: int, bias: bool = False) -> None:
+        weight = Placement.of(at.region("weight", outputs, inputs))
+        super().__init__(at, weight, Placement.of(at.region("bias", outputs)) if bias else None)
+
+
+class Table(Product):
+    """A small embedding that every tp rank holds whole. Id i reads row `i + offset`."""
+
+    def __init__(self, at: Site, rows: int, width: int, offset: int = 0) -> None:
+        super().__init__(at, Placement.of(at.region("weight", rows, width)))
+        self.offset = offset
+
+    def forward(self, ids: Tensor) -> Tensor:  # type: ignore[override]
+        return self.matrix.rows(ids, -self.offset)
+
+
+class StackedLinear(Product):
+    """This rank's output rows of one or several stored layers, computed in one product."""
+
+    def __init__(self, at: Site, inputs: int, parts: Sequence[Rows], bias: bool = False) -> None:
+        def stack(name: str, *columns: int) -> Placement:
+            regions = [site.region(name, total, *columns).narrow(0, rows) for site, total, rows in parts]
+            return Placement.stacked(regions, partial=True)
+
+        super().__init__(at, stack("weight", inputs), stack("bias") if bias else None)
+
+    def forward(self, x: Tensor, precise: bool = False) -> Tensor:
+        return super().forward(share(x, self.at.tp), precise)
+
+
+class ColumnLinear(StackedLinear):
+    """Split by outputs: evenly, unless this rank's `columns` are given."""
+
+    def __init__(
+        self, at: Site, inputs: int, outputs: int, bias: bool = False, columns: range | None = None
+    ) -> None:
+        columns = columns or split_columns(outputs, at.tp.size, at.tp.rank)
+        super().__init__(at, inputs, [(at, outputs, columns)], bias)
+
+
+def _parts(at: Site, keys: str | Sequence[str], sizes: Sequence[int], taken: Sequence[range]) -> list[Rows]:
+    """The rows `taken` of each of several layers, which have a key each, or lie end to end under one."""
+    if isinstance(keys, str):
+        starts = accumulate(sizes[:-1], initial=0)
+        return [(at / keys, sum(sizes), shifted(*pair)) for pair in zip(taken, starts, strict=True)]
+    return [(at / key, size, rows) for key, size, rows in zip(keys, sizes, taken, strict=True)]
+
+
+class StackedGateUp(StackedLinear):
+    """This rank's gate columns, then the same columns of up."""
+
+    def __init__(self, at: Site, keys: str | Sequence[str], inputs: int, width: int, bias: bool = False):
+        columns = split_columns(width, at.tp.size, at.tp.rank)
+        super().__init__(at, inputs, _parts(at, keys, [width] * 2, [columns] * 2), bias)
+
+
+class StackedQKV(StackedLinear):
+    """This rank's query heads, then its key heads, then its value heads.
+
+    If `grouped`, the one stored layer holds each KV head's queries, key and value together.
+    """
+
+    def __init__(
+        self,
+        at: Site,
+        keys: str | Sequence[str],
+        inputs: int,
+        heads: Heads,
+        bias: bool = False,
+        grouped: bool = False,
+    ) -> None:
+        query, kv = heads.share(at.tp.size, at.tp.rank)
+        sizes = [count * heads.size for count in (heads.query, heads.kv, heads.kv)]
+        if grouped:
+            group = heads.query // heads.kv
+            stored = [head + 2 * (head // group) for head in query]
+            stored += [head * (group + 2) + group + offset for offset in (0, 1) for head in kv]
+            parts = [(at / str(keys), sum(sizes), heads.columns(range(head, head + 1))) for head in stored]
+        else:
+            parts = _parts(at, keys, sizes, [heads.columns(span) for span in (query, kv, kv)])
+        super().__init__(at, inputs, parts, bias)
+
+
+class RowLinear(Product):
+    """Split by inputs: evenly, unless this rank's `columns` are given. The ranks' results are summed."""
+
+    def __init__(
+        self, at: Site, inputs: int, outputs: int, bias: bool = False, columns: range | None = None
+    ) -> None:
+        columns = columns or split_columns(inputs, at.tp.size, at.tp.rank)
+        weight = Placement.of(at.region("weight", outputs, inputs).narrow(1, columns))
+        super().__init__(at, weight, Placement.of(at.region("bias", outputs)) if bias else None)
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        tp, bias = self.at.tp, self.bias
+        if bias is not None and bias.requires_grad and tp.size > 1:
+            # Added after the sum, so that every copy of the bias gets the whole gradient.
+            return reduce(self.matrix.product(x), tp) + bias.to(x.dtype)
+        return reduce(self.matrix.product(x) if tp.rank else super().forward(x), tp)
+
+
+class VocabularyTable(Product):
+    """An embedding or an output head, split by vocabulary rows. A tied one may be stored under `alias`."""
+
+    def __init__(self, at: Site, rows: int, width: int, alias: Site | None = None) -> None:
+        spans = [split_columns(rows, at.tp.size, rank) for rank in range(at.tp.size)]
+        own = spans[at.tp.rank]
+        keys = [(site / "weight").key for site in (at, alias) if site]
+        super().__init__(at, Placement.of(*(Region.whole(key, (rows, width)).narrow(0, own) for key in keys)))
+        self.first_row = own.start
+        self.sizes = [len(span) for span in spans]
+
+    def forward(self, ids: Tensor) -> Tensor:  # type: ignore[override]
+        return reduce(self.matrix.rows(ids, self.first_row), self.at.tp)
+
+    def logits(self, x: Tensor) -> Tensor:
+        """Float32 products with every row of the vocabulary."""
+        tp = self.at.tp
+        return gather(self.matrix.product(share(x, tp), precise=True), tp, self.sizes)

@@ -1,0 +1,17 @@
+"""A pipeline stage's view of the layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+
+class PPMissingLayer(nn.Module):
+    """Stands for a part that another stage holds, so that layers keep their global indices."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise RuntimeError("this part of the model is on another pipeline stage")
+
+
+def stage_layers(count: int, local: range, build: Callable[[int], nn.Module]) -> nn.ModuleList:
+    return nn.ModuleList(build(index) if index in local else PPMissingLayer() for index in range(count))

@@ -1,0 +1,43 @@
+import contextlib
+
+import pytest
+
+import zoo
+from parallel.launch import Workers
+
+
+def _nothing(rank):
+    pass
+
+
+@pytest.fixture(scope="session")
+def workers():
+    """Gives workers of a size. They serve the whole run, since starting them costs more than most tests."""
+    pools = {}
+
+    def of_size(size):
+        if size in pools:
+            try:
+                pools[size].call(_nothing)
+            except RuntimeError:  # an earlier test failed in them
+                del pools[size]
+        if size not in pools:
+            pools[size] = Workers(size, preload=["zoo.runtime"])
+        return pools[size]
+
+    yield of_size
+    for pool in pools.values():
+        pool.close()
+
+
+@pytest.fixture
+def load(workers):
+    """`zoo.load` on the CPU and on the shared workers. The model is closed after the test."""
+    with contextlib.ExitStack() as models:
+
+        def load(arch, tp=1, pp=1, **options):
+            size = tp * pp * options.get("dp", 1)
+            pool = workers(size) if size > 1 else None
+            return models.enter_context(zoo.load(arch, tp, pp, _workers=pool, **{"device": "cpu"} | options))
+
+        yield load

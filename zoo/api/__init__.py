@@ -1,0 +1,1 @@
+"""The caller's side of a model: checks requests, hands them to the ranks, and shapes the results."""

@@ -1,0 +1,155 @@
+"""Turning what the caller gives into checked prompts."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo.engine.prompt import Prompt
+from zoo.family import Family
+from zoo.text.tokenizer import Messages, Tokenizer
+
+Prompts = str | Mapping[str, Any] | Iterable[Any]
+# No token is this long, so a longer text is refused without being tokenised.
+_CHARACTERS_IN_A_TOKEN = 256
+
+
+class PromptReader:
+    def __init__(self, family: Family, tokenizer: Tokenizer | None, max_length: int) -> None:
+        self.family, self.max_length = family, max_length
+        self._tokenizer = tokenizer
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None and self._tokenizer.present
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None or not self._tokenizer.present:
+            raise ValueError("this model has no tokenizer, so its prompts must be token ids")
+        return self._tokenizer
+
+    def read(self, prompts: Prompts) -> list[Prompt]:
+        items = listed(prompts)
+        texts = {i: self.text(item, f"prompt {i}") for i, item in enumerate(items) if isinstance(item, str)}
+        encoded = dict(zip(texts, self.tokenizer.encode(list(texts.values())), strict=True)) if texts else {}
+        return [self.one(encoded.get(i, item), f"prompt {i}") for i, item in enumerate(items)]
+
+    def read_chats(self, messages: Messages | Sequence[Messages]) -> list[Prompt]:
+        if isinstance(messages, str | Mapping) or not isinstance(messages, Sequence) or not messages:
+            raise ValueError(
+                f"messages must be a list of dicts with a role and a content, not {messages!r:.80}"
+            )
+        chats: Sequence[Any] = [messages] if isinstance(messages[0], Mapping) else messages
+        return [self.chat(chat, f"conversation {index}") for index, chat in enumerate(chats)]
+
+    def chat(self, messages: Messages, name: str, reply: bool = True) -> Prompt:
+        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+            raise ValueError(f"{name} must be a list of messages, not {messages!r:.80}")
+        for message in messages:
+            whole = isinstance(message, Mapping) and (
+                message.get("content") is not None or "tool_calls" in message
+            )
+            if not whole or not isinstance(message.get("role"), str):
+                raise ValueError(f"each message of {name} needs a role and a content, unlike {message!r:.80}")
+            if isinstance(message.get("content"), str):
+                self.text(message["content"], name)
+        return self.one(self.tokenizer.chat(messages, reply), name)
+
+    def text(self, text: str, name: str) -> str:
+        if len(text) > _CHARACTERS_IN_A_TOKEN * self.max_length:
+            raise ValueError(
+                f"{name} has {len(text)} characters, far past the limit of {self.max_length} tokens"
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"{name} is not valid Unicode: {error}") from None
+        return text
+
+    def one(self, item: Any, name: str) -> Prompt:
+        """A prompt from token ids, or from a processor's dict."""
+        if not isinstance(item, Mapping):
+            return self.family.prompt(self._ids(item, name), {})
+        inputs = {key: value for key, value in item.items() if value is not None}
+        mask = inputs.pop("attention_mask", None)
+        if "inputs_embeds" in inputs:
+            return self._embedded(inputs, mask, name)
+        if "input_ids" not in inputs:
+            raise ValueError(f"{name} has neither input_ids nor inputs_embeds, only {list(inputs)}")
+        ids = _one_row(inputs.pop("input_ids"), name)
+        if mask is not None:
+            kept = _kept(mask, len(ids), name)
+            ids = [ids[index] for index in kept]
+        else:
+            kept = list(range(len(ids)))
+        for key in [key for key in inputs if key.endswith("token_type_ids")]:
+            types = _one_row(inputs.pop(key), name)
+            if any(types := [types[index] for index in kept if index < len(types)]):
+                inputs[key] = types
+        return self.family.prompt(self._ids(ids, name), inputs)
+
+    def _ids(self, item: Any, name: str) -> list[int]:
+        ids, vocabulary = _one_row(item, name), self.family.vocabulary
+        self._check_length(len(ids), name)
+        for token in ids:
+            if type(token) is not int and (isinstance(token, bool) or not isinstance(token, Integral)):
+                raise ValueError(f"{name} holds {token!r:.40}, which is not a token id")
+            if not 0 <= token < vocabulary:
+                raise ValueError(f"{name} holds the token id {token}, outside the vocabulary of {vocabulary}")
+        return list(map(int, ids))
+
+    def _embedded(self, inputs: dict[str, Any], mask: Any, name: str) -> Prompt:
+        embeds, width = inputs.pop("inputs_embeds"), self.family.table_width
+        if inputs:
+            raise ValueError(f"{name} has inputs_embeds, and so cannot have {', '.join(inputs)}")
+        if not isinstance(embeds, Tensor) or embeds.shape[-1:] != (width,) or embeds.squeeze(0).dim() > 2:
+            found = list(embeds.shape) if isinstance(embeds, Tensor) else type(embeds).__name__
+            raise ValueError(
+                f"the inputs_embeds of {name} must be a tensor of [length, {width}], not {found}"
+            )
+        embeds = embeds.detach().reshape(-1, width).to("cpu", torch.float32, copy=True)
+        if mask is not None:
+            embeds = embeds[_kept(mask, len(embeds), name)]
+        self._check_length(len(embeds), name)
+        if not embeds.isfinite().all():
+            raise ValueError(f"the inputs_embeds of {name} are not finite")
+        return Prompt([0] * len(embeds), embeds, salt=hashlib.blake2b(embeds.numpy().tobytes()).digest())
+
+    def _check_length(self, length: int, name: str) -> None:
+        if not length:
+            raise ValueError(f"{name} is empty: it has no tokens")
+        if length > self.max_length:
+            raise ValueError(f"{name} has {length} tokens, past the limit of {self.max_length}")
+
+
+def listed(prompts: Prompts) -> list[Any]:
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    if isinstance(prompts, bytes) or not isinstance(prompts, Iterable):
+        raise ValueError(f"prompts must be a string or a list of prompts, not {prompts!r:.80}")
+    return list(prompts)
+
+
+def _one_row(values: Any, name: str) -> list[Any]:
+    """A flat list, from a list, an array or a batch of one."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, list | tuple | range):
+        raise ValueError(
+            f"{name} must be a string, a list of token ids or a processor's dict, not {values!r:.40}; "
+            "one prompt of ids goes inside a list of prompts"
+        )
+    if values and isinstance(values[0], list):
+        if len(values) > 1:
+            raise ValueError(f"{name} is a batch of {len(values)} samples; give each as a prompt of its own")
+        return values[0]
+    return list(values)
+
+
+def _kept(mask: Any, length: int, name: str) -> list[int]:
+    if len(mask := _one_row(mask, name)) != length:
+        raise ValueError(f"{name} has {length} tokens, but an attention_mask of {len(mask)}")
+    return [index for index, keep in enumerate(mask) if keep]

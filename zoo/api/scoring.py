@@ -1,0 +1,53 @@
+"""What the model makes of given tokens."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from zoo.api.handle import Handle
+from zoo.api.prompts import Prompts
+from zoo.engine.passes import read_logprobs, read_outputs, read_scores
+from zoo.settings import number, whole_number
+
+
+class Scoring(Handle):
+    def logits(self, prompts: Prompts) -> list[Tensor]:
+        """Float32 `[length, vocabulary]` for each prompt."""
+        self._require_task("logits", "generate")
+        return self._read(prompts, read_outputs)
+
+    def logprobs(self, prompts: Prompts, *, temperature: float = 1.0) -> list[Tensor]:
+        """Float32 `[length - 1]` for each prompt: each token given those before it."""
+        self._require_task("logprobs", "generate")
+        # Greedy outputs report their log-probs at temperature 1, so 0 reproduces them too.
+        reader = partial(read_logprobs, self._family.vocabulary, number("temperature", temperature) or 1.0)
+        read = self._reader.read(prompts)
+        if any(prompt.embeds is not None for prompt in read):
+            raise ValueError("logprobs needs token ids, which a prompt of inputs_embeds lacks")
+        return [found[0] for found in self._passes(read, reader)]
+
+    def hidden_states(self, prompts: Prompts, *, layers: Sequence[int] | None = None) -> list[list[Tensor]]:
+        """For each prompt, `[length, width]` for each of `layers`, which are all by default.
+
+        They are numbered as in transformers: 0 is the embedding's output, i is layer i's input, and the number
+        of layers, or -1, is the last layer's output after the final norm.
+        """
+        count = self._family.depth + 1
+        if not isinstance(layers, Sequence | None):
+            raise ValueError(f"layers must be a list of layer numbers, not {layers!r}")
+        chosen = range(count) if layers is None else layers
+        numbers = [whole_number("a layer", layer, -count, count - 1) % count for layer in chosen]
+        return self._passes(self._reader.read(prompts), None, numbers)
+
+    def values(self, prompts: Prompts) -> list[Tensor]:
+        """Float32 `[length, labels]` for each prompt."""
+        self._require_task("values", "value")
+        return self._read(prompts, read_outputs)
+
+    def score(self, prompts: Prompts) -> Tensor:
+        """Float32 `[prompts, labels]`: the value of each prompt's last token, or an encoder's pooled token."""
+        self._require_task("score", "value")
+        scores = self._read(prompts, read_scores)
+        return torch.stack(scores) if scores else torch.empty(0, self._loaded.blueprint.task.labels)

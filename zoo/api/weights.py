@@ -1,0 +1,88 @@
+"""Weights in and out of a loaded model."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from loaders.kv_scales import SCALE_NAME, stored_scales
+from loaders.sources import InMemory
+from loaders.weights import Gatherer, push_weights
+from zoo.api.handle import Handle
+from zoo.runtime import Runtime
+
+
+class Weights(Handle):
+    def get_weight(self, name: str) -> Tensor:
+        """The whole tensor, under the name and in the shape that it has in the checkpoint."""
+        return self._call(_gather, self._key(name))
+
+    def update_weights(self, pairs: Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]) -> None:
+        """Replace some or all weights, or none if any name or shape is wrong. Cached prefixes are dropped."""
+        loaded, inventory = self._loaded, self._loaded.blueprint.inventory
+        tensors: dict[str, Tensor] = {}
+        scales: dict[str, Tensor] = {}
+        for name, tensor in pairs.items() if isinstance(pairs, Mapping) else pairs:
+            if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.is_meta:
+                raise ValueError(f"{name} must be a floating-point tensor with values, not {tensor!r:.60}")
+            if SCALE_NAME.search(str(name)):
+                scales[name] = tensor
+            elif not inventory.ignores(str(name)):
+                key = self._key(name)
+                if tensor.shape != (shape := inventory.shapes[key]):
+                    raise ValueError(
+                        f"{name} has shape {list(tensor.shape)}, but the model's is {list(shape)}"
+                    )
+                if key in tensors:
+                    raise ValueError(f"{name} is given twice")
+                tensors[key] = tensor.detach().cpu()
+        if clash := inventory.clash(InMemory(tensors)):
+            raise ValueError(clash)
+        tp = loaded.blueprint.layout.tp
+        new_scales = stored_scales(scales, scales.__getitem__, self._family.heads, tp, loaded.kv_scales)
+        if unknown := new_scales.keys() - loaded.blueprint.specs.keys():
+            raise ValueError(f"a KV scale is given for layer {min(unknown)}, which has no cache")
+        self._call(_push, tensors)
+        if new_scales:
+            loaded.kv_scales |= new_scales
+            self._call(Runtime.set_kv_scales, loaded.kv_scales)
+
+    def get_embed_and_head(self) -> tuple[Tensor, Tensor]:
+        """The token embedding and the output head, each `[vocabulary, width]`, as a draft model shares them."""
+        embedding, head = map(self.get_weight, self._end_keys("get_embed_and_head"))
+        return embedding, head
+
+    def set_embed_and_head(self, embedding: Tensor, head: Tensor) -> None:
+        self.update_weights(zip(self._end_keys("set_embed_and_head"), (embedding, head), strict=True))
+
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        optimizer: Any = None,
+        dtype: Any = None,
+        shard_bytes: int = 2**31,
+    ) -> None:
+        """Write a checkpoint that transformers opens. An interrupted save leaves an earlier one whole."""
+        raise NotImplementedError
+
+    def _key(self, name: str) -> str:
+        inventory = self._loaded.blueprint.inventory
+        if not isinstance(name, str) or (key := inventory.key(name)) is None:
+            raise ValueError(f"the model has no weight named {name!r}. {inventory.nearest(str(name))}")
+        return key
+
+    def _end_keys(self, call: str) -> list[str]:
+        self._require_task(call, "generate")
+        return [f"{key}.weight" for key in (self._family.table_key, self._family.head_key)]
+
+
+def _gather(runtime: Runtime, key: str) -> Tensor | None:
+    with runtime.weights() as module:
+        return None if runtime.mesh.dp.rank else Gatherer(module, runtime.mesh.replica).gather(key)
+
+
+def _push(runtime: Runtime, tensors: Mapping[str, Tensor]) -> None:
+    with runtime.weights(changing=True) as module:
+        push_weights(module, tensors)

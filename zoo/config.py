@@ -1,0 +1,66 @@
+"""Typed reads of a checkpoint's config."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+# Far above any real model, and low enough that a damaged config is refused before it costs anything.
+_COUNT_LIMIT = 4096
+_COUNTS = ("layers", "layer", "heads", "head", "experts", "depth")
+_SIZE_LIMIT = 2**27
+
+
+class Config:
+    """A config's fields. A null one counts as absent, and a read with no default requires its field."""
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        self.fields = dict(fields)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = self.fields.get(name)
+        return default if value is None else value
+
+    def size(self, name: str, default: int | None = None) -> int:
+        value = self._typed(name, default, (int,), "a whole number")
+        limit = _COUNT_LIMIT if name.endswith(_COUNTS) else _SIZE_LIMIT
+        if not 1 <= value <= limit:
+            raise ValueError(f"the config's {name} is {value}, but must be from 1 to {limit}")
+        return value
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value = self._typed(name, default, (int, float), "a number")
+        if not 0 <= value < 1e38 or math.isnan(value):
+            raise ValueError(f"the config's {name} is {value}, but must be finite and not negative")
+        return float(value)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return self._typed(name, default, (bool,), "true or false")
+
+    def text(self, name: str, default: str | None = None) -> str:
+        return self._typed(name, default, (str,), "a string")
+
+    def section(self, name: str) -> "Config":
+        """A nested config, which is empty if absent."""
+        return Config(self._typed(name, {}, (dict,), "an object"))
+
+    def refuse(self, *names: str) -> None:
+        """Refuse fields that would change the maths in ways that are not built."""
+        for name in names:
+            if self.get(name):
+                raise ValueError(f"the config's {name}={self.get(name)!r} is not supported")
+
+    def check_counts(self) -> None:
+        """Refuse absurd counts, in nested configs too, before anything loops over them."""
+        for name, value in self.fields.items():
+            if isinstance(value, dict):
+                Config(value).check_counts()
+            elif str(name).endswith(_COUNTS) and type(value) is int and value > _COUNT_LIMIT:
+                self.size(name)
+
+    def _typed(self, name: str, default: Any, types: tuple[type, ...], kind: str) -> Any:
+        value = self.get(name, default)
+        if value is None:
+            raise ValueError(f"the config lacks {name}")
+        if type(value) not in types:
+            raise ValueError(f"the config's {name} is {value!r}, but must be {kind}")
+        return value

@@ -1,0 +1,1 @@
+"""Packed batches, the paged cache, and the loop that generates."""

@@ -1,0 +1,86 @@
+"""The tokens of several sequences on one flat axis."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zoo.engine.prompt import Prompt
+from zoo.kernels.attention import PAGE, Sequences
+
+
+class Chunk(NamedTuple):
+    """A run of one sequence's tokens, from position `start`."""
+
+    prompt: Prompt
+    ids: Sequence[int]
+    start: int = 0
+    horizon: int = 0  # the length of the sequence when these tokens first became known
+    tables: Sequence[Sequence[int]] = ()  # the sequence's pages in each group of the cache
+
+    @classmethod
+    def whole(cls, prompt: Prompt) -> "Chunk":
+        return cls(prompt, prompt.ids, horizon=len(prompt.ids))
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.ids)
+
+
+@dataclass
+class Batch:
+    """What blocks know besides the hidden states. A host with its own attention gives no `sequences`."""
+
+    ids: Tensor  # int64 [tokens]
+    positions: Tensor  # int64 [tokens]
+    horizons: Tensor  # int64 [tokens]: the sequence length that length-dependent rotary takes
+    sequences: Sequences | None = None
+    slots: Tensor | None = None  # int32 [groups, tokens], with a cache
+    tables: Tensor | None = None  # int32 [groups, sequences, pages], with a cache
+    chunks: Sequence[Chunk] = ()  # empty in a captured step, which may depend on tensors only
+    dropout: float = 0.0
+    router_logits: list[Tensor] | None = None  # if a list, each expert layer adds its own
+    memo: dict[Any, Any] = field(default_factory=dict)  # for work that several layers share
+
+    @classmethod
+    def pack(cls, chunks: Sequence[Chunk], device: torch.device, padding: int = 0) -> "Batch":
+        """`padding` adds that many sequences of one token, which read and write no cache."""
+
+        def tensor(values: Any, dtype: type = np.int32) -> Tensor:
+            return torch.from_numpy(np.asarray(values, dtype)).to(device)
+
+        pad = [0] * padding
+        counts = [len(chunk.ids) for chunk in chunks] + [1] * padding
+        ids = [token for chunk in chunks for token in chunk.ids] + pad
+        places = [(chunk, position) for chunk in chunks for position in range(chunk.start, chunk.stop)]
+        positions = [position for _, position in places] + pad
+        horizons = [max(chunk.horizon, position + 1) for chunk, position in places] + pad
+        reach = None
+        if any(chunk.prompt.reach and chunk.start < len(chunk.prompt.reach) for chunk in chunks):
+            reach = tensor([chunk.prompt.cut_at(position + 1) - 1 for chunk, position in places] + pad)
+        starts, lengths = [0, *accumulate(counts)], [chunk.stop for chunk in chunks] + pad
+        batch = cls(
+            tensor(ids, np.int64),
+            tensor(positions, np.int64),
+            tensor(horizons, np.int64),
+            Sequences(tensor(starts), tensor(lengths), max(counts), reach),
+            chunks=chunks,
+        )
+        if groups := range(len(chunks[0].tables)):
+            slots = [[c.tables[g][p // PAGE] * PAGE + p % PAGE for c, p in places] for g in groups]
+            tables = np.zeros((len(groups), len(counts), -(-max(lengths) // PAGE)), np.int32)
+            for row, chunk in enumerate(chunks):
+                tables[:, row, : len(chunk.tables[0])] = chunk.tables
+            batch.slots, batch.tables = tensor([row + [-1] * padding for row in slots]), tensor(tables)
+        return batch
+
+    def placed_chunks(self) -> Iterator[tuple[slice, Chunk]]:
+        """Each chunk with its rows on the flat axis."""
+        row = 0
+        for chunk in self.chunks:
+            yield slice(row, row + len(chunk.ids)), chunk
+            row += len(chunk.ids)

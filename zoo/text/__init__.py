@@ -1,0 +1,1 @@
+"""Between the caller's text and token ids."""
