@@ -1,5 +1,6 @@
 """What the tests of the CPU kernels share."""
 
+from contextlib import contextmanager
 from functools import cache
 
 import pytest
@@ -19,6 +20,16 @@ kernels_at = cache(CpuKernels)
 
 def best_kernels():
     return kernels_at(supported_levels()[-1])
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 class Values:

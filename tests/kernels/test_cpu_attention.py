@@ -4,7 +4,15 @@ from itertools import accumulate
 import pytest
 import torch
 
-from tests.kernels.cpu_support import REFERENCE, Values, best_kernels, each_dtype, each_level, kernels_at
+from tests.kernels.cpu_support import (
+    REFERENCE,
+    Values,
+    best_kernels,
+    each_dtype,
+    each_level,
+    kernels_at,
+    threads,
+)
 from zoo.kernels.attention import FP8, PAGE, AttentionSpec, LayerCache, Sequences, first_key
 
 SPECS = {
@@ -107,6 +115,16 @@ def test_packed_attention(level, dtype, spec, mask):
     ]
     actual, expected = (k.packed_attention(*qkv, spec, sequences) for k in (kernels_at(level), REFERENCE))
     assert_close(actual, expected)
+
+
+def test_results_do_not_depend_on_the_threads():
+    sequences, matrix = sequences_of([1, 1, 70], [1500, 3, 300]), best_kernels().pack(Values()(333, 384))
+    results = []
+    for count in (1, 3):
+        with threads(count):
+            x = paged(best_kernels(), torch.float32, SPECS["grouped"], sequences).flatten(1)
+            results.append(torch.cat([matrix.product(x), matrix.product(x[:1])]))
+    assert torch.equal(*results)
 
 
 def test_indices_out_of_range_are_refused():

@@ -55,7 +55,7 @@ def test_under_address_sanitizer():
     files = [str(HERE / f"test_cpu_{name}.py") for name in ("matrix", "rows", "attention")]
     run_python(
         *("-m", "pytest", "-xqs", "-p", "no:cacheprovider", "-k", supported_levels()[-1], *files),
-        CC="cc -fsanitize=address",
+        CC="cc -fsanitize=address --param=asan-instrumentation-with-call-threshold=0",  # quick to build
         LD_PRELOAD=runtime,
         ASAN_OPTIONS="detect_leaks=0",
         PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from parallel.native import call
-from tests.kernels.cpu_support import Values, best_kernels
+from tests.kernels.cpu_support import Values, best_kernels, threads
 from zoo.kernels.attention import PAGE, AttentionSpec, LayerCache, Sequences
 
 SPEC = AttentionSpec(2, 1, 16, 0.25, slopes=(0.5, 0.25))
@@ -66,6 +66,25 @@ def test_replays_follow_their_inputs_without_running_python():
     assert [captured.steps for captured, _ in pairs] == steps
 
 
+def test_a_replay_on_several_threads():
+    kernels, values = best_kernels(), Values()
+    matrix, x = kernels.pack(values(500, 500, scale=0.1)), values(40, 500)
+
+    def step():
+        y = x
+        for _ in range(10):
+            y = kernels.soft_cap(matrix.product(y), 2)
+        return y
+
+    replay = kernels.capture(step)
+    for count in (2, 3, 5) * 3:
+        x.copy_(values(40, 500))
+        with threads(1):
+            expected = step()
+        with threads(count):
+            assert torch.equal(replay(), expected)
+
+
 def test_recordings_share_a_few_buffers():
     kernels, x = best_kernels(), torch.ones(3, 100)
     addresses = set()
@@ -110,7 +129,8 @@ def test_a_failing_call_stops_the_replay():
     foreign.__name__ = "all_reduce"
 
     def step():
-        call(foreign, 0)
+        for _ in range(5):
+            call(foreign, 0)
         return kernels.scale(later, 2)
 
     replay = kernels.capture(step)

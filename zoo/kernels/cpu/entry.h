@@ -30,7 +30,11 @@ typedef void Work(const void *arguments, int64_t item);
 
 // Runs `work` on items 0 to `count`. `cost` is that of them all, in values read: little work stays on this
 // thread.
+// `work` must not call `share` itself.
 void share(Work *work, const void *arguments, int64_t count, int64_t cost);
+
+// Runs `lead` on this thread, while the others stand by for its calls of `share`. Returns its status.
+int with_team(int (*lead)(const void *arguments), const void *arguments);
 
 typedef void RowWork(const void *arguments, int64_t outer, int64_t inner);
 

@@ -1,6 +1,8 @@
 // Repeats recorded calls. See capture.py.
 #include "entry.h"
 
+#define WORTH_A_TEAM 4  // calls
+
 typedef struct {
     int (*function)(const void *arguments);
     const void *arguments;
@@ -12,7 +14,8 @@ typedef struct {
     int64_t *failed;  // receives the index of a call that fails
 } Stretch;
 
-ENTRY replay(const Stretch *a) {
+static int run_calls(const void *arguments) {
+    const Stretch *a = arguments;
     for (int64_t i = 0; i < a->count; i++) {
         int status = a->calls[i].function(a->calls[i].arguments);
         if (status) {
@@ -22,3 +25,5 @@ ENTRY replay(const Stretch *a) {
     }
     return OK;
 }
+
+ENTRY replay(const Stretch *a) { return a->count < WORTH_A_TEAM ? run_calls(a) : with_team(run_calls, a); }

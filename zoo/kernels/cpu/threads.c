@@ -1,16 +1,76 @@
 // Deals work out to OpenMP's threads, which are torch's.
+#include <sched.h>
+#include <stdatomic.h>
+#include <unistd.h>
+
 #include "entry.h"
 
 #define WORTH_THREADS 16384  // values, which take about as long as waking the threads
+#define SPINS 1000           // a wait spins this often, then yields as often again, then sleeps
+
+// Threads that stay together over many calls of `share`. Nobody waits for a thread that holds no item,
+// whereas each OpenMP region waits for them all, which on a busy machine can take a time slice.
+typedef struct {
+    Work *work;
+    const void *arguments;
+    int64_t first;  // the ticket of the current work's item 0. Tickets count up over the team's life.
+    _Atomic int64_t offered, taken, finished;
+    atomic_bool dismissed;
+} Team;
+
+static _Thread_local Team *led;  // by this thread
+
+static void rest(int64_t attempt) {
+    if (attempt >= 2 * SPINS) usleep(50);
+    else if (attempt >= SPINS) sched_yield();
+#ifdef __x86_64__
+    else __builtin_ia32_pause();
+#endif
+}
+
+// Runs an item, if one is left. The work cannot change while a ticket of it is held.
+static bool run_item(Team *team) {
+    for (int64_t ticket = team->taken; ticket < team->offered;) {
+        if (atomic_compare_exchange_weak(&team->taken, &ticket, ticket + 1)) {
+            team->work(team->arguments, ticket - team->first);
+            team->finished++;
+            return true;
+        }
+    }
+    return false;
+}
+
+int with_team(int (*lead)(const void *arguments), const void *arguments) {
+    Team team ALIGNED = {0};
+    int status = OK;
+#pragma omp parallel
+    if (omp_get_thread_num() == 0) {
+        led = &team;
+        status = lead(arguments);
+        led = NULL;
+        team.dismissed = true;
+    } else {
+        for (int64_t attempt = 0; !team.dismissed; attempt++) {
+            if (run_item(&team)) attempt = 0;
+            else rest(attempt);
+        }
+    }
+    return status;
+}
 
 void share(Work *work, const void *arguments, int64_t count, int64_t cost) {
+    Team *team = led;
     if (count < 2 || cost < WORTH_THREADS || omp_get_max_threads() == 1) {
         for (int64_t item = 0; item < count; item++) work(arguments, item);
-        return;
+    } else if (team) {
+        team->work = work, team->arguments = arguments, team->first = team->offered;
+        team->offered += count;
+        while (run_item(team)) continue;
+        for (int64_t attempt = 0; team->finished < team->offered; attempt++) rest(attempt);
+    } else {
+#pragma omp parallel for schedule(dynamic)
+        for (int64_t item = 0; item < count; item++) work(arguments, item);
     }
-#pragma omp parallel
-#pragma omp for schedule(dynamic) nowait
-    for (int64_t item = 0; item < count; item++) work(arguments, item);
 }
 
 typedef struct {
