@@ -2,12 +2,14 @@
 
 import copy
 import inspect
+import pickle
 import warnings
 
 import peft
 import pytest
 import torch
 import transformers as hf
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 from zoo.patch import apply_kernels
 
@@ -176,6 +178,12 @@ def test_options_of_the_loss(options):
     assert_same_step(apply_kernels(build()), build(), batch() | options)
 
 
+def test_packed_rows_with_positions_of_their_own():
+    positions = torch.tensor([[*range(4), *range(7)], [*range(9), *range(2)]])
+    inputs = batch() | {"position_ids": positions, "attention_mask": None, "use_cache": False}
+    assert_same_step(apply_kernels(build()), build(), inputs)
+
+
 def test_a_tuple_keeps_its_order():
     ours, theirs = (model(**batch(), return_dict=False) for model in (apply_kernels(build()), build()))
     torch.testing.assert_close(ours[0], theirs[0])
@@ -260,6 +268,19 @@ def test_copies_and_saves(tmp_path):
     assert not gradients(patched)
     patched.save_pretrained(tmp_path)
     assert_same_step(patched, hf.AutoModelForCausalLM.from_pretrained(tmp_path).train(), batch())
+
+
+def test_a_pickled_model_still_computes_the_same():
+    restored = pickle.loads(pickle.dumps(apply_kernels(build("mixtral"))))
+    assert_same_step(restored, build("mixtral"), batch())
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_device_hook_stays_around_the_fused_forward():
+    model = build()
+    hooked = add_hook_to_module(model, AlignDevicesHook("cpu")).forward
+    assert apply_kernels(model).forward is hooked
+    assert assert_same_step(model, build(), batch())[0].logits is None
 
 
 @pytest.mark.filterwarnings("error")

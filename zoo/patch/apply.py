@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import MethodType
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -48,7 +49,7 @@ def apply_kernels(model: Model, require_logits: bool = False) -> Model:
         if family is None:
             continue
         if hasattr(module, "_apply_gate") and layers.activation(module):
-            module._apply_gate = MethodType(layers.apply_gate, module)
+            vars(module)["_apply_gate"] = partial(layers.apply_gate, module)  # of a mixture of experts
         forward = _forward_for(module, family, require_logits)
         if forward is not None and not _install(module, forward):
             wrapped.add(type(module).__name__)

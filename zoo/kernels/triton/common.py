@@ -11,11 +11,11 @@ SMALLEST_DOT = 16  # on each side of `tl.dot`
 FULL_GRID = 256  # programs that keep a large GPU busy
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
-    """Run on the device of the `first` argument. Only the grid's first axis may exceed 65,535."""
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Run on the device of the first argument. Only the grid's first axis may exceed 65,535."""
     if all(grid):
-        with torch.cuda.device_of(first):
-            kernel[grid](first, *args, **options)
+        with torch.cuda.device_of(args[0]):
+            kernel[grid](*args, **options)
 
 
 def dot_size(size: int, limit: int | None = None) -> int:

@@ -114,7 +114,8 @@ def _ungrouped(x: Tensor, heads: int) -> Tensor:
 
 
 def _batched(span: slice, *tensors: Tensor) -> list[Tensor]:
-    return [x[None, span].transpose(1, 2) for x in tensors]
+    """In float32, because the flash kernel's 16-bit backward pass is slower as well as coarser."""
+    return [x[None, span].float().transpose(1, 2) for x in tensors]
 
 
 def _unbatched(tensors: tuple[Tensor, ...]) -> list[Tensor]:

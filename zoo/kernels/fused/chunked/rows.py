@@ -1,5 +1,6 @@
 """Operations that treat each token by itself."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -109,6 +110,11 @@ def _logits(raw: Tensor, scale: float, cap: float | None) -> Tensor:
     return logits if scale == 1 else logits.mul_(scale)
 
 
+def _exp_(x: Tensor) -> Tensor:
+    """Twice as fast as `exp_`, which goes through MKL, on AMD's processors."""
+    return x.mul_(math.log2(math.e)).exp2_()
+
+
 def _columns(targets: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """Indices that are safe to gather with, and which of them are the targets themselves."""
     columns = targets.clamp(0, width - 1)
@@ -129,7 +135,7 @@ def logit_statistics(raw: Tensor, targets: Tensor, scale: float, cap: float | No
         picked[rows] = logits.gather(1, columns[rows])[:, 0]
         top[rows] = logits.amax(1)
         logits.sub_(top[rows, None]).clamp_(min=_NEGLIGIBLE)
-        weights = logits.exp() if entropy else logits.exp_()
+        weights = _exp_(logits.clone() if entropy else logits)
         total[rows] = weights.sum(1)
         if entropy:
             moment[rows] = weights.mul_(logits).sum(1)
@@ -163,6 +169,6 @@ def logit_gradient(
         factor = grad_logprob[rows, None]
         if grad_entropy is not None:
             factor = (logits + (entropy[rows] - log_total[rows])).mul_(grad_entropy[rows, None]).add_(factor)
-        grad = logits.exp_().mul_(factor * -inverse_total[rows])
+        grad = _exp_(logits).mul_(factor * -inverse_total[rows])
         grad.scatter_add_(1, columns[rows], at_target[rows])
         out[rows] = grad if slope is None else grad.mul_(slope)
