@@ -1,23 +1,29 @@
 """The public parts that families are composed of."""
 
+from zoo.blocks.alibi import alibi_slopes
 from zoo.blocks.attention import Attention, AttentionKeys
 from zoo.blocks.embedding import Embedding
-from zoo.blocks.heads import LanguageHead, ValueHead
+from zoo.blocks.experts import Experts
+from zoo.blocks.heads import LanguageHead, NormalizedHead, ValueHead
 from zoo.blocks.layer import Layer, Residual, SideBySide, Steps
 from zoo.blocks.mlp import MLP, GatedMLP
-from zoo.blocks.norms import LayerNorm, RMSNorm
+from zoo.blocks.norms import AllHeadsRMSNorm, HeadLayerNorm, LayerNorm, RMSNorm
 from zoo.blocks.rotary import Rotary
 from zoo.blocks.scope import Scope
 
 __all__ = [
     "MLP",
+    "AllHeadsRMSNorm",
     "Attention",
     "AttentionKeys",
     "Embedding",
+    "Experts",
     "GatedMLP",
+    "HeadLayerNorm",
     "LanguageHead",
     "Layer",
     "LayerNorm",
+    "NormalizedHead",
     "RMSNorm",
     "Residual",
     "Rotary",
@@ -25,4 +31,5 @@ __all__ = [
     "SideBySide",
     "Steps",
     "ValueHead",
+    "alibi_slopes",
 ]

@@ -8,7 +8,10 @@ from zoo.engine.batch import Batch
 
 
 class Embedding(nn.Module):
-    """`project(scale * table[ids]) + positions`. A prompt's own embeddings replace the scaled rows."""
+    """`project(scale * table[ids]) + positions`.
+
+    A prompt's own embeddings replace the scaled rows, or with `scales_given` the rows before they are scaled.
+    """
 
     def __init__(
         self,
@@ -16,11 +19,13 @@ class Embedding(nn.Module):
         table: VocabularyTable,
         *,
         scale: float = 1.0,
+        scales_given: bool = False,
         project: nn.Module | None = None,
         positions: Table | None = None,
     ) -> None:
         super().__init__()
         self.kernels, self.scale = at.kernels, scale
+        self.given_scale = scale if scales_given else 1.0
         self.table, self.project, self.positions = table, project, positions
 
     def forward(self, batch: Batch) -> Tensor:
@@ -31,7 +36,9 @@ class Embedding(nn.Module):
             if chunk.prompt.embeds is not None and len(
                 given := chunk.prompt.embeds[chunk.start : chunk.stop]
             ):
-                x = x.slice_scatter(given.to(x), start=rows.start, end=rows.start + len(given))
+                x = x.slice_scatter(
+                    given.to(x) * self.given_scale, start=rows.start, end=rows.start + len(given)
+                )
         if self.project is not None:
             x = self.project(x)
         return x if self.positions is None else self.kernels.add(x, self.positions(batch.positions))

@@ -1,9 +1,13 @@
 """What the last stage makes of the final hidden states."""
 
+import torch
 from torch import Tensor, nn
 
+from parallel.collectives import gather, share
 from parallel.layers import Linear, VocabularyTable
 from zoo.blocks.scope import Scope
+
+_ROWS_AT_ONCE = 4096  # bounds the float32 copy that measuring them makes
 
 
 class LanguageHead(nn.Module):
@@ -15,11 +19,46 @@ class LanguageHead(nn.Module):
         super().__init__()
         self.kernels, self.table, self.scale, self.soft_cap = at.kernels, table, scale, soft_cap
 
+    def matrix(self) -> Tensor:
+        """This rank's rows as they are multiplied by, for a loss that never holds all the logits."""
+        return self.table.matrix.dense()
+
     def forward(self, hidden: Tensor) -> Tensor:
         logits = self.table.logits(hidden)
         if self.scale != 1:
             logits = self.kernels.scale(logits, self.scale)
         return self.kernels.soft_cap(logits, self.soft_cap) if self.soft_cap else logits
+
+
+class NormalizedHead(LanguageHead):
+    """A head whose rows are used at unit length. The weight stays the raw rows, as they are stored."""
+
+    def __init__(self, at: Scope, rows: int, width: int) -> None:
+        super().__init__(at, _UnitRows(at, rows, width))
+
+    def matrix(self) -> Tensor:
+        raw = super().matrix()
+        return (raw * _inverse_lengths(raw)[:, None]).to(raw.dtype)
+
+
+class _UnitRows(VocabularyTable):
+    gains: Tensor | None = None  # known ahead, unless the weight is being trained
+
+    def write(self, name: str, value: Tensor) -> None:
+        super().write(name, value)
+        if not self.at.trainable:
+            gains = torch.cat([_inverse_lengths(rows) for rows in value.split(_ROWS_AT_ONCE)])
+            # In place, so that captured steps see the new values.
+            self.gains = gains if self.gains is None else self.gains.copy_(gains)
+
+    def logits(self, x: Tensor) -> Tensor:
+        tp, matrix = self.at.tp, self.matrix
+        gains = _inverse_lengths(matrix.dense()) if self.gains is None else self.gains
+        return gather(matrix.product(share(x, tp), precise=True) * gains, tp, self.sizes)
+
+
+def _inverse_lengths(rows: Tensor) -> Tensor:
+    return 1 / torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32).clamp(min=1e-12)
 
 
 class ValueHead(nn.Module):

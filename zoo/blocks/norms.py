@@ -1,7 +1,10 @@
-"""Norms over the last axis."""
+"""Norms of hidden states, and of queries and keys."""
 
+import torch
 from torch import Tensor
 
+from parallel.collectives import reduce, share
+from parallel.partition import Heads
 from parallel.placement import Placement, Sharded
 from zoo.blocks.scope import Scope
 
@@ -32,3 +35,44 @@ class LayerNorm(Sharded):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.kernels.layer_norm(x, self.weight, self.bias, self.eps)
+
+
+class HeadLayerNorm(Sharded):
+    """A bias-free layer norm of each query head, or of each KV head if `kv`, with a weight for each."""
+
+    weight: Tensor
+
+    def __init__(self, at: Scope, heads: Heads, eps: float, kv: bool = False) -> None:
+        super().__init__(at)
+        self.kernels, self.eps = at.kernels, eps
+        region = at.region("weight", heads.kv if kv else heads.query, heads.size)
+        own = heads.share(at.tp.size, at.tp.rank)[kv]
+        self.declare("weight", Placement.of(region.narrow(0, own), partial=True))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernels.layer_norm(x, self.weight, None, self.eps)
+
+
+class AllHeadsRMSNorm(Sharded):
+    """One norm over all query heads, or all KV heads if `kv`, whichever ranks hold them."""
+
+    weight: Tensor
+
+    def __init__(self, at: Scope, heads: Heads, eps: float, kv: bool = False) -> None:
+        super().__init__(at)
+        self.kernels, self.eps = at.kernels, eps
+        width = (heads.kv if kv else heads.query) * heads.size
+        shares = [heads.share(at.tp.size, rank)[kv] for rank in range(at.tp.size)]
+        own = shares[at.tp.rank]
+        # The copies of a KV head count once in the mean, between them.
+        self.fraction = 1 / (width * shares.count(own))
+        region = at.region("weight", width).narrow(0, heads.columns(own))
+        self.declare("weight", Placement.of(region, partial=True))
+
+    def forward(self, x: Tensor) -> Tensor:
+        tp = self.at.tp
+        if tp.size == 1:
+            return self.kernels.rms_norm(x.flatten(1), self.weight, self.eps).view(x.shape)
+        wide = x.flatten(1).float()
+        mean_square = share(reduce(wide.square().sum(1, keepdim=True) * self.fraction, tp), tp)
+        return (wide * torch.rsqrt(mean_square + self.eps) * self.weight).to(x.dtype).view(x.shape)
