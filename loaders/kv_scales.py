@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,17 +30,19 @@ def _checked(value: Any, name: str) -> float:
 
 
 def stored_scales(
-    names: Iterable[str], read: Callable[[str], Tensor], heads: Heads, tp: int, known: Scales | None = None
+    tensors: Mapping[str, Tensor], heads: Heads, tp: int, layers: Collection[int], known: Scales | None = None
 ) -> Scales:
     """The scales among named tensors. A lone scale serves both keys and values, unless the other is `known`."""
     found: dict[int, dict[str, list[float]]] = {}
-    for name in names:
+    for name, tensor in tensors.items():
         match = SCALE_NAME.search(name)
         # Scales of queries and probabilities are for FP8 products, which a cache does not involve.
         if match and (kind := match["own"] or match["projection"]) in ("k", "v", "kv"):
-            values = [_checked(value, name) for value in read(name).float().flatten().tolist()]
+            values = [_checked(value, name) for value in tensor.float().flatten().tolist()]
             if len(values) not in (1, heads.kv):
                 raise CheckpointError(f"{name} has {len(values)} values, for {heads.kv} KV heads")
+            if int(match["layer"]) not in layers:
+                raise CheckpointError(f"{name} is for a layer that has no cache")
             by_rank = _by_rank(values * (heads.kv // len(values)), heads, tp)
             found.setdefault(int(match["layer"]), {}).update(dict.fromkeys(kind, by_rank))
     scales = {}

@@ -180,15 +180,20 @@ def _index_is_current(index: Path, single: Path) -> bool:
     return newer == index
 
 
-def open_folder(folder: Path) -> Source:
-    """The weights of a folder in the Hugging Face layout."""
+def weights_file(folder: Path) -> Path:
+    """The file that holds or lists the weights of a folder in the Hugging Face layout."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         single, index = folder / name, folder / f"{name}.index.json"
         if index.is_file() and (not single.is_file() or _index_is_current(index, single)):
-            return _open_shards(index)
+            return index
         if single.is_file():
-            return open_file(single)
+            return single
     # Quantising tools give their one file a name of their own.
     if len(others := sorted(folder.glob("*.safetensors"))) == 1:
-        return open_file(others[0])
+        return others[0]
     raise CheckpointError(f"{folder} has no model.safetensors, pytorch_model.bin or index of shards")
+
+
+def open_folder(folder: Path) -> Source:
+    start = weights_file(folder)
+    return _open_shards(start) if start.suffix == ".json" else open_file(start)

@@ -105,7 +105,9 @@ def _parts(at: Site, keys: str | Sequence[str], sizes: Sequence[int], taken: Seq
 class StackedGateUp(StackedLinear):
     """This rank's gate columns, then the same columns of up."""
 
-    def __init__(self, at: Site, keys: str | Sequence[str], inputs: int, width: int, bias: bool = False):
+    def __init__(
+        self, at: Site, keys: str | Sequence[str], inputs: int, width: int, bias: bool = False
+    ) -> None:
         columns = split_columns(width, at.tp.size, at.tp.rank)
         super().__init__(at, inputs, _parts(at, keys, [width] * 2, [columns] * 2), bias)
 

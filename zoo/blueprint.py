@@ -1,7 +1,9 @@
 """A model at a layout, before it has weights: enough to check it, plan it, and build any rank's part."""
 
+import copy
 from functools import cached_property
 from math import prod
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,18 +21,32 @@ from zoo.network import Network, Task
 
 
 class Blueprint:
-    def __init__(self, family: Family, task: Task, dtype: torch.dtype, layout: Layout) -> None:
-        """Refuses a config or a layout that cannot be built."""
-        self.family, self.task, self.dtype, self.layout = family, task, dtype, layout
-        family.heads.share(layout.tp, 0)
+    def __init__(
+        self, family: Family, task: Task, dtype: torch.dtype, layout: Layout, quantization: Any = None
+    ) -> None:
+        """Refuses a config or a layout that cannot be built. `quantization` is the config's own section."""
+        self.family, self.task, self.dtype, self.quantization = family, task, dtype, quantization
         whole = self.whole
-        self.stages = split_layers([_size(layer) for layer in whole.layers], layout.pp, *self._end_costs())
+        self.weight_count = _size(whole)
         self.specs = {index: attention.spec for index, attention in cached_layers(whole).items()}
-        self.rotaries = {
-            part for m in whole.modules() for part in vars(m).values() if isinstance(part, Rotary)
-        }
+        parts = (part for module in whole.modules() for part in vars(module).values())
+        self.rotaries = {part for part in parts if isinstance(part, Rotary)}
+        self._layer_costs = [_size(layer) for layer in whole.layers]
+        self._split(layout)
+
+    def at(self, layout: Layout) -> "Blueprint":
+        """The same model at another layout."""
+        other = copy.copy(self)
+        other.whole = self.whole
+        other._split(layout)
+        return other
+
+    def _split(self, layout: Layout) -> None:
+        self.layout = layout
+        self.family.heads.share(layout.tp, 0)
+        self.stages = split_layers(self._layer_costs, layout.pp, *self._end_costs())
         if layout.tp > 1:
-            self._build(Mesh.unconnected(Layout(layout.tp)), range(family.depth), Kernels())
+            self._build(Mesh.unconnected(Layout(layout.tp)), range(self.family.depth), Kernels())
 
     def __getstate__(self) -> dict:
         return {name: value for name, value in vars(self).items() if name not in ("whole", "inventory")}
@@ -44,7 +60,7 @@ class Blueprint:
     def inventory(self) -> Inventory:
         return Inventory(self.whole, self.family.naming)
 
-    @cached_property
+    @property
     def groups(self) -> CacheGroups:
         return CacheGroups.arrange({index: spec.window for index, spec in self.specs.items()}, self.stages)
 

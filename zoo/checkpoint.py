@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from loaders.files import CheckpointError, download, read_object
-from loaders.kv_scales import SCALE_NAME
-from loaders.names import unwrapped
+from loaders.kv_scales import SCALE_NAME, Scales, read_scale_file, stored_scales
+from loaders.names import Inventory, listing, unwrapped
 from loaders.sources import Joined, RandomSource, Source, open_folder
 from parallel.mesh import Layout
 from zoo import registry
 from zoo.blueprint import Blueprint
 from zoo.config import Config
+from zoo.embeddings.recipe import backbone_folder
 from zoo.family import Family
 from zoo.network import Task
 from zoo.settings import DTYPES, as_dtype, one_of, whole_number
@@ -47,7 +48,8 @@ class Checkpoint:
                 f"with weights=, {arch!r} must be a registered name. {registry.nearest(str(arch))}"
             )
         random = kind is not None and weights is None
-        self.folder = None if random else _locate(self.name, revision, not config_only)
+        self.root = None if random else _locate(self.name, revision, not config_only)
+        self.folder = self.root and backbone_folder(self.root)  # sentence-transformers may nest it
         self.adapter = None if adapter is None else _locate(os.fspath(adapter), None, True)
         if self.folder and _is_adapter(self.folder) and not self.adapter:
             base = Config(read_object(self.folder / "adapter_config.json")).text("base_model_name_or_path")
@@ -66,6 +68,9 @@ class Checkpoint:
     @cached_property
     def stored(self) -> Source:
         """The tensors under the names that they have on disk."""
+        return self.open_stored()
+
+    def open_stored(self) -> Source:
         if self.folder is None or self.config_only:
             return Joined({})
         if not (self.folder / "config.json").is_file():
@@ -79,6 +84,10 @@ class Checkpoint:
         names = self.fields.get("architectures")
         return str(names[0]) if isinstance(names, list) and names else self.kind.architectures[0]
 
+    @property
+    def model_type(self) -> str:
+        return self.fields.get("model_type", self.kind.model_type)
+
     def generation_fields(self) -> dict[str, Any]:
         file = self.folder and self.folder / "generation_config.json"
         stored = read_object(file) if file and file.is_file() else {}
@@ -88,9 +97,11 @@ class Checkpoint:
 
     def blueprint(self, layout: Layout, task: str, dtype: Any, new_head: int | None = None) -> Blueprint:
         chosen = self._dtype() if dtype == "auto" else as_dtype(dtype)
-        return Blueprint(self.family, self._task(task, new_head), chosen, layout)
+        return Blueprint(
+            self.family, self._task(task, new_head), chosen, layout, self.fields.get("quantization_config")
+        )
 
-    def source(self, blueprint: Blueprint, seed: int, new_head: bool = False) -> Source:
+    def source(self, blueprint: Blueprint, seed: int = 0) -> Source:
         """The tensors under the model's keys, checked against it."""
         inventory, task = blueprint.inventory, blueprint.task
         random = RandomSource(inventory.usual_shapes, seed)
@@ -98,24 +109,47 @@ class Checkpoint:
             warnings.warn(f"{self.name!r} names no checkpoint, so the weights are random", stacklevel=3)
             return random
         source = self.stored
-        if self.fields.get("quantization_config"):
+        if blueprint.quantization:
             from loaders.quantized import unpacked
 
-            source = unpacked(source, self.fields["quantization_config"], inventory)
-        if new_head:
-            old = re.compile(_under(*self.family.value_keys))
+            source = unpacked(source, blueprint.quantization, inventory)
+        if task.fresh:
+            old = re.compile(under(*self.family.value_keys))
             kept = {name: (source, name) for name in source.tensors if not old.search(unwrapped(name))}
-            fresh = {key: (random, key) for key in random.tensors if key.startswith(f"{task.key}.")}
+            head, present = Inventory(blueprint.whole.head, self.family.naming), set(map(inventory.key, kept))
+            fresh = {key: (random, key) for key in head.usual_shapes if key not in present}
             source = Joined(kept | fresh)
-        unused = [SCALE_NAME.pattern, *self.family.unused(task.name)]
-        unused += [_under(self.family.head_key)] if task.name != "generate" else []
-        unused += [_under(*self.family.value_keys)] if task.name == "embed" else []
-        source = inventory.match(source, unused)
+        source = inventory.match(source, self.unused(task.name))
         if self.adapter:
             from loaders.adapters import merged
 
             source = merged(source, self.adapter, inventory)
         return source
+
+    def unused(self, task: str) -> list[str]:
+        """Patterns for the stored tensors that `task` builds no weight for."""
+        family = self.family
+        heads = {"generate": (), "value": (family.head_key,), "embed": (family.head_key, *family.value_keys)}
+        return [SCALE_NAME.pattern, *family.unused(task), *map(under, heads[task])]
+
+    def scale_tensors(self) -> dict[str, torch.Tensor]:
+        """The KV scales among the stored tensors."""
+        names = filter(SCALE_NAME.search, self.stored.tensors)
+        return {unwrapped(name): self.stored.read(name).clone() for name in names}
+
+    def kv_scales(self, blueprint: Blueprint, file: Name | None, used: bool) -> Scales:
+        """Those in `file`, or else the checkpoint's. If they are `used`, warns of layers that have none."""
+        heads, tp, layers = self.family.heads, blueprint.layout.tp, blueprint.specs
+        if file is not None:
+            return read_scale_file(Path(os.path.expanduser(file)), self.model_type, layers, heads, tp)
+        scales = stored_scales(self.scale_tensors(), heads, tp, layers)
+        if used and (missing := [str(layer) for layer in layers if layer not in scales]):
+            warnings.warn(
+                f"the FP8 cache has no scales for layers {listing(missing)}, so they fall back to 1.0; "
+                "`zoo calibrate` makes a file for kv_scales=",
+                stacklevel=3,
+            )
+        return scales
 
     def _stored_fields(self) -> dict[str, Any]:
         if self.folder is None:
@@ -158,7 +192,7 @@ class Checkpoint:
             raise ValueError("the config has is_causal: false, so the task cannot be 'generate'")
         if new_head is not None:
             one_of("with new_head, the task", name, ["value"])
-            return Task(name, family.value_keys[0], whole_number("new_head", new_head, 1, 2**16))
+            return Task(name, family.value_keys[0], whole_number("new_head", new_head, 1, 2**16), fresh=True)
         if name != "value":
             return Task(name)
         if self.folder is None or self.config_only:
@@ -175,12 +209,12 @@ class Checkpoint:
         if self.architecture.endswith("Classification"):
             return "value"
         backbone = self.architecture.endswith("Model") and self.architecture not in self.kind.architectures
-        if backbone or not self.family.causal or (self.folder and (self.folder / "modules.json").is_file()):
+        if backbone or not self.family.causal or (self.root and (self.root / "modules.json").is_file()):
             return "embed"
         return self.family.tasks[0]
 
 
-def _under(*keys: str) -> str:
+def under(*keys: str) -> str:
     """A pattern for the tensors under any of `keys`, whatever prefix they are stored with."""
     return rf"(^|\.)({'|'.join(re.escape(key.rpartition('.')[2]) for key in keys)})\.(weight|bias)$"
 

@@ -29,6 +29,7 @@ class Family:
 
     tasks: ClassVar[tuple[str, ...]] = ("generate", "embed", "value")  # the first is the usual one
     sees_images: ClassVar[bool] = False
+    input_keys: ClassVar[tuple[str, ...]] = ()  # the entries of a processor's dict that `prompt` takes
     defaults: ClassVar[Mapping[str, Any]] = {}  # for fields that a config leaves out
     naming: ClassVar[Naming] = Naming()
     table_key: ClassVar[str] = "model.embed_tokens"
@@ -93,12 +94,12 @@ class Family:
 
         The defaults are `defaults`, then those of the nearest family that transformers has a config for.
         """
-        from transformers import CONFIG_MAPPING
+        from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES
 
         fields = copy.deepcopy({**cls.defaults, **fields})
         Config(fields).check_counts()
         kinds = (vars(base).get("model_type") for base in cls.__mro__)
-        if (kind := next((kind for kind in kinds if kind in CONFIG_MAPPING), None)) is None:
+        if (kind := next((kind for kind in kinds if kind in CONFIG_MAPPING_NAMES), None)) is None:
             return fields
         reader = CONFIG_MAPPING[kind]
         spelt = {reader.attribute_map.get(name, name): value for name, value in fields.items()}

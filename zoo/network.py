@@ -20,6 +20,7 @@ class Task:
     key: str = "score"
     labels: int = 1
     bias: bool = False
+    fresh: bool = False
 
 
 class Network(nn.Module):

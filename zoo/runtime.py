@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import psutil
@@ -43,7 +44,13 @@ class Runtime:
 
     def load(self, source: Source) -> None:
         """Read this rank's weights. Does not communicate."""
-        load_weights(self.module, source, self.mesh.device)
+        if self.blueprint.quantization:
+            from zoo.kernels.quantized import quantized_matrix
+
+            keep = partial(quantized_matrix, kernels=self.stage.kernels, dtype=self.blueprint.dtype)
+            load_weights(self.module, source, self.mesh.device, keep=keep)
+        else:
+            load_weights(self.module, source, self.mesh.device)
 
     def start(self) -> None:
         """Called on every rank once all have their weights."""

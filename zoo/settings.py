@@ -54,6 +54,10 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
     return value
 
 
+def is_fp8(kv_cache_dtype: Any) -> bool:
+    return one_of("kv_cache_dtype", kv_cache_dtype, (None, "auto", "fp8")) == "fp8"
+
+
 def as_dtype(dtype: Any) -> torch.dtype:
     return DTYPES[one_of("dtype", str(dtype).removeprefix("torch."), DTYPES)]
 

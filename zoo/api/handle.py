@@ -1,16 +1,18 @@
 """What every kind of call on a model needs: its ranks, its checkpoint and its prompts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from torch import Tensor, nn
 
 from loaders.kv_scales import Scales
+from loaders.names import unwrapped
 from parallel.launch import Ranks
 from zoo import runtime
-from zoo.api.prompts import Prompts, PromptReader
+from zoo.api.prompts import PromptReader, Prompts, listed
 from zoo.blueprint import Blueprint
 from zoo.checkpoint import Checkpoint
 from zoo.engine.passes import Reader, Results, run_passes, runs
@@ -32,11 +34,32 @@ class Loaded:
     checkpoint: Checkpoint
     blueprint: Blueprint
     settings: Settings
-    names: dict[str, str]  # for each key that was read, the name to save it under
+    keys: list[str]  # of the tensors that were read
     kv_scales: Scales  # those that were given, not those that fell back to 1
+    scale_tensors: dict[str, Tensor]  # those among them that are saved with the weights
     generation: dict[str, Any]
     pooling: str | None
     progress: bool | None
+
+    @cached_property
+    def stored_names(self) -> dict[str, str]:
+        """For each key that was read as it is stored, its name on disk."""
+        inventory, stored = self.blueprint.inventory, self.checkpoint.stored.tensors
+        plain = (
+            name
+            for name, tensor in stored.items()
+            if tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1
+        )
+        keys = {name: inventory.key(name) for name in plain}
+        return {
+            key: unwrapped(name)
+            for name, key in keys.items()
+            if key and stored[name].shape == inventory.shapes[key]
+        }
+
+    @property
+    def quantized(self) -> set[str]:
+        return set(self.keys) - set(self.stored_names) if self.blueprint.quantization else set()
 
 
 class Handle:
@@ -46,6 +69,7 @@ class Handle:
         folder = loaded.checkpoint.folder
         self._reader = PromptReader(self._family, folder and self._family.tokenizer(folder), self.max_length)
         self._closed = False
+        self._call(Runtime.set_kv_scales, loaded.kv_scales)
 
     @property
     def task(self) -> str:
@@ -67,6 +91,13 @@ class Handle:
         if (rank := self._loaded.ranks.local) is None:
             raise RuntimeError("the model's ranks are worker processes; `module` needs one rank, or torchrun")
         return rank.state[self._loaded.key].module
+
+    def tokenize(self, prompts: Prompts) -> list[list[int]]:
+        """Each text's token ids, however many they are."""
+        texts = listed(prompts)
+        if not all(isinstance(text, str) for text in texts):
+            raise ValueError(f"tokenize takes a text or a list of texts, not {prompts!r:.80}")
+        return self._reader.tokenizer.encode(texts) if texts else []
 
     def close(self) -> None:
         """Give back the model's memory and end its workers."""
@@ -107,9 +138,13 @@ class Handle:
                 f"{call} needs a model loaded with task={task!r}, but this one has task={self.task!r}"
             )
 
+    @property
+    def _is_first_caller(self) -> bool:
+        """Under torchrun every rank makes each call, and only the first should print or write."""
+        return (local := self._loaded.ranks.local) is None or local.index == 0
+
     def _progress(self, label: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
-        local = self._loaded.ranks.local
-        return progress_bar(label, total, False if local and local.index else self._loaded.progress)
+        return progress_bar(label, total, self._is_first_caller and self._loaded.progress)
 
     def _read(self, prompts: Prompts, reader: Reader) -> list[Tensor]:
         """What `reader` makes of each prompt."""
@@ -119,16 +154,21 @@ class Handle:
         self, prompts: Sequence[Prompt], reader: Reader | None, layers: Sequence[int] = ()
     ) -> list[list[Tensor]]:
         """For each prompt, the reader's result, or else its hidden states at `layers`."""
-        layout, lengths = self._loaded.blueprint.layout, [len(prompt.ids) for prompt in prompts]
-        budget = self._loaded.settings.pass_tokens * _PASSES_IN_A_CALL * layout.pp * layout.dp
         slots: Sequence[int | None] = [None] if reader else layers
         results: list[list[Tensor]] = []
-        with self._progress("Prompts", len(prompts)) as report:
-            for run in runs(lengths, budget):
-                found = self._call(_run_passes, prompts[run.start : run.stop], reader, layers)
-                results += [[found[index, slot] for slot in slots] for index in range(len(run))]
-                report(run.stop)
+        for portion in self._portions(prompts):
+            found = self._call(_run_passes, portion, reader, layers)
+            results += [[found[index, slot] for slot in slots] for index in range(len(portion))]
         return results
+
+    def _portions(self, prompts: Sequence[Prompt]) -> Iterator[Sequence[Prompt]]:
+        """The prompts, a call's worth at a time, with a progress bar."""
+        layout = self._loaded.blueprint.layout
+        budget = self._loaded.settings.pass_tokens * _PASSES_IN_A_CALL * layout.pp * layout.dp
+        with self._progress("Prompts", len(prompts)) as report:
+            for run in runs([len(prompt.ids) for prompt in prompts], budget):
+                yield prompts[run.start : run.stop]
+                report(run.stop)
 
 
 def _run_passes(

@@ -1,36 +1,34 @@
 """`zoo.load`."""
 
-import os
-import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 
-from loaders.kv_scales import Scales, read_scale_file, stored_scales
-from loaders.names import listing, unwrapped
-from loaders.sources import Source
 from parallel.launch import Ranks, launched_size, start_ranks
 from parallel.mesh import Layout
 from zoo import runtime
-from zoo.api.embedding import POOLINGS, Embedding
+from zoo.api.calibrating import Calibrating
+from zoo.api.embedding import Embedding
 from zoo.api.generating import Generating
 from zoo.api.handle import Loaded
+from zoo.api.saving import Saving
 from zoo.api.scoring import Scoring
 from zoo.api.training import Training
 from zoo.api.weights import Weights
-from zoo.blueprint import Blueprint
 from zoo.checkpoint import Checkpoint, Name
-from zoo.runtime import Runtime, Shipment
-from zoo.settings import Settings, as_devices, number, one_of, whole_number
+from zoo.embeddings.pooling import POOLINGS
+from zoo.fitting import require_fit
+from zoo.runtime import Shipment
+from zoo.settings import Settings, as_devices, is_fp8, number, one_of, whole_number
 
 # This many workers or fewer start before the config is checked, and import torch meanwhile.
 _EARLY_WORKERS = 8
 
 
-class Model(Generating, Scoring, Embedding, Weights, Training):
+class Model(Generating, Scoring, Embedding, Weights, Saving, Calibrating, Training):
     """A loaded model, wherever its ranks run. `zoo.load` makes one."""
 
 
@@ -47,6 +45,7 @@ def load(
     group: Any = None,
     max_length: int | None = None,
     cache_bytes: int | None = None,
+    memory: int | None = None,
     chunk_tokens: int | None = None,
     prefix_cache: bool = True,
     pooling: str | None = None,
@@ -68,7 +67,7 @@ def load(
     layout = _layout(tp, pp, dp, group)
     one_of("kernels", kernels, ("auto", "torch"))
     one_of("pooling", pooling, (None, *POOLINGS))
-    fp8_cache = one_of("kv_cache_dtype", kv_cache_dtype, (None, "auto", "fp8")) == "fp8"
+    fp8_cache = is_fp8(kv_cache_dtype)
     if kv_scales is not None and not fp8_cache:
         raise ValueError("kv_scales are for an FP8 cache; pass kv_cache_dtype='fp8' too")
     checkpoint = Checkpoint(arch, weights=weights, config=config, revision=revision, adapter=adapter)
@@ -96,28 +95,27 @@ def load(
             bool(prefix_cache),
             fp8_cache,
         )
-        source = checkpoint.source(blueprint, whole_number("seed", seed, 0), new_head is not None)
-        scales = _kv_scales(checkpoint, blueprint, kv_scales, fp8_cache)
-        generation = checkpoint.generation_fields() | dict(generation_config or {})
+        if trainable and blueprint.quantization:
+            raise ValueError(
+                "a quantised checkpoint cannot be trainable; load it, save it with dtype=, and train that"
+            )
+        require_fit(blueprint, settings, None if memory is None else whole_number("memory", memory))
+        source = checkpoint.source(blueprint, whole_number("seed", seed, 0))
+        loaded = partial(
+            Loaded,
+            checkpoint=checkpoint,
+            blueprint=blueprint,
+            settings=settings,
+            keys=list(source.tensors),
+            kv_scales=checkpoint.kv_scales(blueprint, kv_scales, fp8_cache),
+            scale_tensors=checkpoint.scale_tensors(),
+            generation=checkpoint.generation_fields() | dict(generation_config or {}),
+            pooling=pooling,
+            progress=progress,
+        )
         ranks = ranks or start()
         key = ranks.call(runtime.start, Shipment(blueprint, settings, source))
-        names = _saved_names(checkpoint, blueprint, source)
-        model = Model(
-            Loaded(
-                ranks,
-                not _workers,
-                key,
-                checkpoint,
-                blueprint,
-                settings,
-                names,
-                scales,
-                generation,
-                pooling,
-                progress,
-            )
-        )
-        model._call(Runtime.set_kv_scales, scales)
+        model = Model(loaded(ranks, not _workers, key))
         undo.pop_all()
     return model
 
@@ -130,23 +128,3 @@ def _layout(tp: int, pp: int, dp: int | None, group: Any) -> Layout:
     if size % (tp * pp):
         raise ValueError(f"the {size} ranks that were launched are not a multiple of tp={tp} x pp={pp}")
     return Layout(tp, pp, size // (tp * pp))
-
-
-def _kv_scales(checkpoint: Checkpoint, blueprint: Blueprint, file: Name | None, used: bool) -> Scales:
-    heads, tp, layers = blueprint.family.heads, blueprint.layout.tp, blueprint.specs
-    if file is not None:
-        model_type = checkpoint.fields.get("model_type", checkpoint.kind.model_type)
-        return read_scale_file(Path(os.path.expanduser(file)), model_type, layers, heads, tp)
-    scales = stored_scales(checkpoint.stored.tensors, checkpoint.stored.read, heads, tp)
-    if used and (missing := [str(layer) for layer in layers if layer not in scales]):
-        warnings.warn(
-            f"the FP8 cache has no scales for layers {listing(missing)}, so they fall back to 1.0; "
-            "`zoo calibrate` makes a file for kv_scales=",
-            stacklevel=3,
-        )
-    return scales
-
-
-def _saved_names(checkpoint: Checkpoint, blueprint: Blueprint, source: Source) -> dict[str, str]:
-    stored = {blueprint.inventory.key(name): unwrapped(name) for name in checkpoint.stored.tensors}
-    return {key: stored.get(key, key) for key in source.tensors}

@@ -1,12 +1,11 @@
 """Weights in and out of a loaded model."""
 
-import os
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from torch import Tensor
 
 from loaders.kv_scales import SCALE_NAME, stored_scales
+from loaders.names import unwrapped
 from loaders.sources import InMemory
 from loaders.weights import Gatherer, push_weights
 from zoo.api.handle import Handle
@@ -27,7 +26,7 @@ class Weights(Handle):
             if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.is_meta:
                 raise ValueError(f"{name} must be a floating-point tensor with values, not {tensor!r:.60}")
             if SCALE_NAME.search(str(name)):
-                scales[name] = tensor
+                scales[unwrapped(name)] = tensor.detach().to("cpu", copy=True)
             elif not inventory.ignores(str(name)):
                 key = self._key(name)
                 if tensor.shape != (shape := inventory.shapes[key]):
@@ -39,13 +38,14 @@ class Weights(Handle):
                 tensors[key] = tensor.detach().cpu()
         if clash := inventory.clash(InMemory(tensors)):
             raise ValueError(clash)
-        tp = loaded.blueprint.layout.tp
-        new_scales = stored_scales(scales, scales.__getitem__, self._family.heads, tp, loaded.kv_scales)
-        if unknown := new_scales.keys() - loaded.blueprint.specs.keys():
-            raise ValueError(f"a KV scale is given for layer {min(unknown)}, which has no cache")
+        if fixed := tensors.keys() & loaded.quantized:
+            raise ValueError(f"{min(fixed)} is quantised, and cannot be updated")
+        tp, layers = loaded.blueprint.layout.tp, loaded.blueprint.specs
+        new_scales = stored_scales(scales, self._family.heads, tp, layers, loaded.kv_scales)
         self._call(_push, tensors)
         if new_scales:
             loaded.kv_scales |= new_scales
+            loaded.scale_tensors |= scales
             self._call(Runtime.set_kv_scales, loaded.kv_scales)
 
     def get_embed_and_head(self) -> tuple[Tensor, Tensor]:
@@ -55,17 +55,6 @@ class Weights(Handle):
 
     def set_embed_and_head(self, embedding: Tensor, head: Tensor) -> None:
         self.update_weights(zip(self._end_keys("set_embed_and_head"), (embedding, head), strict=True))
-
-    def save(
-        self,
-        folder: str | os.PathLike[str],
-        *,
-        optimizer: Any = None,
-        dtype: Any = None,
-        shard_bytes: int = 2**31,
-    ) -> None:
-        """Write a checkpoint that transformers opens. An interrupted save leaves an earlier one whole."""
-        raise NotImplementedError
 
     def _key(self, name: str) -> str:
         inventory = self._loaded.blueprint.inventory

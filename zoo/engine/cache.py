@@ -1,6 +1,7 @@
 """A rank's KV cache, and the attention back end that uses it."""
 
 import mmap
+from contextlib import suppress
 from math import prod
 
 import torch
@@ -61,6 +62,8 @@ class KVCache:
         if device.type == "cpu":
             # A map of its own goes back to the system when released, which the heap does not promise.
             memory = mmap.mmap(-1, pages * self.page_bytes, mmap.MAP_PRIVATE)
+            with suppress(AttributeError, OSError):  # only some systems have huge pages
+                memory.madvise(mmap.MADV_HUGEPAGE)
             self.storage = torch.frombuffer(memory, dtype=self.dtype).view(shape)
         else:
             self.storage = torch.empty(shape, dtype=self.dtype, device=device)

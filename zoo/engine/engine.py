@@ -27,7 +27,9 @@ _REPORT_SECONDS = 0.2
 class Engine:
     """Several jobs may be open, as streams are, but only the one that last advanced holds pages."""
 
-    def __init__(self, rank: Rank, stage: Stage, cache: KVCache, rules: Rules, pages: int, max_length: int):
+    def __init__(
+        self, rank: Rank, stage: Stage, cache: KVCache, rules: Rules, pages: int, max_length: int
+    ) -> None:
         self.rank, self.stage, self.cache, self.rules = rank, stage, cache, rules
         self.mesh = stage.mesh
         self.graphs = DecodeGraphs(stage.kernels, self.mesh.device, -(-max_length // PAGE))

@@ -17,7 +17,9 @@ _PATIENCE = 2  # a size met this few times is not worth a capture
 class CapturedStep:
     """A forward pass over inputs that stay at their addresses."""
 
-    def __init__(self, forward: Forward, kernels: Kernels, batch: Batch, hidden: Tensor | None, pages: int):
+    def __init__(
+        self, forward: Forward, kernels: Kernels, batch: Batch, hidden: Tensor | None, pages: int
+    ) -> None:
         assert batch.tables is not None
         tables = batch.tables.new_zeros(*batch.tables.shape[:2], pages)
         tables[..., : batch.tables.shape[-1]] = batch.tables

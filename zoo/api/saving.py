@@ -1,0 +1,76 @@
+"""Saving a loaded model."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from loaders.export import SHARD_BYTES
+from loaders.kv_scales import SCALE_NAME
+from loaders.names import unwrapped
+from loaders.sources import InMemory, Joined
+from zoo import saving
+from zoo.api.handle import Handle
+from zoo.checkpoint import Name, under
+from zoo.settings import as_dtype, whole_number
+
+
+class Saving(Handle):
+    def save(
+        self, folder: Name, *, optimizer: Any = None, dtype: Any = None, shard_bytes: int = SHARD_BYTES
+    ) -> None:
+        """Write a checkpoint that transformers opens. An interrupted save leaves an earlier one whole.
+
+        A quantised model keeps its format, unless `dtype` is given or an adapter was merged.
+        """
+        loaded = self._loaded
+        checkpoint, blueprint = loaded.checkpoint, loaded.blueprint
+        usual = torch.float32 if loaded.settings.trainable else blueprint.dtype
+        chosen = usual if dtype is None else as_dtype(dtype)
+        quantized = loaded.quantized if dtype is None and not checkpoint.adapter else set()
+        fields = dict(checkpoint.fields if checkpoint.folder else self._family.config.fields)
+        fields.setdefault("model_type", checkpoint.kind.model_type)
+        if not quantized:
+            fields.pop("quantization_config", None)
+        documents = {
+            "config.json": saving.saved_config(fields, checkpoint.architecture, blueprint.task, chosen)
+        }
+        if self.task == "generate":
+            documents["generation_config.json"] = loaded.generation
+        gathered = {key: loaded.stored_names.get(key, key) for key in loaded.keys if key not in quantized}
+        save = saving.Save(
+            Path(os.path.expanduser(folder)).absolute(),
+            whole_number("shard_bytes", shard_bytes),
+            chosen,
+            gathered,
+            self._carried(set(gathered.values()), bool(quantized)),
+            documents,
+            saving.companions(checkpoint.folder, "auto_map" in fields) if checkpoint.folder else {},
+            None if optimizer is None else optimizer._state_writer(),
+        )
+        self._call(saving.write, save)
+
+    def _carried(self, gathered: set[str], quantized: bool) -> Joined:
+        """The stored tensors that the ranks do not hold, or do not hold in their stored form."""
+        loaded, family = self._loaded, self._family
+        checkpoint, inventory = loaded.checkpoint, loaded.blueprint.inventory
+        unused = re.compile("|".join(checkpoint.unused(self.task)))
+        # A value model is saved as one, without the heads of the model that it was made from.
+        dropped = under(family.head_key, *family.value_keys) if self.task == "value" else "(?!)"
+        names = [
+            name
+            for name in checkpoint.stored.tensors
+            if (quantized or unused.search(name)) and unwrapped(name) not in gathered
+            if not (inventory.ignores(name) or SCALE_NAME.search(name) or re.search(dropped, name))
+        ]
+        # Opened afresh, since an earlier save may have replaced its files.
+        stored = checkpoint.open_stored() if names else checkpoint.stored
+        if absent := [name for name in names if name not in stored.tensors]:
+            raise FileNotFoundError(f"{checkpoint.folder} no longer has {absent[0]}, which was not loaded")
+        scales = InMemory(loaded.scale_tensors)
+        return Joined(
+            {unwrapped(name): (stored, name) for name in names}
+            | {name: (scales, name) for name in scales.tensors}
+        )

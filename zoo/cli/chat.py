@@ -1,0 +1,46 @@
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import zoo
+from zoo.cli import options
+from zoo.cli.generate import show, user_turn
+
+
+def chat(
+    arch: options.Arch,
+    message: Annotated[
+        str | None, Argument(help="One message. Without it, each line of input is one.")
+    ] = None,
+    tp: options.Tp = 1,
+    pp: options.Pp = 1,
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    images: options.Images = None,
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    seed: options.Seed = None,
+    dtype: options.Dtype = "auto",
+    device: options.Device = "auto",
+    revision: options.Revision = None,
+) -> None:
+    """Talk with a model. Images go with the first message."""
+    messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
+    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    with zoo.load(arch, tp, pp, dtype=dtype, device=device, revision=revision) as model:
+        for text in _typed() if message is None else [message]:
+            messages.append(user_turn(text, images))
+            reply = show(model.stream(messages, max_tokens=max_tokens, **sampling))
+            messages.append({"role": "assistant", "content": reply})
+            images = None
+
+
+def _typed() -> Iterator[str]:
+    with suppress(EOFError):
+        while True:
+            if line := input("> " if sys.stdin.isatty() else "").strip():
+                yield line

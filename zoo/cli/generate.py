@@ -1,0 +1,56 @@
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from typer import Argument
+
+import zoo
+from zoo.cli import options
+
+
+def generate(
+    arch: options.Arch,
+    prompts: Annotated[list[str], Argument(metavar="PROMPT...", help="Texts to continue.")],
+    tp: options.Tp = 1,
+    pp: options.Pp = 1,
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
+    images: options.Images = None,
+    dtype: options.Dtype = "auto",
+    device: options.Device = "auto",
+    revision: options.Revision = None,
+    kernels: options.KernelChoice = "auto",
+    kv_cache_dtype: options.KvCacheDtype = None,
+    kv_scales: options.KvScales = None,
+) -> None:
+    """Continue each prompt, and print what is new."""
+    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    sampling |= {"max_tokens": max_tokens, "stop": stop or None}
+    loading: dict[str, Any] = {"dtype": dtype, "device": device, "revision": revision, "kernels": kernels}
+    with zoo.load(arch, tp, pp, kv_cache_dtype=kv_cache_dtype, kv_scales=kv_scales, **loading) as model:
+        if images:
+            outputs = model.chat([[user_turn(prompt, images)] for prompt in prompts], **sampling)
+        elif len(prompts) > 1:
+            outputs = model.generate(prompts, **sampling)
+        else:
+            show(model.stream(prompts[0], **sampling))
+            return
+        print(*(output.text for output in outputs), sep="\n\n")
+
+
+def user_turn(text: str, images: list[str] | None) -> dict[str, Any]:
+    parts = [*({"type": "image", "image": path} for path in images or []), {"type": "text", "text": text}]
+    return {"role": "user", "content": parts if images else text}
+
+
+def show(pieces: Iterable[str]) -> str:
+    """Print text as it comes, and return all of it."""
+    text = ""
+    for piece in pieces:
+        print(piece, end="", flush=True)
+        text += piece
+    print()
+    return text

@@ -1,0 +1,27 @@
+"""Arguments that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+Arch = Annotated[str, Argument(metavar="MODEL", help="A checkpoint folder, a Hub id or a registered name.")]
+Tp = Annotated[int, Option(help="Ranks that split each layer.")]
+Pp = Annotated[int, Option(help="Stages that split the layers.")]
+Dtype = Annotated[str, Option(help="auto (the checkpoint's), float32, bfloat16 or float16.")]
+Device = Annotated[str, Option(help="auto, cpu or cuda.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
+KernelChoice = Annotated[str, Option(help="auto for the tuned kernels, or torch for the plain ones.")]
+KvCacheDtype = Annotated[str | None, Option(help="fp8 halves the KV cache.")]
+KvScales = Annotated[str | None, Option(help="A JSON file of scales for the FP8 cache.")]
+
+MaxTokens = Annotated[int | None, Option(help="The most new tokens.")]
+Temperature = Annotated[float | None, Option(help="0 is greedy. The default is the checkpoint's.")]
+TopK = Annotated[int | None, Option(help="Sample among this many tokens.")]
+TopP = Annotated[
+    float | None, Option(help="Sample among the likeliest tokens that hold this much probability.")
+]
+Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, Option(help="A text that ends the output. May be repeated.")]
+Images = Annotated[
+    list[str] | None, Option("--image", help="An image file, for a vision model. May be repeated.")
+]

@@ -1,0 +1,106 @@
+import json
+import re
+from dataclasses import asdict
+from itertools import groupby
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from zoo.cli import options
+
+if TYPE_CHECKING:
+    from zoo.planning import Plan
+
+_BAR = 20
+
+
+def plan(
+    arch: options.Arch,
+    gpus: Annotated[int, Option(min=1, max=4096, help="How many GPUs there are.")] = 1,
+    memory: Annotated[str, Option(help="Each GPU's memory, such as 80GB or 24GiB.")] = "80GB",
+    train: Annotated[
+        bool, Option("--train", help="Count master weights, gradients and AdamW's state.")
+    ] = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
+    dtype: options.Dtype = "auto",
+    kv_cache_dtype: options.KvCacheDtype = None,
+    revision: options.Revision = None,
+) -> None:
+    """Show what each rank would hold at each layout, and recommend one. Reads only the config."""
+    size = parse_size(memory)
+    from parallel.mesh import Layout
+    from zoo.checkpoint import Checkpoint
+    from zoo.fitting import recommend, smallest_fitting
+    from zoo.planning import Planner
+    from zoo.settings import is_fp8
+
+    blueprint = Checkpoint(arch, revision=revision, config_only=True).blueprint(Layout(), "auto", dtype)
+    planner = Planner(blueprint, True, "auto", train, is_fp8(kv_cache_dtype))
+    plans = list(planner.plans(gpus))
+    best, reason = recommend(plans, size) or (None, "no layout fits")
+    if best is None and (larger := smallest_fitting(planner, size)):
+        reason += f"; tp={larger.tp}, pp={larger.pp} would, on {len(larger.ranks)} GPUs"
+    if as_json:
+        chosen = best and {"tp": best.tp, "pp": best.pp, "dp": best.dp}
+        layouts = [_described(each, size) for each in plans]
+        print(
+            json.dumps(
+                {"version": 1, "memory": size, "recommended": chosen, "reason": reason, "layouts": layouts}
+            )
+        )
+        return
+    for each in plans:
+        _show(each, size)
+    print("█ weights   ▒ gradients and optimizer state   · room for the cache and activations")
+    print(f"Recommended: {_name(best)}, because {reason}." if best else f"On {gpus} × {memory}, {reason}.")
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt])(i?)b?", text.strip().lower())
+    if not match or not float(match[1]):
+        raise ValueError(f"--memory must be a size with a unit, such as 80GB or 24GiB, not {text!r}")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
+
+
+def _name(plan: "Plan") -> str:
+    return f"tp={plan.tp} pp={plan.pp} dp={plan.dp}"
+
+
+def _described(plan: "Plan", memory: int) -> dict[str, Any]:
+    ranks = [
+        {name: [v.start, v.stop] if isinstance(v, range) else v for name, v in asdict(rank).items()}
+        | {"free_bytes": memory - rank.held_bytes}
+        for rank in plan.ranks
+    ]
+    fit = {"fits": plan.peak_bytes < memory, "cache_tokens": plan.cache_tokens(memory)}
+    return {"tp": plan.tp, "pp": plan.pp, "dp": plan.dp, **fit, "ranks": ranks}
+
+
+def _show(plan: "Plan", memory: int) -> None:
+    """One replica's ranks, with neighbours that hold the same amounts on one line."""
+    from zoo.fitting import size_text
+
+    fits = plan.peak_bytes < memory
+    print(
+        f"{_name(plan)}: "
+        + (f"room to cache {plan.cache_tokens(memory):,} tokens" if fits else "does not fit")
+    )
+    print(f"  {'ranks':<9}{'layers':<9}{'heads':>5}{'KV':>4}{'weights':>11}{'state':>11}{'free':>11}")
+    replica = list(enumerate(plan.ranks[: plan.tp * plan.pp]))
+    for _, alike in groupby(replica, lambda pair: (pair[1].layers, len(pair[1].heads), pair[1].held_bytes)):
+        (first, rank), *others = alike
+        weights, held = (
+            min(round(_BAR * size / memory), _BAR) for size in (rank.weight_bytes, rank.held_bytes)
+        )
+        state = size_text(rank.state_bytes) if rank.state_bytes else "-"
+        free = size_text(memory - rank.held_bytes) if rank.held_bytes < memory else "none"
+        print(
+            f"  {_span(range(first, first + len(others) + 1)):<9}{_span(rank.layers):<9}{len(rank.heads):>5}"
+            f"{len(rank.kv_heads):>4}{size_text(rank.weight_bytes):>11}{state:>11}{free:>11}  "
+            + ("█" * weights + "▒" * (held - weights)).ljust(_BAR, "·")
+        )
+    print()
+
+
+def _span(span: range) -> str:
+    return f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0])
