@@ -1,0 +1,82 @@
+"""A benchmark's common options, and its results as a Markdown table and as JSON."""
+
+import argparse
+import json
+import os
+import platform
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Row:
+    """One figure of ours beside another. The targets bound `value / baseline`."""
+
+    measure: str
+    unit: str
+    value: float
+    against: str
+    baseline: float
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def ratio(self) -> float:
+        return self.value / self.baseline if self.baseline else float("nan")
+
+    @property
+    def verdict(self) -> str:
+        if self.at_least is not None:
+            return f"≥ {self.at_least:g}×, {'met' if self.ratio >= self.at_least else 'missed'}"
+        if self.at_most is not None:
+            return f"≤ {self.at_most:g}×, {'met' if self.ratio <= self.at_most else 'missed'}"
+        return ""
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(description=description)
+    options.add_argument("--quick", action="store_true", help="tiny workloads, only to see that it runs")
+    options.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
+    return options
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0))
+
+
+def hardware() -> str:
+    info = Path("/proc/cpuinfo").read_text()
+    name = re.search(r"model name\s*: (.*)", info)
+    features = [flag for flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if flag in info.split()]
+    return (
+        f"{name[1] if name else platform.machine()}, {cores()} cores ({', '.join(features) or 'no AVX2'}), "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB; "
+        f"torch {version('torch')}, transformers {version('transformers')}."
+    )
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def table(rows: Sequence[Row]) -> str:
+    lines = [("Measure", "Result", "Against", "Its result", "Ratio", "Target")]
+    lines.append(("---", "---:", "---", "---:", "---:", "---"))
+    for row in rows:
+        ours, theirs = (f"{figure(value)} {row.unit}".strip() for value in (row.value, row.baseline))
+        lines.append((row.measure, ours, row.against, theirs, f"{row.ratio:.2f}×", row.verdict))
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def report(rows: Sequence[Row], options: argparse.Namespace, notes: Sequence[str] = ()) -> None:
+    notes = [hardware(), *notes, *(["A quick run: these figures mean nothing."] if options.quick else [])]
+    print(table(rows), "", *(f"- {note}" for note in notes), sep="\n")
+    if options.json:
+        results = {"version": 1, "notes": notes, "rows": [asdict(row) | {"ratio": row.ratio} for row in rows]}
+        options.json.write_text(json.dumps(results, indent=1) + "\n")
