@@ -1,0 +1,81 @@
+"""Times llama.cpp through its own `llama-batched-bench`, at its best 16-bit setting."""
+
+import itertools
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.engines import Times, Workloads
+from benchmarks.process import isolated, run
+from benchmarks.report import cores
+from benchmarks.workloads import Workload
+
+_TYPES = ("F16", "BF16")
+Setting = tuple[Path, str]  # the weights, and whether flash attention is on
+
+
+def time_llama_cpp(
+    program: Path, folder: Path, workloads: Workloads, repeats: int
+) -> tuple[Times, dict[str, str]]:
+    """Each time, and the setting that gave it. Every setting gets one run, and a winner gets `repeats`."""
+    times, chosen = {}, {}
+    with tempfile.TemporaryDirectory() as scratch:
+        files = isolated(write_gguf_files, folder, Path(scratch))
+        settings = list(itertools.product(files, ("on", "off")))
+        for name, workload in workloads.items():
+            runs = {setting: _runs(program, setting, workload, 1) for setting in settings}
+            phases = {f"{name} prompt": "t_pp", f"{name} decode": "t_tg"} if name == "long" else {name: "t"}
+            for setting in {_best(runs, field)[1] for field in phases.values() if repeats > 1}:
+                runs[setting] += _runs(program, setting, workload, repeats - 1)
+            for phase, field in phases.items():
+                times[phase], (file, flash) = _best(runs, field)
+                chosen[phase] = f"{file.stem} with flash attention {flash}"
+    return times, chosen
+
+
+def _best(runs: dict[Setting, list[dict[str, Any]]], field: str) -> tuple[float, Setting]:
+    return min((each[field], setting) for setting, results in runs.items() for each in results)
+
+
+def _runs(program: Path, setting: Setting, workload: Workload, count: int) -> list[dict[str, Any]]:
+    """The program warms up by itself. It takes one prompt length, so it gets the mean."""
+    (file, flash), prompts = setting, len(workload.lengths)
+    length = round(sum(workload.lengths) / prompts)
+    work = ["-npp", ",".join([str(length)] * count), "-ntg", workload.new_tokens, "-npl", prompts]
+    context = prompts * (length + workload.new_tokens)
+    options = ["-m", file, "-fa", flash, "-c", context, "-t", cores(), "--output-format", "jsonl"]
+    return [json.loads(line) for line in run([program, *options, *work]).splitlines() if line.startswith("{")]
+
+
+def write_gguf_files(folder: Path, destination: Path) -> list[Path]:
+    """A Llama checkpoint in each type, for timing only: no tokenizer, and rotary pairs in another order."""
+    import gguf
+    from safetensors.torch import load_file
+
+    config, tensors = (
+        json.loads((folder / "config.json").read_text()),
+        load_file(folder / "model.safetensors"),
+    )
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    files = [destination / f"{name}.gguf" for name in _TYPES]
+    for file in files:
+        writer = gguf.GGUFWriter(file, "llama")
+        writer.add_tokenizer_model("none")
+        writer.add_vocab_size(config["vocab_size"])
+        writer.add_context_length(config["max_position_embeddings"])
+        writer.add_embedding_length(config["hidden_size"])
+        writer.add_feed_forward_length(config["intermediate_size"])
+        writer.add_block_count(config["num_hidden_layers"])
+        writer.add_head_count(config["num_attention_heads"])
+        writer.add_head_count_kv(config["num_key_value_heads"])
+        writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+        for name, tensor in tensors.items():
+            kind = gguf.GGMLQuantizationType[file.stem if tensor.dim() > 1 else "F32"]
+            values = gguf.quantize(tensor.float().numpy(), kind)
+            writer.add_tensor(str(names.get_name(name, try_suffixes=[".weight"])), values, raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+    return files

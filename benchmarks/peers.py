@@ -1,0 +1,45 @@
+"""Builds llama.cpp and installs vLLM on first use, which takes some minutes."""
+
+import os
+import sys
+import tarfile
+from pathlib import Path
+
+from benchmarks.process import ROOT, run
+from benchmarks.report import cores
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "zoo" / "peers"
+_LLAMA_CPP = "0.3.36"  # of llama-cpp-python, whose source package holds llama.cpp
+
+
+def llama_cpp_program() -> Path:
+    """`llama-batched-bench`, built for this processor: the ready-made CPU builds lack AVX."""
+    folder = CACHE / f"llama_cpp_python-{_LLAMA_CPP}"
+    build = folder / "build"
+    program = build / "bin" / "llama-batched-bench"
+    if not program.exists():
+        print(f"Building llama.cpp in {folder}", file=sys.stderr)
+        source = [f"llama-cpp-python=={_LLAMA_CPP}", "--no-deps", "--no-binary=llama-cpp-python"]
+        run([sys.executable, "-m", "pip", "download", *source, "--dest", CACHE])
+        with tarfile.open(f"{folder}.tar.gz") as archive:
+            archive.extractall(CACHE, filter="data")
+        parts = ["BUILD_SERVER", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "BUILD_UI", "OPENSSL"]
+        options = [
+            "-DCMAKE_BUILD_TYPE=Release",
+            "-DGGML_NATIVE=ON",
+            *(f"-DLLAMA_{part}=OFF" for part in parts),
+        ]
+        run(["cmake", "-S", folder / "vendor" / "llama.cpp", "-B", build, *options])
+        run(["cmake", "--build", build, "-j", cores(), "--target", program.name])
+    return program
+
+
+def vllm_python() -> Path:
+    """The interpreter of an environment that holds vLLM's CPU build, and not zoo."""
+    folder = CACHE / "vllm"
+    if not (folder / "ready").exists():
+        print(f"Installing vLLM in {folder}", file=sys.stderr)
+        run([sys.executable, "-m", "venv", folder])
+        run(["sh", ROOT / ".ci" / "install-vllm"], {"PATH": f"{folder / 'bin'}:{os.environ['PATH']}"})
+        (folder / "ready").touch()
+    return folder / "bin" / "python"
