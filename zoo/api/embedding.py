@@ -1,30 +1,64 @@
 """One vector for each prompt."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from zoo.api.handle import Handle
+from zoo.api.handle import Handle, Loaded
 from zoo.api.prompts import Prompts
-from zoo.engine.batch import Batch
-from zoo.engine.passes import by_prompt
-
-POOLINGS = {
-    "last": lambda states: states[-1],
-    "mean": lambda states: states.mean(0),
-    "cls": lambda states: states[0],
-    "max": lambda states: states.amax(0),
-}
+from zoo.api.texts import TextReader, prompt_name_at
+from zoo.embeddings.pooling import read_pooled
+from zoo.embeddings.recipe import Recipe, read_recipe
+from zoo.settings import whole_number
 
 
 class Embedding(Handle):
-    def embed(self, prompts: Prompts) -> Tensor:
-        """Float32 `[prompts, width]`, of unit length."""
-        vectors = self._read(prompts, partial(_pool, self._loaded.pooling or "last"))
-        return F.normalize(torch.stack(vectors)) if vectors else torch.empty(0, self._family.table_width)
+    def __init__(self, loaded: Loaded) -> None:
+        super().__init__(loaded)
+        if self.task == "embed":
+            _ = self._embedding_recipe  # a folder that cannot be followed is refused at load
+
+    def embed(
+        self,
+        prompts: Prompts,
+        *,
+        prompt_name: str | None = None,
+        prefix: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool | int | None = None,
+        _name: Callable[[int], str] = prompt_name_at,
+    ) -> Tensor:
+        """Float32 `[prompts, width]`: of unit length, or else as a sentence-transformers folder says.
+
+        Each text follows `prefix`, or the folder's prompt `prompt_name`. `dimensions` keeps that many leading
+        values. `truncate` is whether to cut long prompts, or the number of tokens to cut them to.
+        """
+        recipe = self._embedding_recipe
+        pooled_width = self._family.table_width * len(recipe.pooling)
+        if dimensions is not None:
+            whole_number(
+                "dimensions", dimensions, 1, recipe.steps[-1].width if recipe.steps else pooled_width
+            )
+        texts = TextReader(self._reader, recipe, prompt_name=prompt_name, prefix=prefix, truncate=truncate)
+        found = self._passes(texts.read(prompts, _name), partial(read_pooled, recipe.pooling, texts.unpooled))
+        return finite(recipe.finish(stacked(found, pooled_width), dimensions), _name)
+
+    @cached_property
+    def _embedding_recipe(self) -> Recipe:
+        return read_recipe(self._loaded.checkpoint.root, self._family.table_width, self._loaded.pooling)
 
 
-def _pool(pooling: str, head: nn.Module, hidden: Tensor, batch: Batch) -> list[Tensor]:
-    return [POOLINGS[pooling](states) for states in by_prompt(hidden.float(), batch)]
+def stacked(found: list[list[Tensor]], width: int) -> Tensor:
+    """A row for each prompt, from what its pass found."""
+    return torch.stack([row for (row,) in found]) if found else torch.empty(0, width)
+
+
+def finite(rows: Tensor, name: Callable[[int], str] = prompt_name_at) -> Tensor:
+    if faulty := (~rows.isfinite().all(1)).nonzero().flatten().tolist():
+        raise ValueError(
+            f"the result for {name(faulty[0])} is not finite: the weights are damaged, "
+            "or the model overflows and needs a wider dtype"
+        )
+    return rows

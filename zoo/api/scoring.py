@@ -3,16 +3,24 @@
 from collections.abc import Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 
-from zoo.api.handle import Handle
+from zoo.api.embedding import finite, stacked
+from zoo.api.handle import Handle, Loaded
 from zoo.api.prompts import Prompts
+from zoo.api.texts import TextReader
+from zoo.embeddings.recipe import Recipe, read_recipe
 from zoo.engine.passes import read_logprobs, read_outputs, read_scores
+from zoo.engine.prompt import Prompt
 from zoo.settings import number, whole_number
 
 
 class Scoring(Handle):
+    def __init__(self, loaded: Loaded) -> None:
+        super().__init__(loaded)
+        root = loaded.checkpoint.root if self.task == "value" else None
+        self._scoring_recipe = read_recipe(root, self._family.table_width, scoring=True)
+
     def logits(self, prompts: Prompts) -> list[Tensor]:
         """Float32 `[length, vocabulary]` for each prompt."""
         self._require_task("logits", "generate")
@@ -31,23 +39,32 @@ class Scoring(Handle):
     def hidden_states(self, prompts: Prompts, *, layers: Sequence[int] | None = None) -> list[list[Tensor]]:
         """For each prompt, `[length, width]` for each of `layers`, which are all by default.
 
-        They are numbered as in transformers: 0 is the embedding's output, i is layer i's input, and the number
-        of layers, or -1, is the last layer's output after the final norm.
+        They are numbered as in transformers: 0 is the embedding's output, i is layer i's input, and the
+        number of layers, or -1, is the last layer's output after the final norm.
         """
         count = self._family.depth + 1
         if not isinstance(layers, Sequence | None):
             raise ValueError(f"layers must be a list of layer numbers, not {layers!r}")
         chosen = range(count) if layers is None else layers
         numbers = [whole_number("a layer", layer, -count, count - 1) % count for layer in chosen]
-        return self._passes(self._reader.read(prompts), None, numbers)
+        return self._passes(self._whole(prompts), None, numbers)
 
     def values(self, prompts: Prompts) -> list[Tensor]:
         """Float32 `[length, labels]` for each prompt."""
         self._require_task("values", "value")
-        return self._read(prompts, read_outputs)
+        return [found[0] for found in self._passes(self._whole(prompts), read_outputs)]
 
-    def score(self, prompts: Prompts) -> Tensor:
-        """Float32 `[prompts, labels]`: the value of each prompt's last token, or an encoder's pooled token."""
+    def score(
+        self, prompts: Prompts, *, prompt_name: str | None = None, truncate: bool | int | None = None
+    ) -> Tensor:
+        """Float32 `[prompts, labels]`: the value of each prompt's last token, or an encoder's pooled token.
+
+        A prompt may be a pair of texts. No activation is applied. The options are those of `embed`.
+        """
         self._require_task("score", "value")
-        scores = self._read(prompts, read_scores)
-        return torch.stack(scores) if scores else torch.empty(0, self._loaded.blueprint.task.labels)
+        texts = TextReader(self._reader, self._scoring_recipe, prompt_name=prompt_name, truncate=truncate)
+        found = self._passes(texts.read(prompts), read_scores)
+        return finite(stacked(found, self._loaded.blueprint.task.labels))
+
+    def _whole(self, prompts: Prompts) -> list[Prompt]:
+        return TextReader(self._reader, Recipe()).read(prompts)

@@ -1,0 +1,65 @@
+"""The input of an encoder: words, token types and learned positions."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from parallel.layers import Table, VocabularyTable
+from zoo.blocks.embedding import Embedding
+from zoo.blocks.scope import Scope
+from zoo.engine.batch import Batch
+from zoo.engine.prompt import Prompt
+
+
+@dataclass(eq=False)
+class TypedPrompt(Prompt):
+    """A prompt in which some tokens are not of type 0, such as those of a pair's second text."""
+
+    token_types: list[int] = field(default_factory=list)
+
+
+class EncoderEmbedding(nn.Module):
+    """`norm(words + types + positions)`.
+
+    Tokens whose id is `padding_id` take the position of that number, and the others count on from it.
+    """
+
+    def __init__(
+        self,
+        at: Scope,
+        table: VocabularyTable,
+        *,
+        types: Table,
+        positions: Table,
+        norm: nn.Module,
+        padding_id: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.kernels, self.padding_id = at.kernels, padding_id
+        self.words, self.types, self.positions, self.norm = Embedding(at, table), types, positions, norm
+
+    def forward(self, batch: Batch) -> Tensor:
+        x = self.kernels.add(self.words(batch), self.types(_token_types(batch)))
+        places = batch.positions if self.padding_id is None else _unpadded_positions(batch, self.padding_id)
+        x = self.norm(self.kernels.add(x, self.positions(places)))
+        return F.dropout(x, batch.dropout) if batch.dropout else x
+
+
+def _token_types(batch: Batch) -> Tensor:
+    types = torch.zeros(len(batch.ids), dtype=torch.int64)
+    for rows, chunk in batch.placed_chunks():
+        if isinstance(chunk.prompt, TypedPrompt):
+            types[rows] = torch.tensor(chunk.prompt.token_types[chunk.start : chunk.stop])
+    return types.to(batch.ids.device)
+
+
+def _unpadded_positions(batch: Batch, padding_id: int) -> Tensor:
+    counted = batch.ids != padding_id
+    for rows, chunk in batch.placed_chunks():
+        if chunk.prompt.embeds is not None:  # its ids are placeholders
+            counted[rows] = True
+    total = counted.cumsum(0)
+    starts = torch.arange(len(total), device=total.device) - batch.positions
+    return (total - (total - counted.long())[starts]) * counted + padding_id

@@ -1,0 +1,99 @@
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import zoo
+from zoo.cli import options
+from zoo.embeddings.text_files import SUFFIXES, Record, TextFile
+from zoo.progress import progress_bar
+
+# What is held in memory at once.
+_BATCH_TEXTS = 1024
+_BATCH_CHARACTERS = 2**18
+
+
+def embed(
+    arch: options.Arch,
+    texts: Annotated[list[str] | None, Argument(metavar="[TEXT]...", help="Texts to embed.")] = None,
+    file: Annotated[
+        Path | None,
+        Option("--input", "-i", help="A file of texts: one a line, JSON Lines or CSV. - is stdin."),
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A .npy or .safetensors file. Without, prints JSON lines.")
+    ] = None,
+    format: Annotated[str | None, Option(help="text, jsonl or csv. By default the suffix tells.")] = None,
+    field: Annotated[
+        str | None, Option("--column", "--field", help="The CSV column or JSON field, if not 'text'.")
+    ] = None,
+    encoding: Annotated[str, Option(help="The input's encoding.")] = "utf-8-sig",
+    prompt_name: Annotated[str | None, Option(help="A saved prompt to put before each text.")] = None,
+    prefix: Annotated[str | None, Option(help="A text to put before each text.")] = None,
+    dimensions: Annotated[int | None, Option(help="Keep this many leading values.")] = None,
+    truncate: Annotated[
+        bool | None, Option(help="Cut long texts, or refuse them. By default the model's folder tells.")
+    ] = None,
+    pooling: Annotated[str | None, Option(help="last, mean, cls or max, in place of the folder's.")] = None,
+    tp: options.Tp = 1,
+    pp: options.Pp = 1,
+    dp: Annotated[int | None, Option(help="Replicas that share out the texts.")] = None,
+    dtype: options.Dtype = "auto",
+    device: options.Device = "auto",
+    revision: options.Revision = None,
+    kernels: options.KernelChoice = "auto",
+    progress: Annotated[bool | None, Option(help="Show a progress bar. By default, on a terminal.")] = None,
+) -> None:
+    """Make a vector of each text, in the order of the input."""
+    from zoo.embeddings.vector_files import json_lines, vector_file
+
+    if bool(texts) == bool(file):
+        raise ValueError("give either texts or --input FILE")
+    records = TextFile(file, format, field, encoding) if file else _arguments(texts or [])
+    # Counting finds a bad record before any work is done.
+    total = sum(1 for _ in records) if isinstance(records, list) or records.rereadable else None
+    loading: dict[str, Any] = {"dtype": dtype, "device": device, "revision": revision, "kernels": kernels}
+    reading: dict[str, Any] = {"prompt_name": prompt_name, "prefix": prefix, "truncate": truncate}
+    with (
+        vector_file(output) if output else nullcontext(json_lines()) as write,
+        zoo.load(arch, tp, pp, dp=dp, task="embed", pooling=pooling, progress=False, **loading) as model,
+        progress_bar("Texts", total, progress) as report,
+    ):
+        done = 0
+        for batch in _batches(_noting_blanks(records)):
+            places, prompts = [record.place for record in batch], [record.text for record in batch]
+            write(model.embed(prompts, dimensions=dimensions, _name=places.__getitem__, **reading).numpy())
+            report(done := done + len(batch))
+
+
+def _arguments(texts: list[str]) -> list[Record]:
+    for text in texts:
+        if Path(text).suffix.lower() in SUFFIXES and os.path.isfile(text):
+            raise ValueError(f"{text} is a file; to embed what it holds, pass --input {text}")
+    return [Record(f"text {number}", text) for number, text in enumerate(texts, 1)]
+
+
+def _noting_blanks(records: Iterable[Record]) -> Iterator[Record]:
+    noted = False
+    for record in records:
+        if not noted and not record.text.strip():
+            warnings.warn(f"{record.place} is blank; each blank text gets a row like any other", stacklevel=1)
+            noted = True
+        yield record
+
+
+def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    """At least one batch, so that even no records give a result with the model's width."""
+    batch: list[Record] = []
+    characters = 0
+    for record in records:
+        batch.append(record)
+        characters += len(record.text)
+        if len(batch) == _BATCH_TEXTS or characters >= _BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    yield batch

@@ -1,0 +1,132 @@
+"""Texts from a file, one at a time: lines, JSON Lines or CSV."""
+
+import csv
+import json
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+FORMATS = ("text", "jsonl", "csv")
+SUFFIXES = {
+    ".txt": "text",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+    ".csv": "csv",
+    ".tsv": "csv",
+}
+_LONGEST_RECORD = 2**24  # characters
+_DELIMITERS = ",\t;|"
+
+Lines = Iterator[tuple[int, str]]
+
+
+class Record(NamedTuple):
+    place: str  # for messages
+    text: str
+
+
+class TextFile:
+    """`field` is the CSV column or the JSON field that holds the texts. The path "-" is standard input."""
+
+    def __init__(
+        self, path: Path, format: str | None = None, field: str | None = None, encoding: str = "utf-8-sig"
+    ) -> None:
+        self.path, self.field, self.encoding = path, field or "text", encoding
+        self.piped = str(path) == "-"
+        self.name = "standard input" if self.piped else str(path)
+        self.format = format or SUFFIXES.get(path.suffix.lower(), "text")
+        if self.format not in FORMATS:
+            raise ValueError(f"--format must be one of {', '.join(FORMATS)}, not {format!r}")
+        if field and self.format == "text":
+            raise ValueError(f"{self.name} is read as plain text, which has no {field!r}; pass --format")
+
+    @property
+    def rereadable(self) -> bool:
+        return not self.piped and not (self.path.is_fifo() or self.path.is_char_device())
+
+    def __iter__(self) -> Iterator[Record]:
+        parse = {"text": self._plain, "jsonl": self._json, "csv": self._csv}[self.format]
+        try:
+            source = 0 if self.piped else self.path
+            # Bytes that do not decode are let through, so that the line which holds them can be named.
+            file = open(source, encoding=self.encoding, errors="surrogateescape", closefd=not self.piped)  # noqa: SIM115
+        except LookupError:
+            raise ValueError(f"--encoding {self.encoding} is not a text encoding") from None
+        with file:
+            for number, text in parse(self._lines(file)):
+                yield Record(f"the text at {self._place(number)}", text)
+
+    def _place(self, number: int) -> str:
+        return f"line {number} of {self.name}"
+
+    def _lines(self, file: TextIO) -> Lines:
+        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_RECORD + 1), ""), 1):
+            if len(line) > _LONGEST_RECORD:
+                raise ValueError(f"{self._place(number)} is longer than {_LONGEST_RECORD} characters")
+            if "\0" in line or line.encode(errors="ignore").decode() != line:
+                encoding = self.encoding.removesuffix("-sig")
+                raise ValueError(f"{self._place(number)} is not {encoding} text; pass its --encoding")
+            yield number, line
+
+    def _plain(self, lines: Lines) -> Lines:
+        return ((number, line.removesuffix("\n")) for number, line in lines)
+
+    def _json(self, lines: Lines) -> Lines:
+        for number, line in lines:
+            if not line.strip():
+                continue
+            place = self._place(number)
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                cause = getattr(error, "msg", error)
+                raise ValueError(
+                    f"{place} is not JSON ({cause}); each line must hold one whole record"
+                ) from None
+            if isinstance(record, dict):
+                if self.field not in record:
+                    raise ValueError(
+                        f"{place} has no field {self.field!r}, only {list(record)!r:.200}; pass --field"
+                    )
+                record = record[self.field]
+            if not isinstance(record, str):
+                raise ValueError(f"{place} holds {json.dumps(record):.60} where a text should be")
+            yield number, record
+
+    def _csv(self, lines: Lines) -> Lines:
+        start, header = next(((number, line) for number, line in lines if line.strip()), (0, ""))
+        if not header:
+            return
+        csv.field_size_limit(_LONGEST_RECORD)
+        delimiter, column = self._column(header, start)
+        rows = csv.reader(chain([header], (line for _, line in lines)), delimiter=delimiter, strict=True)
+        number = start
+        try:
+            count = len(next(rows))
+            number = start + rows.line_num
+            for row in rows:
+                if len(row) == count:
+                    yield number, row[column]
+                elif len(row) > 1 or "".join(row).strip():
+                    raise ValueError(
+                        f"{self._place(number)} has {len(row)} fields, but the header has {count}"
+                    )
+                number = start + rows.line_num
+        except csv.Error as error:
+            raise ValueError(f"{self._place(number)} is not valid CSV: {error}") from None
+
+    def _column(self, header: str, number: int) -> tuple[str, int]:
+        """The delimiter under which the header has the wanted column, and that column's index."""
+        first = "\t" if self.path.suffix.lower() == ".tsv" else ""
+        for delimiter in first + _DELIMITERS:
+            names = [name.strip().casefold() for name in next(csv.reader([header], delimiter=delimiter))]
+            if (found := names.count(self.field.casefold())) > 1:
+                raise ValueError(f"the header at {self._place(number)} has {found} columns {self.field!r}")
+            if found:
+                return delimiter, names.index(self.field.casefold())
+        raise ValueError(
+            f"{self._place(number)} must be a header with the column {self.field!r}, but is "
+            f"{header.strip()!r:.200}; pass --column"
+        )
