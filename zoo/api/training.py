@@ -1,7 +1,207 @@
 """Training, as the caller sees it."""
 
+import math
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, optim
+
+from loaders.export import optimizer_folder
+from loaders.files import CheckpointError
 from zoo.api.handle import Handle
+from zoo.settings import number, whole_number
+from zoo.training.losses import Loss, LossFunction
+from zoo.training.optimizer import Recipe, Status, take_step
+from zoo.training.runtime import TrainableRuntime
+from zoo.training.samples import pack, read_groups
+from zoo.training.state import start_optimizer, write_state
+from zoo.training.step import Step, run_step
+
+_UNSUPPORTED = {
+    optim.LBFGS: "it runs the model again within a step",
+    optim.SparseAdam: "the gradients are dense",
+}
+
+
+class Optimizer:
+    """What `model.optimizer` returns. The state lives on the ranks."""
+
+    def __init__(self, model: "Training", status: Status) -> None:
+        self._model, self._status = model, status
+
+    @property
+    def steps(self) -> int:
+        """The updates made so far."""
+        return self._status.steps
+
+    @property
+    def skipped(self) -> int:
+        """The steps that changed nothing because their gradients were not finite."""
+        return self._status.skipped
+
+    @property
+    def lr(self) -> float:
+        """The learning rate of the next step, for the weights outside any group."""
+        return self._status.lr
+
+    def step(self, *, max_grad_norm: float | None = None) -> float:
+        """Update the weights and clear the gradients. Returns their global norm before clipping."""
+        self._require_current()
+        unclipped = max_grad_norm is None or max_grad_norm == math.inf
+        limit = math.inf if unclipped else number("max_grad_norm", max_grad_norm, zero=False)
+        norm, self._status = self._model._call(take_step, limit)
+        if not math.isfinite(norm):
+            message = f"the gradients are not finite (their norm is {norm}), so the step was skipped"
+            warnings.warn(f"{message}; {self.skipped} so far", RuntimeWarning, stacklevel=2)
+        return norm
+
+    def zero_grad(self) -> None:
+        """Drop the gradients without a step."""
+        self._model._call(TrainableRuntime.clear_gradients)
+
+    def _state_writer(self) -> Callable[[TrainableRuntime, Path], None]:
+        self._require_current()
+        return write_state
+
+    def _require_current(self) -> None:
+        if self._model._optimizer is not self:
+            raise ValueError("this optimizer has been replaced by a later call of model.optimizer")
 
 
 class Training(Handle):
-    pass
+    metrics: Mapping[str, float] = {}  # the sums from the last `forward_backward` or `evaluate`
+    _optimizer: Optimizer | None = None
+    _key: Callable[[str], str]
+
+    def optimizer(
+        self,
+        kind: type[optim.Optimizer] = optim.AdamW,
+        *,
+        groups: Mapping[str, Mapping[str, Any]] | None = None,
+        frozen: str | Iterable[str] = (),
+        schedule: Callable[[int], float] | None = None,
+        scheduler: Callable[[optim.Optimizer], Any] | None = None,
+        resume: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> Optimizer:
+        """An optimizer of the class `kind`, in place of any earlier one. See docs/training.md.
+
+        `frozen` and the keys of `groups` are regular expressions, searched for in the checkpoint's names.
+        """
+        self._require_trainable("optimizer")
+        if schedule is not None:
+            if scheduler is not None:
+                raise ValueError("give schedule or scheduler, not both")
+            scheduler = partial(optim.lr_scheduler.LambdaLR, lr_lambda=schedule)
+        patterns = [frozen] if isinstance(frozen, str) else frozen
+        fixed = frozenset(key for pattern in patterns for key in self._matching(pattern))
+        left = self._matching("") - fixed
+        if not left:
+            raise ValueError(f"frozen={frozen!r} leaves no weight to train")
+        if not isinstance(groups, Mapping | None):
+            raise ValueError(f"groups must map patterns to options, not {groups!r:.80}")
+        recipes = []
+        for pattern, changes in (groups or {}).items():
+            own = dict(changes)
+            own_kind = _optimizer_class(own.pop("optimizer", kind))
+            keys = left & self._matching(pattern)
+            recipes.append(
+                Recipe(sorted(keys), own_kind, options | own if own_kind is kind else own, scheduler)
+            )
+            left -= keys
+        recipes.insert(0, Recipe(sorted(left), _optimizer_class(kind), options, scheduler))
+        folder = None if resume is None else optimizer_folder(Path(resume).expanduser().absolute())
+        if resume is not None and folder is None:
+            raise CheckpointError(f"{resume} has no optimizer state; save(folder, optimizer=) writes one")
+        self._optimizer = Optimizer(self, self._call(start_optimizer, recipes, fixed, folder))
+        return self._optimizer
+
+    def forward_backward(
+        self,
+        samples: Iterable[Any],
+        *,
+        loss: LossFunction | None = None,
+        microbatch_tokens: int = 4096,
+        temperature: float = 1.0,
+        scale: float = 1.0,
+        activation_checkpointing: bool = False,
+        dropout: float = 0.0,
+        seed: int = 0,
+        router_loss: float = 0.0,
+        backward: bool = True,
+    ) -> float:
+        """Returns the samples' loss, and adds `scale` times its gradients to those that the model holds."""
+        self._require_trainable("forward_backward" if backward else "evaluate")
+        if loss is None:
+            self._require_task("the default loss, unlike loss=fn,", "generate")
+        elif not callable(loss):
+            raise ValueError(f"loss must be a function of (out, sample), not {loss!r:.80}")
+        if number("router_loss", router_loss) and not self._family.config.get("num_experts_per_tok"):
+            raise ValueError(f"router_loss={router_loss} needs a model with experts")
+        groups = read_groups(samples, self._reader, labelled=loss is None)
+        budget = whole_number("microbatch_tokens", microbatch_tokens)
+        packed = pack([group.tokens for group in groups], budget, self._loaded.blueprint.layout)
+        targets = sum(int((sample.targets >= 0).sum()) for group in groups for sample in group.samples)
+        step = Step(
+            [[groups[index] for index in batch] for batch in packed],
+            # Greedy outputs report their log-probs at temperature 1, so 0 reproduces them too.
+            Loss(loss, targets, number("temperature", temperature) or 1.0, number("scale", scale)),
+            backward,
+            bool(activation_checkpointing),
+            number("dropout", dropout, 1),
+            whole_number("seed", seed, 0),
+            router_loss,
+        )
+        counts = {"targets": targets} if loss is None else {}
+        if loss is None and not targets:
+            warnings.warn("there are no targets: every label is masked, so the loss is 0", stacklevel=2)
+            self.metrics = counts
+            return 0.0
+        tally = self._call(run_step, step)
+        self.metrics = counts | dict(tally.metrics)
+        return tally.loss
+
+    def evaluate(self, samples: Iterable[Any], **options: Any) -> float:
+        """`forward_backward` with no backward pass."""
+        return self.forward_backward(samples, backward=False, **options)
+
+    def get_gradient(self, name: str) -> Tensor | None:
+        """The whole gradient since the last step, shaped as `get_weight(name)`. None if there is none."""
+        self._require_trainable("get_gradient")
+        return self._call(TrainableRuntime.gradient, self._key(name))
+
+    def _matching(self, pattern: str) -> set[str]:
+        """The usual keys of the weights that have a name with a match."""
+        try:
+            search = re.compile(pattern).search
+        except (re.error, TypeError) as error:
+            raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+        inventory, saved = self._loaded.blueprint.inventory, self._loaded.stored_names
+        keys = {
+            forms[0].key
+            for forms in inventory.needs
+            if any(search(form.key) or search(saved.get(form.key, form.key)) for form in forms)
+        }
+        if not keys:
+            raise ValueError(f"{pattern!r} matches no weight. {inventory.nearest(pattern)}")
+        return keys
+
+    def _require_trainable(self, call: str) -> None:
+        if not self._loaded.settings.trainable:
+            raise ValueError(f"{call} needs a model loaded with trainable=True")
+        if self.task == "embed":
+            raise ValueError(f"{call} needs a model with a head, but this one has task='embed'")
+
+
+def _optimizer_class(kind: Any) -> type[optim.Optimizer]:
+    if not isinstance(kind, type) or not issubclass(kind, optim.Optimizer):
+        raise ValueError(f"the optimizer must be a class such as torch.optim.AdamW, not {kind!r:.80}")
+    for unsupported, reason in _UNSUPPORTED.items():
+        if issubclass(kind, unsupported):
+            raise ValueError(f"{kind.__name__} is not supported: {reason}")
+    return kind

@@ -1,0 +1,1 @@
+"""Training: packed steps at any layout, and optimizers over the ranks' shards."""

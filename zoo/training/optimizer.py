@@ -1,0 +1,153 @@
+"""A rank's share of an optimizer."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn, optim
+
+from zoo.training.runtime import TrainableRuntime
+from zoo.training.shards import Part, Shards
+
+# These treat each element alone, so they can run on shards. Any other class gets whole tensors.
+_ELEMENT_WISE = (
+    *(optim.SGD, optim.ASGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop),
+)
+# These treat each tensor alone, so the ranks can deal the tensors out. Any other class runs on rank 0.
+_TENSOR_WISE = (optim.Adafactor, optim.Muon)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How the tensors `keys` are updated."""
+
+    keys: Sequence[str]
+    kind: type[optim.Optimizer]
+    options: Mapping[str, Any]
+    scheduler: Callable[[optim.Optimizer], Any] | None
+
+
+class Status(NamedTuple):
+    steps: int
+    skipped: int
+    lr: float
+
+
+class Updater:
+    """A torch optimizer over the parts of a recipe's tensors that this rank owns."""
+
+    def __init__(self, recipe: Recipe, shards: Shards) -> None:
+        """Does not communicate."""
+        self.recipe, rank, size = recipe, shards.world.rank, shards.world.size
+        if recipe.kind in _ELEMENT_WISE:
+            parts = [part for key in recipe.keys for part in shards.parts(key)]
+        else:
+            owners = size if recipe.kind in _TENSOR_WISE else 1
+            parts = [shards.whole(key, index % owners) for index, key in enumerate(recipe.keys)]
+        self.parts = [p for p in parts if p.owner == rank or any(shard.rank == rank for shard in p.shards)]
+
+        def blank(shape: Sequence[int]) -> Tensor:
+            return torch.zeros(shape, dtype=torch.float32, device=shards.device)
+
+        self.weights = {
+            part: nn.Parameter(blank(part.region.shape) if part.whole else shards.weight(part))
+            for part in self.parts
+            if part.owner == rank
+        }
+        # A rank that owns nothing still follows the schedule, and torch refuses an empty list.
+        weights = [*self.weights.values()] or [nn.Parameter(blank((1, 1)))]
+        options = dict(recipe.options)
+        if recipe.kind in (optim.Adam, optim.AdamW) and "foreach" not in options:
+            options.setdefault("fused", all(weight.is_contiguous() for weight in weights))
+        try:
+            self.optimizer = recipe.kind(weights, **options)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(f"{recipe.kind.__name__} refused its weights or options: {error}") from None
+        self.scheduler: Any = None
+
+    def start_schedule(self, steps: int) -> None:
+        """Bring the schedule to where it is after `steps`. Replaying it spares storing its objects."""
+        if self.recipe.scheduler is None:
+            return
+        try:
+            self.scheduler = self.recipe.scheduler(self.optimizer)
+            self.optimizer.step()  # does nothing without gradients, but schedulers want it first
+            for _ in range(steps):
+                self.scheduler.step()
+        except Exception as error:
+            raise ValueError(f"the schedule failed: {type(error).__name__}: {error}") from error
+        if isinstance(self.scheduler, optim.lr_scheduler.ReduceLROnPlateau):
+            raise ValueError("ReduceLROnPlateau is not supported, since a step has no metric to give it")
+
+
+class RankOptimizer:
+    """Every rank makes the same calls."""
+
+    def __init__(self, shards: Shards, recipes: Sequence[Recipe], frozen: frozenset[str]) -> None:
+        self.shards, self.frozen = shards, frozen
+        self.updaters = [Updater(recipe, shards) for recipe in recipes]
+        self.steps = self.skipped = 0
+
+    @property
+    def status(self) -> Status:
+        group = self.updaters[0].optimizer.param_groups[0]
+        return Status(self.steps, self.skipped, float(group.get("lr") or 0))
+
+    @torch.no_grad()
+    def step(self, max_norm: float) -> float:
+        """Update the weights, unless the gradients' norm, which is returned, is not finite."""
+        shards, idle = self.shards, self.shards.without_gradients()
+        active: list[tuple[Part, Tensor | None]] = [
+            (part, updater.weights.get(part))
+            for updater in self.updaters
+            for part in updater.parts
+            if part.region.key not in idle
+        ]
+        gradients = []
+        for part, weight in active:
+            value, gradient = shards.weight(part), shards.gradient(part)
+            if weight is not None and value is not None and gradient is not None:
+                weight.data = value  # FSDP2 may have moved it, and a whole tensor may have been updated
+                weight.grad = gradient
+                gradients.append(gradient)
+        try:
+            norm = math.sqrt(sum(shards.world.exchange(float(sum(map(_square_sum, gradients))))))
+            if not math.isfinite(norm):
+                self.skipped += 1
+                return norm
+            if (factor := max_norm / (norm + 1e-6)) < 1:
+                for gradient in gradients:
+                    gradient.mul_(factor)
+            for updater in self.updaters:
+                updater.optimizer.step()
+        finally:
+            for updater in self.updaters:
+                updater.optimizer.zero_grad()
+        for part, weight in active:
+            shards.spread(part, weight)
+        self.steps += 1
+        with shards.world.together():
+            for updater in self.updaters:
+                if updater.scheduler is not None:
+                    updater.scheduler.step()
+        return norm
+
+
+def _square_sum(gradient: Tensor) -> Tensor:
+    # By rows, since float32 loses digits over millions of terms, and a float64 copy would be large.
+    return torch.linalg.vector_norm(gradient, dim=-1).double().square().sum()
+
+
+def take_step(runtime: TrainableRuntime, max_norm: float) -> tuple[float, Status]:
+    assert runtime.optimizer is not None
+    norm = 0.0
+    if runtime.has_gradients:
+        runtime.stale = True
+        try:
+            norm = runtime.optimizer.step(max_norm)
+        finally:
+            runtime.clear_gradients()
+    return norm, runtime.optimizer.status

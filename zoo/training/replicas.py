@@ -1,0 +1,73 @@
+"""FSDP2 over the replicas. Each keeps a run of every parameter's rows."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from math import prod
+from typing import Any
+
+from torch import Tensor, nn
+
+from parallel.communicator import Communicator
+from parallel.mesh import Mesh
+from parallel.placement import placed_weights
+from zoo.network import Network
+from zoo.training.autograd import inject
+
+
+def shard_over_replicas(root: nn.Module, network: Network, mesh: Mesh) -> None:
+    """Make a unit of each layer, and one of the rest of `root`, whose forward pass must include the head."""
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    layers = [network.layers[index] for index in network.local]
+    for module in (network.embedding, *layers):
+        module.register_forward_hook(partial(_touch, [module]))
+    root.register_forward_hook(partial(_touch, [network.final, network.head]))
+    replicas = DeviceMesh.from_group(mesh.dp.group, mesh.device.type)
+    for module in (*layers, root):
+        unit = fully_shard(module, mesh=replicas)
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+
+
+def _touch(modules: Sequence[nn.Module], _: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    """Give every parameter a gradient. Replicas must reduce the same ones, whichever their samples use."""
+    weights = [weight for module in modules for weight in module.parameters() if weight.requires_grad]
+    return inject(output, weights, [weight.new_zeros(()).expand(weight.shape) for weight in weights])
+
+
+def replica_rows(total: int, dp: int) -> list[range]:
+    """The rows that FSDP2 gives each replica. The last may have none."""
+    size = -(-total // dp)
+    return [range(total)[index * size : (index + 1) * size] for index in range(dp)]
+
+
+def own_rows(tensor: Tensor) -> Tensor:
+    """This replica's rows of a parameter or a gradient, sharing its memory."""
+    tensor = tensor.detach()
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def all_rows(weight: Tensor, dp: Communicator) -> Tensor:
+    """A parameter with the other replicas' rows. All of them must ask."""
+    if dp.size == 1:
+        return weight.detach()
+    sizes = [len(rows) * prod(weight.shape[1:]) for rows in replica_rows(len(weight), dp.size)]
+    return dp.all_gather(own_rows(weight).flatten(), sizes).view(weight.shape)
+
+
+@contextmanager
+def unsharded(network: Network, dp: Communicator, changing: bool) -> Iterator[None]:
+    """Put plain parameters with all their rows in place of FSDP2's. They are on the CPU, to spare a GPU."""
+    sharded = [(module, name, module.get_parameter(name)) for module, name, _ in placed_weights(network)]
+    for module, name, weight in sharded:
+        module.register_parameter(name, nn.Parameter(all_rows(weight, dp).cpu()))
+    try:
+        yield
+    finally:
+        for module, name, weight in sharded:
+            if changing:
+                rows = replica_rows(len(weight), dp.size)[dp.rank]
+                own_rows(weight).copy_(module.read(name)[rows.start : rows.stop])
+            module.register_parameter(name, weight)

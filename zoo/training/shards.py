@@ -1,0 +1,174 @@
+"""Which rank holds which part of each checkpoint tensor, and the traffic between copies.
+
+Every part has one owner. Its copies send their gradients there and get the new weights back, so each weight
+counts once in the norm, has one optimizer state, and is the same on all ranks to the bit.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from parallel.mesh import Mesh
+from parallel.partition import shifted
+from parallel.placement import Box, Piece, Placement, Region, as_index, placed_weights
+from zoo.training.replicas import own_rows, replica_rows
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The `box` of one rank's rows of its weight number `weight`. Shards are copies or do not overlap."""
+
+    rank: int
+    weight: int
+    box: Box
+    forms: tuple[Region, ...]
+    adds: bool  # False if its gradient only repeats that of another tp rank
+
+    @property
+    def key(self) -> str:
+        return self.forms[0].key
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A region that the rank `owner` updates: its own first shard, or a `whole` tensor joined from shards."""
+
+    region: Region
+    owner: int
+    shards: Sequence[Shard]
+    whole: bool = False
+
+    def place(self, shard: Shard, tensor: Tensor) -> Tensor:
+        """Where a shard lies in a tensor of this part's shape."""
+        if not self.whole:
+            return tensor
+        return next(form for form in shard.forms if form.key == self.region.key).view(tensor)
+
+
+class Shards:
+    """Every rank makes the same calls in the same order. Results are None except on a part's owner."""
+
+    def __init__(self, network: nn.Module, mesh: Mesh) -> None:
+        self.world, self.device = mesh.world, mesh.device
+        placed = list(placed_weights(network))
+        self.weights = [module.get_parameter(name) for module, name, _ in placed]
+        self.by_key: dict[str, list[Shard]] = defaultdict(list)
+        for shard in _cut(mesh.replica.exchange([placement for _, _, placement in placed]), mesh):
+            for form in shard.forms:
+                self.by_key[form.key].append(shard)
+        self.keys = [{piece.forms[0].key for piece in placement.pieces} for _, _, placement in placed]
+
+    def parts(self, key: str) -> list[Part]:
+        """A tensor as it is split."""
+        copies: dict[Region, list[Shard]] = defaultdict(list)
+        for shard in self.by_key[key]:
+            copies[shard.forms[0]].append(shard)
+        return [Part(region, shards[0].rank, shards) for region, shards in copies.items()]
+
+    def whole(self, key: str, owner: int) -> Part:
+        shards = self.by_key[key]
+        shape = next(form.stored_shape for form in shards[0].forms if form.key == key)
+        return Part(Region.whole(key, shape), owner, shards, whole=True)
+
+    def weight(self, part: Part) -> Tensor | None:
+        """The owner's own memory, unless the part is whole."""
+        if part.whole:
+            return self._join(part, self._weight, Tensor.copy_)
+        return self._weight(part.shards[0]) if part.owner == self.world.rank else None
+
+    def gradient(self, part: Part) -> Tensor | None:
+        """The sum over the copies. Unless the part is whole, it is made in place, and so only once."""
+        return self._join(part, self._gradient, Tensor.add_)
+
+    def spread(self, part: Part, weight: Tensor | None) -> None:
+        """Give the owner's new `weight` to the copies."""
+        for shard in part.shards if part.whole else part.shards[1:]:
+            value = None if weight is None else part.place(shard, weight)
+            if (value := self._move(value, shard, part.owner, shard.rank)) is not None:
+                self._weight(shard).copy_(value)
+
+    def require_gradients(self, keys: Collection[str], required: bool) -> None:
+        """Switch each local weight that is made of `keys` alone."""
+        for weight, own in zip(self.weights, self.keys, strict=True):
+            if all(key in keys for key in own):
+                weight.requires_grad_(required)
+
+    def without_gradients(self) -> set[str]:
+        """The keys of the weights that any rank has switched off."""
+        pairs = zip(self.weights, self.keys, strict=True)
+        own = {key for weight, keys in pairs if not weight.requires_grad for key in keys}
+        return set().union(*self.world.exchange(own))
+
+    def _weight(self, shard: Shard) -> Tensor:
+        return own_rows(self.weights[shard.weight])[as_index(shard.box)]
+
+    def _gradient(self, shard: Shard) -> Tensor:
+        if (gradient := self.weights[shard.weight].grad) is None:
+            return torch.zeros_like(self._weight(shard))
+        return own_rows(gradient)[as_index(shard.box)]
+
+    def _join(
+        self, part: Part, read: Callable[[Shard], Tensor], merge: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor | None:
+        joined = None
+        if part.whole and part.owner == self.world.rank:
+            joined = torch.zeros(part.region.shape, dtype=torch.float32, device=self.device)
+        for shard in part.shards:
+            if shard.adds:
+                value = read(shard) if shard.rank == self.world.rank else None
+                if (value := self._move(value, shard, shard.rank, part.owner)) is None:
+                    continue
+                if joined is None:
+                    joined = value
+                else:
+                    merge(part.place(shard, joined), value)
+        return joined
+
+    def _move(self, value: Tensor | None, shard: Shard, source: int, to: int) -> Tensor | None:
+        """A value of the shard's shape that `source` has, on the rank `to`."""
+        if source == to:
+            return value
+        if value is not None:
+            self.world.send(value, to)
+        elif self.world.rank == to:
+            return self.world.receive(shard.forms[0].shape, torch.float32, source)
+        return None
+
+
+def _cut(placements: Sequence[Sequence[Placement]], mesh: Mesh) -> Iterator[Shard]:
+    """All ranks' shards, from the placements of each rank of a replica."""
+    pieces = [
+        (rank, index, placement, piece)
+        for rank, own in enumerate(placements)
+        for index, placement in enumerate(own)
+        for piece in placement.pieces
+    ]
+    # Copies within weights of different heights are divided among the replicas at different rows.
+    cuts: dict[Region, set[int]] = defaultdict(set)
+    for _, _, placement, piece in pieces:
+        if isinstance(rows := _rows(placement, piece), range):
+            starts = (held.start for held in replica_rows(placement.shape[0], mesh.dp.size))
+            cuts[piece.forms[0]] |= {0, len(rows), *(start - rows.start for start in starts if start in rows)}
+    seen = set()
+    for rank, index, placement, piece in pieces:
+        use = (rank // mesh.tp.size, index, piece.forms[0])
+        adds = placement.partial or use not in seen
+        seen.add(use)
+        rows, size = _rows(placement, piece), len(replica_rows(placement.shape[0], mesh.dp.size)[0])
+        if isinstance(rows, int):
+            replica, row = divmod(rows, size)
+            yield Shard(replica * len(placements) + rank, index, (row, *piece.target[1:]), piece.forms, adds)
+            continue
+        for start, stop in pairwise(sorted(cuts[piece.forms[0]])):
+            replica, row = divmod(rows.start + start, size)
+            box = (shifted(range(stop - start), row), *piece.target[1:])
+            forms = tuple(form.narrow(0, range(start, stop)) for form in piece.forms)
+            yield Shard(replica * len(placements) + rank, index, box, forms, adds)
+
+
+def _rows(placement: Placement, piece: Piece) -> range | int:
+    return piece.target[0] if piece.target else range(placement.shape[0])

@@ -1,0 +1,186 @@
+"""A call's micro-batches through the pipeline, forward and backward."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from parallel.communicator import Refusal
+from zoo.engine.batch import Batch, Chunk
+from zoo.network import Network
+from zoo.training.autograd import inject
+from zoo.training.balance import Balance
+from zoo.training.losses import Loss, Tally
+from zoo.training.runtime import TrainableRuntime
+from zoo.training.samples import Group
+
+
+@dataclass(frozen=True)
+class Step:
+    microbatches: Sequence[Sequence[Group]]  # of all replicas
+    loss: Loss
+    backward: bool
+    checkpointing: bool
+    dropout: float
+    seed: int
+    router_loss: float
+
+
+def run_step(runtime: TrainableRuntime, step: Step) -> Tally:
+    with torch.inference_mode(False), ExitStack() as stack:
+        if step.backward and step.loss.function is not None:
+            stack.enter_context(_undone_on_failure(runtime.shards.weights))
+        if step.backward and step.checkpointing:
+            stack.enter_context(_recomputed(runtime.module))
+        balance = (
+            Balance(runtime.blueprint.family.config.size("num_experts_per_tok")) if step.router_loss else None
+        )
+        if balance or not step.backward:
+            tally = _Pass(runtime, step, balance, scored=not step.backward).run(backward=False)
+        imbalance = balance.settle(runtime.mesh, step.router_loss * step.loss.scale) if balance else 0.0
+        if step.backward:
+            tally = _Pass(runtime, step, balance, scored=True).run(backward=True)
+            runtime.has_gradients = True
+            runtime.passes += 1
+    if balance:
+        tally.loss += step.router_loss * imbalance
+        tally.metrics["router_loss"] = imbalance
+    return tally
+
+
+class _Pass:
+    """This replica's micro-batches, once. Unless it is `scored`, it stops before the head."""
+
+    def __init__(self, runtime: TrainableRuntime, step: Step, balance: Balance | None, scored: bool) -> None:
+        self.runtime, self.step, self.balance, self.scored = runtime, step, balance, scored
+        self.mesh, self.network = runtime.mesh, runtime.module
+        self.groups = step.microbatches[self.mesh.dp.rank :: self.mesh.dp.size]
+        # An empty micro-batch still runs, on one token that counts for nothing, to keep the ranks in step.
+        filler = [runtime.blueprint.family.prompt([0], {})]
+        prompts = [[s.prompt for group in groups for s in group.samples] or filler for groups in self.groups]
+        self.chunks = [[Chunk.whole(prompt) for prompt in own] for own in prompts]
+        self.rows = [sum(len(prompt.ids) + prompt.extra_rows for prompt in own) for own in prompts]
+        self.tally = Tally()
+
+    def run(self, backward: bool) -> Tally:
+        root, pipelined = self.runtime.root, backward and self.mesh.pp.size > 1
+        root.work = self._padded if pipelined else self._work
+        try:
+            with torch.set_grad_enabled(backward):
+                self._one_forward_one_backward() if pipelined else self._in_turn()
+        finally:
+            del root.work
+        if self.mesh.dp.size > 1:
+            root.reshard()  # type: ignore[operator]
+        return self._total()
+
+    def _in_turn(self) -> None:
+        stage = self.runtime.stage
+        for index, chunks in enumerate(self.chunks):
+            output = self.runtime.root(stage.receive(chunks), index=index)
+            if not self.network.last:
+                stage.send(output)
+            elif output.requires_grad:
+                output.backward()
+
+    def _one_forward_one_backward(self) -> None:
+        from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+        pp, device, stage, count = self.mesh.pp, self.mesh.device, self.runtime.stage, len(self.chunks)
+        wire = torch.empty(max(self.rows), stage.width, dtype=stage.dtype, device="meta", requires_grad=True)
+        # The first stage reads its tokens, and the last makes its own loss: torch gets a number at each end.
+        ends = torch.zeros(count, dtype=torch.float32, device=device)
+        shapes = (ends[:1] if self.network.first else wire, ends[:1] if self.network.last else wire)
+        own = PipelineStage(self.runtime.root, pp.rank, pp.size, device, *shapes, group=pp.group)
+        schedule = Schedule1F1B(own, count, loss_fn=lambda loss, _: loss.sum(), scale_grads=False)
+        schedule.step(*[ends] * self.network.first, index=torch.arange(count), target=ends)
+
+    def _padded(self, hidden: Tensor | None, index: int) -> Tensor:
+        """The work on a micro-batch, between tensors of the one shape that torch's pipeline carries."""
+        output = self._work(
+            None if hidden is None or self.network.first else hidden[: self.rows[index]], index
+        )
+        output = (
+            output.repeat(1) if self.network.last else F.pad(output, (0, 0, 0, max(self.rows) - len(output)))
+        )
+        return output.requires_grad_()  # even where all that came before is frozen
+
+    def _work(self, hidden: Tensor | None, index: int) -> Tensor:
+        groups, logits = self.groups[index], []
+        batch = Batch.pack(self.chunks[index], self.mesh.device)
+        batch.dropout, batch.router_logits = self.step.dropout, [] if self.balance else None
+
+        def take_logits(*_: object) -> None:
+            # After every layer, for FSDP2 would hand the next one a copy of a list that has gradients.
+            while batch.router_logits:
+                logits.append(batch.router_logits.pop())
+
+        with self._seeded(index):
+            hidden = self.network(batch, hidden, take_logits)
+        take_logits()
+        if self.balance and groups and logits:
+            hidden = self.balance(hidden, logits)
+        if not self.network.last:
+            return hidden
+        if groups and self.scored:
+            return self.step.loss(self.network.head, hidden, groups, self.mesh.tp, self.tally)
+        return inject(hidden.new_zeros((), dtype=torch.float32), [hidden], [torch.zeros_like(hidden)])
+
+    @contextmanager
+    def _seeded(self, index: int) -> Iterator[None]:
+        """The tp ranks share their dropout masks, and the program's own random numbers are left alone."""
+        mesh = self.mesh
+        gpus = [mesh.device] if mesh.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus, enabled=bool(self.step.dropout)):
+            if self.step.dropout:
+                generator = (
+                    torch.cuda.default_generators[mesh.device.index] if gpus else torch.default_generator
+                )
+                place = (self.step.seed, self.runtime.passes, index, mesh.dp.rank, mesh.pp.rank)
+                generator.manual_seed(hash(place))
+            yield
+
+    def _total(self) -> Tally:
+        total = Tally()
+        for tally in self.mesh.world.exchange(self.tally):
+            if tally.failure is not None:
+                raise Refusal(tally.failure)
+            total.loss += tally.loss
+            for name, value in tally.metrics.items():
+                total.metrics[name] += value
+        return total
+
+
+@contextmanager
+def _undone_on_failure(weights: Sequence[Tensor]) -> Iterator[None]:
+    """Keep earlier gradients apart, and add the block's to them only if it succeeds."""
+    kept = [weight.grad for weight in weights]
+    for weight in weights:
+        weight.grad = None
+    try:
+        yield
+        for index, (weight, earlier) in enumerate(zip(weights, kept, strict=True)):
+            if weight.grad is not None:
+                kept[index] = weight.grad if earlier is None else earlier.add_(weight.grad)
+    finally:
+        for weight, gradient in zip(weights, kept, strict=True):
+            weight.grad = gradient
+
+
+@contextmanager
+def _recomputed(network: Network) -> Iterator[None]:
+    """Have each layer keep only its input, and run again in the backward pass."""
+    from torch.utils.checkpoint import checkpoint
+
+    layers = [network.layers[index] for index in network.local]
+    for layer in layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
