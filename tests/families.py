@@ -2,6 +2,7 @@
 
 from functools import cache, partial
 
+from tests import rewritten
 from tests.tiny import random_model, saved
 
 LLAMA = {"num_key_value_heads": 3, "intermediate_size": 51}
@@ -12,6 +13,22 @@ def _native(model_type, **fields):
     return lambda: saved(random_model(model_type, **fields))
 
 
+def _foreign(architecture, model_type, stored, changes=(), **llama):
+    """A case that transformers computes as a Llama with the fields `llama`. Its config has those `stored`."""
+    config = {"architectures": [architecture], "model_type": model_type, "max_position_embeddings": 128}
+    convert = _CONVERSIONS.get(model_type, dict)
+    return lambda: rewritten.rewritten(config | stored, convert, changes, **llama)
+
+
+_CONVERSIONS = {
+    "baichuan": rewritten.as_baichuan,
+    "internlm2": rewritten.as_internlm2,
+    "mixtral": rewritten.as_mixtral,
+    "qwen3_moe": rewritten.as_single_experts,
+    "Yi": rewritten.as_yi,
+}
+_GROUPED = {"num_key_value_heads": 3}
+_LINEAR = {"rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 2.0}}
 _opt = partial(_native, "opt", ffn_dim=51)
 _like_llama = partial(_native, **LLAMA)
 _gemma2 = partial(_like_llama, head_dim=10, query_pre_attn_scalar=7, sliding_window=5)
@@ -70,6 +87,26 @@ CASES = {
     "qwen3_moe/sparse-unnormalised": _qwen3_moe(decoder_sparse_step=2, **_WINDOWS),
     "cohere": _like_llama("cohere", use_qk_norm=True, logit_scale=0.5),
     "cohere/no-qk-norm": _like_llama("cohere", logit_scale=0.5),
+    "internlm": _foreign(
+        "InternLMForCausalLM",
+        "internlm",
+        {"rotary": {"base": 500, "type": "origin"}},
+        attention_bias=True,
+        rope_theta=500.0,
+    ),
+    "internlm2": _foreign(
+        "InternLM2ForCausalLM", "internlm2", _GROUPED | _LINEAR, **_GROUPED | _LINEAR, attention_bias=True
+    ),
+    "Yi": _foreign("YiForCausalLM", "Yi", _GROUPED, **_GROUPED, rope_theta=5e6, rms_norm_eps=1e-5),
+    "xverse": _foreign("XverseForCausalLM", "xverse", {}),
+    "aquila": _foreign("AquilaModel", "aquila", _GROUPED, **_GROUPED, rms_norm_eps=1e-5),
+    "baichuan": _foreign(
+        "BaichuanForCausalLM",
+        "baichuan",
+        {"normalize_head": True},
+        [rewritten.with_alibi, rewritten.with_unit_head],
+    ),
+    "baichuan/1-7b": _foreign("BaiChuanForCausalLM", "baichuan", {}),
 }
 
 
@@ -79,5 +116,5 @@ def tiny(case):
 
 
 def to_stored(case, state_dict):
-    """The reference's weights, or their gradients, under the names and in the shapes that they have on disk."""
-    return dict(state_dict)
+    """The reference's weights, or their gradients, with the names and shapes that they have on disk."""
+    return _CONVERSIONS.get(case.split("/")[0], dict)(state_dict)

@@ -14,7 +14,9 @@ class RMSNorm(Sharded):
 
     weight: Tensor
 
-    def __init__(self, at: Scope, width: int, eps: float, offset: float = 0.0, per_head: bool = False):
+    def __init__(
+        self, at: Scope, width: int, eps: float, offset: float = 0.0, per_head: bool = False
+    ) -> None:
         super().__init__(at)
         self.kernels, self.eps, self.offset = at.kernels, eps, offset
         self.declare("weight", Placement.of(at.region("weight", width), partial=per_head))

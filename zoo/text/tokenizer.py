@@ -5,29 +5,40 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from loaders.files import CheckpointError
+from loaders.files import CheckpointError, read_object
+from loaders.vocabularies import read_vocabulary, vocabulary_file
 
 Messages = Sequence[Mapping[str, Any]]
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model")
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "sentencepiece.bpe.model")
 
 
 class Tokenizer:
-    """Reads its files when first used, since a caller with token ids needs none."""
+    """Reads its files when first used, since a caller with token ids needs none.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    `adds_bos` holds for a bare vocabulary file, unless a `tokenizer_config.json` says otherwise.
+    """
+
+    def __init__(self, folder: Path, adds_bos: bool = True) -> None:
+        self.folder, self.adds_bos = folder, adds_bos
 
     @cached_property
     def present(self) -> bool:
-        return any((self.folder / name).is_file() for name in _VOCABULARIES)
+        return self._has(*_VOCABULARIES) or vocabulary_file(self.folder) is not None
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """Tokens that end an answer, though the generation config may not list them."""
+        return []
+
+    def settings(self) -> dict[str, Any]:
+        """The fields of `tokenizer_config.json`."""
+        return {"add_bos_token": self.adds_bos} | self._stored("tokenizer_config.json")
 
     @cached_property
     def backend(self) -> Any:
         """The transformers tokenizer."""
-        from transformers import AutoTokenizer
-
         try:
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            return self._open()
         except Exception as error:  # a damaged file can raise anything
             raise CheckpointError(f"the tokenizer in {self.folder} cannot be read: {error}") from error
 
@@ -50,3 +61,25 @@ class Tokenizer:
             raise ValueError(f"the chat template refused the messages: {error}") from None
         # The template writes any special tokens itself.
         return self.backend(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _open(self) -> Any:
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
+        from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
+
+        from zoo.text.native import NativeTokenizer
+
+        settings = self.settings()
+        named = settings.get("tokenizer_class")
+        is_own_class = named and not any(map(tokenizer_class_from_name, [named, named.removesuffix("Fast")]))
+        is_bare = not named and not self._has(*_VOCABULARIES)
+        if (is_own_class or is_bare) and (file := vocabulary_file(self.folder)):
+            return NativeTokenizer(read_vocabulary(file), settings, self.folder)
+        if is_own_class and self._has("tokenizer.json"):
+            return PreTrainedTokenizerFast.from_pretrained(self.folder)
+        return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+
+    def _has(self, *names: str) -> bool:
+        return any((self.folder / name).is_file() for name in names)
+
+    def _stored(self, name: str) -> dict[str, Any]:
+        return read_object(self.folder / name) if self._has(name) else {}

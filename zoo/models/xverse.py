@@ -1,0 +1,9 @@
+"""Llama under another class name."""
+
+from zoo.models.llama import Llama
+from zoo.registry import register
+
+
+@register("XverseForCausalLM", model_type="xverse")
+class Xverse(Llama):
+    pass
