@@ -1,6 +1,7 @@
 """Ranks that were started by torchrun or by the program itself. Each of them is also a caller."""
 
 import atexit
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -26,6 +27,8 @@ class Launched(Supervised):
             dist.init_process_group("gloo", timeout=timedelta(seconds=patience))
             atexit.register(_leave_world)
         network = Network(group or dist.distributed_c10d._get_default_group(), patience)
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, min(torch.get_num_threads(), network.cores_per_rank)))
         self.size, self.local = network.size, Rank(network)
         self._pids = [peer.pid for peer in network.peers]
         super().__init__(_Member(network, self.local, timeout))

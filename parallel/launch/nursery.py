@@ -20,6 +20,8 @@ _SIGNALS = {signal.SIGCHLD, signal.SIGTERM}
 
 def main(caller: int, descriptors: list[int], timeout: float, preload: list[str]) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_DFL)  # the caller may have ignored them
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     lifeline, *channels = (Channel(socket.socket(fileno=descriptor)) for descriptor in descriptors)

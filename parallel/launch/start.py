@@ -29,7 +29,7 @@ def start_ranks(
 ) -> Ranks:
     """`size` ranks: this process alone, the launched ranks if there are any, or else new workers.
 
-    A rank that gives no sign of life for `timeout` seconds has failed. Workers import `preload` as they start.
+    A rank that gives no sign of life for `timeout` seconds has failed. Workers import `preload` first.
     """
     check_limits(size, timeout)
     launched = launched_size(group)

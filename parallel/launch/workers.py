@@ -44,7 +44,7 @@ def _threads_per_rank(size: int) -> int:
 
 
 class _Pool(Crew):
-    """The nursery, which forks the ranks and reports their deaths over the lifeline, and a channel to each."""
+    """A channel to each rank, and a lifeline over which their parent, the nursery, reports deaths."""
 
     def __init__(self, size: int, timeout: float, preload: Sequence[str]) -> None:
         self.pids: list[int] = []

@@ -90,7 +90,8 @@ class SharedCommunicator(GroupCommunicator):
     @property
     def group(self) -> dist.ProcessGroup:  # type: ignore[override]
         if self._group.made is None:
-            self.all_reduce(torch.zeros(1, device="cpu"))  # Gloo would give up on a member that is only late
+            # Meet first, for Gloo would give up on a member that is only late.
+            self.all_reduce(torch.zeros(1, dtype=torch.float32, device="cpu"))
         return self._group()
 
     def all_reduce(self, tensor: Tensor, op: Literal["sum", "max"] = "sum") -> Tensor:

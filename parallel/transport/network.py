@@ -51,6 +51,8 @@ class Network:
         me = Peer(host_identity(), os.getpid(), frozenset(os.sched_getaffinity(0)), library() is not None)
         self.peers: list[Peer] = self._exchange_by_store(me)
         self.neighbours = [rank for rank, peer in enumerate(self.peers) if peer.host == me.host]
+        cores = frozenset().union(*(self.peers[rank].cores for rank in self.neighbours))
+        self.cores_per_rank = len(cores) // len(self.neighbours)
         self.control = self._connect(list(range(self.size)), "gloo", self._exchange_by_store)
         self._control_links = list(self._links)
 
@@ -64,6 +66,7 @@ class Network:
             members = list(range(first, first + count * stride, stride))
             nccl = len({gpus[member] for member in members} - {None}) == count
             host = self._connect(members, "cpu:gloo,cuda:nccl" if nccl else "gloo", self.control.exchange)
+            # Named on every rank, needed or not, so that later names agree.
             up, down = self._group(members, "nccl"), self._group(members, "nccl")
             if nccl:
                 return NcclCommunicator(host, device, up, down)
@@ -134,8 +137,7 @@ class Network:
     def _share(self, near: list[int], exchange: Exchange) -> Segment | None:
         """A segment for the ranks in `near`, if all of them can map it."""
         possible = len(near) > 1 and all(self.peers[member].has_library for member in near)
-        cores = frozenset().union(*(self.peers[member].cores for member in self.neighbours))
-        spin = len(self.neighbours) <= len(cores)
+        spin = self.cores_per_rank > 0
         segment = Segment(0, len(near), None, spin=spin) if possible and self.rank == near[0] else None
         path = exchange(segment and segment.path)[near[0]]
         if path and not segment:
