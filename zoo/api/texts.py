@@ -162,7 +162,7 @@ class TextReader:
     def _tokenizer(self) -> Tokenizer:
         tokenizer = self.reader.tokenizer
         if self.recipe.lowercase:
-            _lowercase(tokenizer.backend.backend_tokenizer)
+            _lowercase(tokenizer.backend)
         return tokenizer
 
 
@@ -170,10 +170,13 @@ def _is_pair(item: Any) -> bool:
     return isinstance(item, tuple | list) and len(item) == 2 and all(isinstance(text, str) for text in item)
 
 
-def _lowercase(tokenizer: Any) -> None:
-    """Make a `tokenizers` tokenizer lowercase its input. Unlike `str.lower`, that spares special tokens."""
+def _lowercase(backend: Any) -> None:
+    """Make a transformers tokenizer lowercase its input. Unlike `str.lower`, that spares special tokens."""
     from tokenizers import normalizers
 
+    if not backend.is_fast:
+        raise ValueError(f"do_lower_case needs a tokenizer.json, which {backend.name_or_path} lacks")
+    tokenizer = backend.backend_tokenizer
     if (own := tokenizer.normalizer) is None:
         tokenizer.normalizer = normalizers.Lowercase()
     elif "A" in own.normalize_str("A"):

@@ -68,6 +68,8 @@ def embed(
             places, prompts = [record.place for record in batch], [record.text for record in batch]
             write(model.embed(prompts, dimensions=dimensions, _name=places.__getitem__, **reading).numpy())
             report(done := done + len(batch))
+    if not done:
+        warnings.warn("the input holds no texts", stacklevel=1)
 
 
 def _arguments(texts: list[str]) -> list[Record]:

@@ -62,6 +62,12 @@ def backbone_folder(root: Path) -> Path:
     return _modules(root)[0][1] if (root / "modules.json").is_file() else root
 
 
+def unnested_modules(root: Path) -> list[dict[str, Any]]:
+    """The folder's `modules.json`, for a copy of it that has the transformer at the top."""
+    first, *rest = read_json(root / "modules.json")
+    return [first | {"path": ""}, *rest]
+
+
 def read_recipe(root: Path | None, width: int, pooling: str | None = None, scoring: bool = False) -> Recipe:
     """How to embed, or else to score, with a model of `width`. A `pooling` replaces the folder's."""
     plain = Recipe(pooling=(pooling or "last",))

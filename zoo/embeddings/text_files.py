@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -18,6 +19,7 @@ SUFFIXES = {
 }
 _LONGEST_RECORD = 2**24  # characters
 _DELIMITERS = ",\t;|"
+_BEFORE_HEADER = re.compile(r"(sep=.)?\s*")  # a blank line, or Excel's note of the delimiter
 
 Lines = Iterator[tuple[int, str]]
 
@@ -65,9 +67,11 @@ class TextFile:
         for number, line in enumerate(iter(lambda: file.readline(_LONGEST_RECORD + 1), ""), 1):
             if len(line) > _LONGEST_RECORD:
                 raise ValueError(f"{self._place(number)} is longer than {_LONGEST_RECORD} characters")
-            if "\0" in line or line.encode(errors="ignore").decode() != line:
+            if line.encode(errors="ignore").decode() != line:
                 encoding = self.encoding.removesuffix("-sig")
                 raise ValueError(f"{self._place(number)} is not {encoding} text; pass its --encoding")
+            if "\0" in line:
+                raise ValueError(f"{self._place(number)} holds a NUL; if it is UTF-16, pass its --encoding")
             yield number, line
 
     def _plain(self, lines: Lines) -> Lines:
@@ -96,12 +100,15 @@ class TextFile:
             yield number, record
 
     def _csv(self, lines: Lines) -> Lines:
-        start, header = next(((number, line) for number, line in lines if line.strip()), (0, ""))
+        filled = ((number, line) for number, line in lines if not _BEFORE_HEADER.fullmatch(line))
+        start, header = next(filled, (0, ""))
         if not header:
             return
         csv.field_size_limit(_LONGEST_RECORD)
         delimiter, column = self._column(header, start)
-        rows = csv.reader(chain([header], (line for _, line in lines)), delimiter=delimiter, strict=True)
+        spaced = f"{delimiter} " in header  # then `1, "a, b"` is two fields
+        content = chain([header], (line for _, line in lines))
+        rows = csv.reader(content, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         number = start
         try:
             count = len(next(rows))
@@ -119,14 +126,15 @@ class TextFile:
 
     def _column(self, header: str, number: int) -> tuple[str, int]:
         """The delimiter under which the header has the wanted column, and that column's index."""
-        first = "\t" if self.path.suffix.lower() == ".tsv" else ""
+        first, wanted = "\t" if self.path.suffix.lower() == ".tsv" else "", self.field.casefold()
         for delimiter in first + _DELIMITERS:
-            names = [name.strip().casefold() for name in next(csv.reader([header], delimiter=delimiter))]
-            if (found := names.count(self.field.casefold())) > 1:
+            cells = next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))
+            names = [cell.strip().casefold() for cell in cells]
+            if (found := names.count(wanted)) > 1:
                 raise ValueError(f"the header at {self._place(number)} has {found} columns {self.field!r}")
             if found:
-                return delimiter, names.index(self.field.casefold())
+                return delimiter, names.index(wanted)
         raise ValueError(
             f"{self._place(number)} must be a header with the column {self.field!r}, but is "
-            f"{header.strip()!r:.200}; pass --column"
+            f"{header.strip()!r:.200}; pass --column, or remove what stands above the header"
         )
