@@ -5,15 +5,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks import bandwidth, chart, memory, peers
+from benchmarks.checkpoints import model_folder, step_bytes, vocabulary
 from benchmarks.engines import (
     VLLM_ENV,
     Times,
     Workloads,
-    model_folder,
     time_transformers,
     time_vllm,
     time_zoo,
-    vocabulary,
     zoo_generate,
 )
 from benchmarks.llama_cpp import time_llama_cpp
@@ -24,7 +23,13 @@ from benchmarks.timing import REPEATS, generation_seconds, seconds
 from benchmarks.workloads import BATCH, LONG, MODEL, SINGLE, Workload
 
 ROWS = ("single", "batch", "bandwidth", "long", "tp", "pp", "tenfold", "start")
-TARGETS = {"transformers": 2.0, "llama.cpp": 1.1, "vllm": 1.25, "vllm-compiled": 1.25}  # single and batch
+# On few cores vLLM's own processes compete, so it is also tried in one. It must use its own Llama, not ours.
+_VLLM_MODES = {
+    "vllm": {"VLLM_PLUGINS": ""},
+    "vllm-one-process": {"VLLM_PLUGINS": "", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
+    "vllm-compiled": {"VLLM_PLUGINS": ""},
+}
+TARGETS = {"transformers": 2.0, "llama.cpp": 1.1} | dict.fromkeys(_VLLM_MODES, 1.25)  # single and batch
 _TITLES = {"single": "Single stream", "batch": "Batch"}
 _CACHE_BYTES = 2**28  # holds one batch, and a sixth of ten
 
@@ -94,7 +99,7 @@ class Run:
             elif peer == "llama.cpp":
                 times, settings = time_llama_cpp(options.llama_cpp or peers.llama_cpp_program(), *work)
             else:
-                python, env = options.vllm_python or peers.vllm_python(), VLLM_ENV | {"VLLM_PLUGINS": ""}
+                python, env = options.vllm_python or peers.vllm_python(), VLLM_ENV | _VLLM_MODES[peer]
                 return isolated(time_vllm, *work, peer == "vllm-compiled", python=python, env=env)
         except (OSError, RuntimeError) as error:
             self.notes.append(f"{peer} FAILED: {error}")
@@ -104,7 +109,7 @@ class Run:
 
     def _bandwidth_rows(self, ours: Times) -> Iterator[Row]:
         if "bandwidth" in self.options.rows:
-            read = bandwidth.step_bytes(self.folder) * self._speed(ours, "single decode")
+            read = step_bytes(self.folder) * self._speed(ours, "single decode")
             limit = isolated(bandwidth.bytes_per_second, self.options.quick)
             yield bandwidth.share_row("Single-stream decode, weights read", read, limit, 0.75)
 
@@ -112,7 +117,7 @@ class Run:
         for row, name, layout in (("tp", "single", (2, 1)), ("pp", "batch", (1, 2))):
             if row in self.options.rows:
                 split = isolated(
-                    time_zoo, self.folder, {name: self.workloads[name]}, {}, self.repeats, *layout
+                    time_zoo, self.folder, {name: self.workloads[name]}, {}, self.repeats, "cpu", *layout
                 )
                 measure = f"{_TITLES[name]} at {row}=2"
                 yield Row(
@@ -154,7 +159,9 @@ def _absolute(name: str) -> Path:
 def main(arguments: Sequence[str] | None = None) -> None:
     command = parser(__doc__)
     command.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
-    command.add_argument("--peers", nargs="*", choices=TARGETS, default=["transformers", "llama.cpp", "vllm"])
+    command.add_argument(
+        "--peers", nargs="*", choices=TARGETS, default=[peer for peer in TARGETS if peer != "vllm-compiled"]
+    )
     command.add_argument("--repeats", type=int, default=REPEATS)
     command.add_argument("--model", default=MODEL, help="a Llama checkpoint's folder or Hub id")
     command.add_argument("--llama-cpp", type=_absolute, metavar="PROGRAM", help="a ready llama-batched-bench")

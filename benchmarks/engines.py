@@ -1,12 +1,11 @@
 """How each engine is driven and timed. Each is imported only in the process that runs it."""
 
-import json
-import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks.checkpoints import vocabulary
 from benchmarks.timing import generation_seconds, seconds
 from benchmarks.workloads import Prompts, Workload
 
@@ -23,19 +22,6 @@ VLLM_ENV = {
     "VLLM_CPU_KVCACHE_SPACE": "1",  # GiB
     "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",  # by default it computes on one core fewer than its rivals
 }
-
-
-def model_folder(name: str) -> Path:
-    """A checkpoint folder as it is, or a Hub repository's local copy."""
-    from huggingface_hub import snapshot_download
-
-    if os.path.isdir(name):
-        return Path(name).absolute()
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
-
-
-def vocabulary(folder: Path) -> int:
-    return json.loads((folder / "config.json").read_text())["vocab_size"]
 
 
 def zoo_generate(model: Any) -> Generate:
@@ -80,11 +66,17 @@ def phase_seconds(generate: Generate, workload: Workload, words: int, repeats: i
 
 
 def time_zoo(
-    folder: Path, whole: Workloads, phased: Workloads, repeats: int, tp: int = 1, pp: int = 1
+    folder: Path,
+    whole: Workloads,
+    phased: Workloads,
+    repeats: int,
+    device: str = "cpu",
+    tp: int = 1,
+    pp: int = 1,
 ) -> Times:
     import zoo
 
-    with zoo.load(folder, tp, pp, dtype="bfloat16", device="cpu", progress=False) as model:
+    with zoo.load(folder, tp, pp, dtype="bfloat16", device=device, progress=False) as model:
         generate, words = zoo_generate(model), vocabulary(folder)
         times = _time_each(generate, whole, words, repeats)
         for name, workload in phased.items():
@@ -95,15 +87,18 @@ def time_zoo(
     return times
 
 
-def time_transformers(folder: Path, workloads: Workloads, repeats: int) -> tuple[Times, dict[str, str]]:
-    """Each workload's time, and its dtype: whichever was faster in a short trial."""
+def time_transformers(
+    folder: Path, workloads: Workloads, repeats: int, device: str = "cpu"
+) -> tuple[Times, dict[str, str]]:
+    """Each workload's time, and its dtype: on a CPU, whichever was faster in a short trial."""
     from transformers import AutoModelForCausalLM
 
     load, words = partial(AutoModelForCausalLM.from_pretrained, folder), vocabulary(folder)
-    engines = {dtype: transformers_generate(load(dtype=dtype)) for dtype in ("bfloat16", "float32")}
+    candidates = ["bfloat16", "float32"] if device == "cpu" else ["bfloat16"]
+    engines = {dtype: transformers_generate(load(dtype=dtype).to(device)) for dtype in candidates}
     times, dtypes = {}, {}
     for name, workload in workloads.items():
-        trial = workload.shortened(len(workload.lengths), 32, max(workload.new_tokens // 8, 1))
+        trial = workload.shortened(len(workload.lengths), new_tokens=8)
         trials = {dtype: generation_seconds(each, trial, words, 1) for dtype, each in engines.items()}
         dtypes[name] = min(trials, key=trials.__getitem__)
         times[name] = generation_seconds(engines[dtypes[name]], workload, words, repeats)

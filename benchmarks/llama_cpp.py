@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from benchmarks.checkpoints import read_config
 from benchmarks.engines import Times, Workloads
 from benchmarks.process import isolated, run
 from benchmarks.report import cores
@@ -53,10 +54,7 @@ def write_gguf_files(folder: Path, destination: Path) -> list[Path]:
     import gguf
     from safetensors.torch import load_file
 
-    config, tensors = (
-        json.loads((folder / "config.json").read_text()),
-        load_file(folder / "model.safetensors"),
-    )
+    config, tensors = read_config(folder), load_file(folder / "model.safetensors")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     files = [destination / f"{name}.gguf" for name in _TYPES]
     for file in files:

@@ -1,0 +1,69 @@
+"""The benchmarks run, and count what they say. No figure of speed is checked."""
+
+import json
+
+import pytest
+
+from benchmarks import cpu, gpu, kernels, process, training
+from benchmarks.checkpoints import step_bytes
+from benchmarks.engines import transformers_generate, zoo_generate
+from benchmarks.report import Row, table
+from benchmarks.workloads import BATCH, Workload
+from tests.families import tiny
+
+
+def test_every_run_gets_fresh_prompts_of_the_same_lengths():
+    first, second = BATCH.prompts(100), BATCH.prompts(100)
+    assert first != second
+    assert tuple(map(len, first)) == tuple(map(len, second)) == BATCH.lengths
+
+
+def test_the_table_says_which_targets_were_missed():
+    rows = [Row("speed", "tokens/s", 3, "peer", 2, at_least=2), Row("time", "s", 1, "peer", 4, at_most=0.4)]
+    assert table(rows).splitlines()[2:] == [
+        "| speed | 3 tokens/s | peer | 2 tokens/s | 1.50× | ≥ 2×, missed |",
+        "| time | 1 s | peer | 4 s | 0.25× | ≤ 0.4×, met |",
+    ]
+
+
+def test_a_fresh_process_gives_its_result_or_its_error():
+    assert process.isolated(json.loads, "[1]") == [1]
+    with pytest.raises(RuntimeError, match="JSONDecodeError"):
+        process.isolated(json.loads, "[")
+
+
+def test_a_decode_step_reads_no_lookup_table_and_only_the_chosen_experts():
+    model = tiny("mixtral").model
+    experts = sum(weight.numel() for name, weight in model.named_parameters() if ".experts." in name)
+    others = model.num_parameters() - model.get_input_embeddings().weight.numel() - experts
+    assert step_bytes(tiny("mixtral").folder) == pytest.approx(2 * (others + experts * 2 / 5))
+
+
+def test_zoo_and_transformers_are_given_the_same_work(load):
+    prompts = Workload((3, 11), 5).prompts(101)
+    ours = zoo_generate(load(tiny("llama").folder))(prompts, 5)
+    theirs = transformers_generate(tiny("llama").model)(prompts, 5)
+    assert [output.token_ids for output in ours] == [ids[-5:] for ids in theirs]
+
+
+def test_the_cpu_benchmark_runs(monkeypatch, tmp_path):
+    monkeypatch.setattr(cpu, "isolated", lambda function, *args: function(*args))
+    file, model = tmp_path / "results.json", str(tiny("llama").folder)
+    rows = ["single", "batch", "bandwidth", "tenfold"]
+    cpu.main(["--quick", "--model", model, "--json", str(file), "--peers", "transformers", "--rows", *rows])
+    found = json.loads(file.read_text())["rows"]
+    assert [row["against"] for row in found[:3]] == ["transformers", "transformers", "memory bandwidth"]
+    assert all(row["ratio"] > 0 for row in found[:5])
+
+
+def test_every_trainer_computes_the_same_loss():
+    folder, sequences = tiny("llama").folder, Workload((4, 19, 9), 0).prompts(101)
+    expected = training.zoo_step(folder, "cpu")(sequences)
+    for trainer in (training.PADDED, training.PACKED, training.PATCHED):
+        assert training.transformers_step(folder, "cpu", trainer)(sequences) == pytest.approx(
+            expected, abs=0.02
+        )
+
+
+def test_every_kernel_is_timed():
+    assert all(row.ratio > 0 for row in kernels.kernel_rows(gpu.TINY, "cpu"))
