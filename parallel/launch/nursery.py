@@ -89,4 +89,4 @@ def _watch(caller: int, lifeline: Channel, ranks: dict[int, int]) -> None:
 
 
 def _signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in iter(signal.Signals) else f"signal {number}"
+    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"

@@ -28,7 +28,8 @@ class Watch:
         self._network, self._timeout, self._on_fault = network, timeout, on_fault
         self._patience = timeout
         self._interval = min(timeout / 8, 0.25)
-        self._store = network.store.clone()  # a connection that no wait of the program's can hold up
+        # A connection of its own, which no wait of the program's can hold up.
+        self._store = network.store.clone()  # type: ignore[attr-defined]
         self._keys = [f"beat-{rank}" for rank in range(network.size)]
         self._beats = [""] * network.size
         self._silence = [0.0] * network.size

@@ -44,7 +44,7 @@ class LazyGroup:
                 self._members,
                 dist.Backend(self.backend),
                 self._store,
-                self._name,
+                self._name,  # type: ignore[arg-type]
                 timeout=timedelta(seconds=self._patience),
             )
         finally:

@@ -84,7 +84,7 @@ class Network:
 
     def abort(self) -> None:
         """Turn waits into errors, from any thread."""
-        for resource in (*self._segments, *self._groups):
+        for resource in self._resources():
             resource.abort()
 
     def close(self) -> None:
@@ -94,8 +94,11 @@ class Network:
         for link in self._links:
             if isinstance(link, RingLink):
                 link.flush()
-        for resource in (*self._segments, *self._groups):
+        for resource in self._resources():
             resource.close()
+
+    def _resources(self) -> list[Segment | LazyGroup]:
+        return [*self._segments, *self._groups]
 
     def _exchange_by_store(self, message: Any) -> list[Any]:
         prefix = f"exchange-{next(self._serial)}"

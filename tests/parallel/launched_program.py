@@ -19,7 +19,7 @@ from parallel.transport.host import SharedCommunicator
 from tests.parallel.test_transport import CHECKS
 
 ME, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-TIMEOUT = 2
+TIMEOUT = 3
 
 
 def say(line):
