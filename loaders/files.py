@@ -45,12 +45,23 @@ def inside(folder: Path, name: Any, listed_in: Path) -> Path:
 def download(repository: str, revision: str | None = None, weights: bool = True) -> Path:
     """The local folder of a Hub repository, with one kind of weight files if `weights`."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class PatientBar(tqdm):
+        """Shows nothing for files that are already in the cache."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 2})
 
     for patterns in _WEIGHT_FILES if weights else [[]]:
         wanted = _SMALL_FILES + _MODULE_FILES + patterns
         folder = Path(
             snapshot_download(
-                repository, revision=revision, allow_patterns=wanted, ignore_patterns=_OTHER_RUNTIMES
+                repository,
+                revision=revision,
+                allow_patterns=wanted,
+                ignore_patterns=_OTHER_RUNTIMES,
+                tqdm_class=PatientBar,
             )
         )
         if any(any(folder.glob(pattern)) for pattern in patterns):

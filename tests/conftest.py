@@ -1,9 +1,19 @@
 import contextlib
 
+import hypothesis
 import pytest
 
 import zoo
 from parallel.launch import Workers
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
 
 
 def _nothing(rank):

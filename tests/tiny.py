@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from hypothesis import strategies as st
 
 # Nothing here divides by 2 but the heads, whose 3 KV groups do not.
 SIZES = {
@@ -22,6 +23,12 @@ SIZES = {
     "eos_token_id": None,
     "pad_token_id": None,
 }
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-3, 2**70) | st.floats() | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=3), inner, max_size=2),
+    max_leaves=3,
+)
 
 
 @dataclass(frozen=True)

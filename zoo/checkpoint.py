@@ -37,6 +37,7 @@ class Checkpoint:
         config: Any = None,
         revision: str | None = None,
         adapter: Name | None = None,
+        vision: bool = True,
         config_only: bool = False,
     ) -> None:
         if not isinstance(arch, str | os.PathLike):
@@ -59,11 +60,11 @@ class Checkpoint:
         kind = kind or self._kind()
         if random:
             self.fields = kind.small(self.fields)
-        self.kind = kind
+        self.kind, self.vision = kind, vision
 
     @cached_property
     def family(self) -> Family:
-        return self.kind(Config(self.kind.complete(self.fields)))
+        return self.kind(Config(self.kind.complete(self.fields) | {"language_model_only": not self.vision}))
 
     @cached_property
     def stored(self) -> Source:

@@ -1,7 +1,7 @@
 """Generation, as the caller sees it."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Unpack
 
 import torch
@@ -63,8 +63,12 @@ class Generating(Handle):
         """Give back the KV cache's memory until it is next needed."""
         self._call(_release_cache)
 
+    @property
+    def _tokenizer_stops(self) -> Iterable[int]:
+        return self._reader.tokenizer.stop_ids if self._reader.has_tokenizer else ()
+
     def _order(self, prompts: Sequence[Prompt], options: SamplingOptions) -> Order:
-        order = make_order(prompts, options, self._loaded.generation, self.max_length)
+        order = make_order(prompts, options, self._loaded.generation, self.max_length, self._tokenizer_stops)
         for request in order.job.requests:
             length = len(request.prompt.ids) + request.max_tokens
             # A span that is attended to in both directions is never cut, so a chunk may be the whole prompt.

@@ -128,6 +128,12 @@ class Handle:
         self._require_open()
         return self._loaded.ranks.call(runtime.invoke, self._loaded.key, function, *args, on_note=on_note)
 
+    def _key(self, name: str) -> str:
+        inventory = self._loaded.blueprint.inventory
+        if not isinstance(name, str) or (key := inventory.key(name)) is None:
+            raise ValueError(f"the model has no weight named {name!r}. {inventory.nearest(str(name))}")
+        return key
+
     def _require_open(self) -> None:
         if self._closed:
             raise RuntimeError("the model is closed")

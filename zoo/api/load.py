@@ -52,6 +52,7 @@ def load(
     new_head: int | None = None,
     kv_cache_dtype: str | None = None,
     kv_scales: Name | None = None,
+    vision: bool = True,
     kernels: str = "auto",
     weights: Name | None = None,
     adapter: Name | None = None,
@@ -70,7 +71,9 @@ def load(
     fp8_cache = is_fp8(kv_cache_dtype)
     if kv_scales is not None and not fp8_cache:
         raise ValueError("kv_scales are for an FP8 cache; pass kv_cache_dtype='fp8' too")
-    checkpoint = Checkpoint(arch, weights=weights, config=config, revision=revision, adapter=adapter)
+    checkpoint = Checkpoint(
+        arch, weights=weights, config=config, revision=revision, adapter=adapter, vision=vision
+    )
 
     with ExitStack() as undo:
 

@@ -1,7 +1,7 @@
 """The options of a generation call, checked, with the checkpoint's defaults filled in."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -49,7 +49,11 @@ class Order:
 
 
 def make_order(
-    prompts: Sequence[Prompt], options: SamplingOptions, stored: Mapping[str, Any], limit: int
+    prompts: Sequence[Prompt],
+    options: SamplingOptions,
+    stored: Mapping[str, Any],
+    limit: int,
+    more_eos: Iterable[int],
 ) -> Order:
     """`stored` is the generation config, and `limit` the longest that a sequence may grow."""
     if unknown := set(options) - set(SamplingOptions.__annotations__):
@@ -79,7 +83,7 @@ def make_order(
     if "" in stops:
         raise ValueError("stop holds an empty string")
     stop_ids = [stop for stop in stops if not isinstance(stop, str)]
-    stop_ids += [] if given.get("ignore_eos") else _as_list(stored.get("eos_token_id"))
+    stop_ids += [] if given.get("ignore_eos") else [*_as_list(stored.get("eos_token_id")), *more_eos]
     checked_ids = frozenset(whole_number("a stop token", token, -1) for token in stop_ids)
     return Order(
         Job(requests, _sampling(given, stored), checked_ids), tuple(s for s in stops if isinstance(s, str))

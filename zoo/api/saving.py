@@ -30,7 +30,7 @@ class Saving(Handle):
         usual = torch.float32 if loaded.settings.trainable else blueprint.dtype
         chosen = usual if dtype is None else as_dtype(dtype)
         quantized = loaded.quantized if dtype is None and not checkpoint.adapter else set()
-        fields = dict(checkpoint.fields if checkpoint.folder else self._family.config.fields)
+        fields = dict(checkpoint.fields if checkpoint.folder else checkpoint.kind.complete(checkpoint.fields))
         fields.setdefault("model_type", checkpoint.kind.model_type)
         if not quantized:
             fields.pop("quantization_config", None)

@@ -56,12 +56,6 @@ class Weights(Handle):
     def set_embed_and_head(self, embedding: Tensor, head: Tensor) -> None:
         self.update_weights(zip(self._end_keys("set_embed_and_head"), (embedding, head), strict=True))
 
-    def _key(self, name: str) -> str:
-        inventory = self._loaded.blueprint.inventory
-        if not isinstance(name, str) or (key := inventory.key(name)) is None:
-            raise ValueError(f"the model has no weight named {name!r}. {inventory.nearest(str(name))}")
-        return key
-
     def _end_keys(self, call: str) -> list[str]:
         self._require_task(call, "generate")
         return [f"{key}.weight" for key in (self._family.table_key, self._family.head_key)]

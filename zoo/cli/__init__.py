@@ -53,7 +53,7 @@ def main() -> None:
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
     except typer.TyperException as error:
-        _fail(f"{error.format_message()} See --help.", 2)
+        _fail(f"{error.format_message().rstrip('.')}. See --help.", 2)
     except (ValueError, OSError, RuntimeError) as error:
         _fail(str(error), 1)
 

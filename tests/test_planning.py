@@ -1,0 +1,40 @@
+import re
+
+import pytest
+
+import zoo
+from parallel.layers import Product
+from tests.families import tiny
+
+
+def _holdings(runtime):
+    module = runtime.module
+    packed = [part.packed.nbytes for part in module.modules() if isinstance(part, Product)]
+    held = sum(packed) + sum(weight.nbytes for weight in module.parameters())
+    return runtime.mesh.world.collect((module.local, held))
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"kernels": "torch"}, {"task": "embed"}])
+@pytest.mark.parametrize(
+    ("case", "tp", "pp"), [("llama/tied-biased", 2, 2), ("gpt2", 1, 1), ("mixtral", 4, 1)]
+)
+def test_a_plan_has_the_layers_and_bytes_that_a_load_allocates(load, tmp_path, case, tp, pp, options):
+    (tmp_path / "config.json").write_bytes((tiny(case).folder / "config.json").read_bytes())
+    planned = zoo.plan(tmp_path, tp, pp, device="cpu", **options).ranks
+    assert [(rank.layers, rank.weight_bytes) for rank in planned] == load(
+        tiny(case).folder, tp, pp, **options
+    )._call(_holdings)
+
+
+def test_a_large_head_takes_layers_from_the_last_stage():
+    stages = zoo.plan("llama", pp=2, config={"num_hidden_layers": 12, "vocab_size": 10_000}).ranks
+    assert [rank.layers for rank in stages] == [range(8), range(8, 12)]
+
+
+def test_a_layout_that_cannot_fit_is_refused_and_one_that_can_is_named(load):
+    folder = tiny("llama").folder
+    memory = int(zoo.plan(folder, device="cpu").ranks[0].weight_bytes * 0.8)
+    with pytest.raises(ValueError, match="tp=1, pp=1 needs .* would fit") as refusal:
+        load(folder, memory=memory)
+    tp, pp = map(int, re.search(r"tp=(\d), pp=(\d) would fit", str(refusal.value)).groups())
+    assert len(load(folder, tp, pp, memory=memory).pids) == tp * pp > 1

@@ -1,0 +1,64 @@
+import pytest
+import torch
+import transformers
+
+import zoo
+
+pytestmark = pytest.mark.hub
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+PROMPTS = ["Tides are caused by", "def fibonacci(n):\n    "]
+CHAT = [{"role": "user", "content": "Name one colour. Answer with one word."}]
+
+
+@pytest.fixture(scope="module")
+def smol():
+    with zoo.load(SMOL, dtype="float32", device="cpu") as model:
+        yield model
+
+
+@pytest.mark.parametrize("name", [SMOL, GPT2])
+@torch.no_grad()
+def test_real_checkpoints_give_transformers_logits_and_text(load, name):
+    model = load(name, 2, 2, dtype="float32")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    outputs = model.generate(PROMPTS, max_tokens=12)
+    for prompt, output, logits in zip(PROMPTS, outputs, model.logits(PROMPTS), strict=True):
+        inputs = tokenizer(prompt, return_tensors="pt")
+        torch.testing.assert_close(logits, reference(**inputs).logits[0], atol=1e-3, rtol=0)
+        expected = reference.generate(**inputs, max_new_tokens=12, do_sample=False)[0, len(logits) :].tolist()
+        assert (output.token_ids, output.text) == (expected, tokenizer.decode(expected))
+
+
+def test_a_chat_follows_the_template_and_ends_at_its_stop_token(smol):
+    ids = transformers.AutoTokenizer.from_pretrained(SMOL).apply_chat_template(
+        CHAT, add_generation_prompt=True
+    )
+    reply = smol.chat(CHAT, max_tokens=40)[0]
+    assert (reply.finish_reason, reply.token_ids[-1]) == ("stop", 2) and "<|im_end|>" not in reply.text
+    assert [each.token_ids for each in smol.chat([CHAT, CHAT])] == [reply.token_ids] * 2
+    assert smol.generate([ids])[0].token_ids == reply.token_ids
+    assert "".join(smol.stream(CHAT)) == reply.text
+
+
+@pytest.mark.parametrize("messages", ["hello", [], [{"role": "user"}], [{"content": "hello"}], [["hello"]]])
+def test_what_is_no_conversation_is_refused(smol, messages):
+    with pytest.raises(ValueError, match="messages|role"):
+        smol.chat(messages)
+
+
+def test_streams_and_stop_texts_agree_with_generate(smol):
+    text = smol.generate(PROMPTS[0], max_tokens=12)[0].text
+    pieces = list(smol.stream(PROMPTS[0], max_tokens=12))
+    assert len(pieces) == 12 and "".join(pieces) == text
+    stopped = smol.generate(PROMPTS[0], max_tokens=40, stop=["al pu", "never"])[0]
+    assert (stopped.text, stopped.finish_reason) == (text[: text.index("al pu")], "stop")
+    assert "".join(smol.stream(PROMPTS[0], stop="al pu")) == stopped.text
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("", "empty"), ("\ud800", "Unicode"), ("a " * 10**7, "20000000 char")], ids=range(3)
+)
+def test_a_text_that_cannot_be_a_prompt_is_refused(smol, text, cause):
+    with pytest.raises(ValueError, match=cause):
+        smol.generate(text)
