@@ -1,13 +1,16 @@
 """The one loader: moves weights between whole named tensors and a rank's slices, by their placements."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import prod
 
 import torch
 from torch import Tensor, nn
 
+from loaders.quantized import LocalWeight, local_weight
 from loaders.sources import Source
 from parallel.communicator import Communicator
+from parallel.layers import Product
+from parallel.matrix import Matrix
 from parallel.placement import Piece, Region, as_index, placed_weights
 
 
@@ -15,13 +18,28 @@ def _form_in(piece: Piece, names: Mapping[str, object]) -> Region | None:
     return next((form for form in piece.forms if form.key in names), None)
 
 
-def load_weights(model: nn.Module, source: Source, device: torch.device) -> None:
-    """Pull this rank's slices from a source that `Inventory.match` has checked."""
+def load_weights(
+    model: nn.Module,
+    source: Source,
+    device: torch.device,
+    keep: Callable[[LocalWeight], Matrix] | None = None,
+) -> None:
+    """Pull this rank's slices from a source that `Inventory.match` has checked.
+
+    `keep` makes a matrix of a quantised weight. Without it such weights are dequantised.
+    """
     # The largest first: the copies that it needs for a moment then come before most of the model.
     for module, name, placement in sorted(placed_weights(model), key=lambda found: -prod(found[2].shape)):
+        forms = [_form_in(piece, source.tensors) or piece.forms[0] for piece in placement.pieces]
+        if (
+            keep
+            and isinstance(module, Product)
+            and (weight := local_weight(source, placement, forms, device))
+        ):
+            module.hold(keep(weight))
+            continue
         local = torch.empty(placement.shape, dtype=module.weight_dtype, device=device)
-        for piece in placement.pieces:
-            form = _form_in(piece, source.tensors) or piece.forms[0]
+        for piece, form in zip(placement.pieces, forms, strict=True):
             piece.view(local).copy_(form.orient(source.read(form.key, as_index(form.box))))
         module.write(name, local)
 

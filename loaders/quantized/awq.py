@@ -1,0 +1,40 @@
+"""AWQ in its GEMM layout."""
+
+import torch
+from torch import Tensor
+
+from loaders.quantized.config import Format, Settings
+from loaders.quantized.layer import FLOATS, Layer, Scheme
+
+_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's eight outputs lies
+
+
+class AwqLayer(Layer):
+    def check(self) -> None:
+        self.expect("qweight", [torch.int32], (self.inputs, self.words(self.outputs)))
+        self.expect("qzeros", [torch.int32], (self.group_count, self.words(self.outputs)))
+        self.expect("scales", FLOATS, (self.group_count, self.outputs))
+
+    def codes(self, rows: range, columns: range) -> Tensor:
+        return self.fields("qweight", (columns, rows), axis=1, order=_NIBBLES).T
+
+    def scales(self, rows: range) -> Tensor:
+        return self.part("scales", range(self.group_count), rows).T
+
+    def zeros(self, rows: range) -> Tensor:
+        return self.fields("qzeros", (range(self.group_count), rows), axis=1, order=_NIBBLES).T
+
+
+class Awq(Format):
+    marks = ("qweight",)
+    parts = ("qzeros", "scales")
+
+    def __init__(self, config: Settings) -> None:
+        for spelling in ("version", "format", "checkpoint_format"):
+            config.choice(spelling, of=["gemm"], default="gemm")
+        if config.get("backend") == "llm-awq":
+            config.refuse("backend")
+        config.choice("zero_point", of=[True], default=True)
+        bits = config.choice("bits", "w_bit", of=[4], default=4)
+        self.usual = Scheme(AwqLayer, bits, config.group_size("group_size", "q_group_size", default=128))
+        self.skipped = config.names("modules_to_not_convert")

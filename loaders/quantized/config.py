@@ -1,0 +1,101 @@
+"""Reading a quantization_config."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from loaders.files import CheckpointError
+from loaders.quantized.layer import Scheme
+
+
+class Settings:
+    """Part of a quantization_config, whose values are checked as they are read."""
+
+    def __init__(self, fields: Any, where: str = "quantization_config") -> None:
+        if not isinstance(fields, Mapping):
+            raise CheckpointError(f"{where} must be an object, not {fields!r}")
+        self.fields, self.where = fields, where
+
+    def get(self, *keys: str, default: Any = None) -> Any:
+        """The value of the first of several spellings that is set."""
+        return next((self.fields[key] for key in keys if self.fields.get(key) is not None), default)
+
+    def section(self, key: str) -> "Settings":
+        return Settings(self.get(key, default={}), f"{self.where}.{key}")
+
+    def choice(self, *keys: str, of: Sequence[Any], default: Any = None) -> Any:
+        value = self.get(*keys, default=default)
+        value = value.lower() if isinstance(value, str) else value
+        if value not in of:
+            raise self._unsupported(keys, f"one of {', '.join(map(str, of))}")
+        return of[of.index(value)]
+
+    def group_size(self, *keys: str, default: int | None = None) -> int | None:
+        """None where one group holds all columns."""
+        value = self.get(*keys, default=default)
+        if type(value) is not int or (value < 1 and value != -1):
+            raise self._unsupported(keys, "a positive whole number or -1")
+        return None if value == -1 else value
+
+    def number(self, key: str) -> float:
+        if not isinstance(value := self.get(key), int | float):
+            raise self._unsupported([key], "a number")
+        return value
+
+    def block(self, key: str) -> tuple[int, int]:
+        match self.get(key):
+            case [int(rows), int(columns)] if rows > 0 and columns > 0:
+                return rows, columns
+        raise self._unsupported([key], "two positive whole numbers")
+
+    def names(self, *keys: str) -> list[str]:
+        value = self.get(*keys, default=[])
+        if not isinstance(value, list | tuple) or not all(isinstance(name, str) for name in value):
+            raise self._unsupported(keys, "a list of names")
+        return list(value)
+
+    def refuse(self, *keys: str) -> None:
+        for key in keys:
+            if self.get(key):
+                raise self._unsupported([key], "unset")
+
+    def _unsupported(self, keys: Sequence[str], wanted: str) -> CheckpointError:
+        key = next((key for key in keys if self.get(key) is not None), keys[0])
+        return CheckpointError(
+            f"{self.where}.{key} is {self.get(key)!r:.80}, which is not supported: it must be {wanted}"
+        )
+
+
+class Format(ABC):
+    """One quant_method. Building it refuses the settings that cannot be honoured."""
+
+    marks: tuple[str, ...]  # a layer is quantised if it has one of these parts
+    parts: tuple[str, ...]  # all that such a layer may have, but for its bias and the marks
+    usual: Scheme
+    skipped: Sequence[str] = ()
+    activations: str | None = None  # the setting, if any, that asks for quantised activations
+
+    @abstractmethod
+    def __init__(self, config: Settings) -> None: ...
+
+    def scheme(self, layer: str) -> Scheme | None:
+        """How `layer` is stored, given that it is quantised."""
+        return self.usual
+
+    def covers(self, layer: str) -> bool:
+        """Whether the format's tools quantise `layer` under this config. A load asks the tensors instead."""
+        in_block = re.search(r"\.\d+\.", layer) is not None
+        return in_block and not layer.endswith(".gate") and not listed(layer, self.skipped)
+
+
+def matches(pattern: str, name: str) -> bool:
+    try:
+        return re.match(pattern, name) is not None
+    except re.error as error:
+        raise CheckpointError(f"quantization_config has the bad pattern {pattern!r}: {error}") from None
+
+
+def listed(layer: str, names: Sequence[str]) -> bool:
+    """Whether `layer` is one of `names` or lies within one, which may leave out leading modules."""
+    return any(f".{name}." in f".{layer}." for name in names)

@@ -1,0 +1,73 @@
+"""Chooses a checkpoint's format, and finds its quantised layers."""
+
+import warnings
+from typing import Any
+
+from loaders.files import CheckpointError
+from loaders.kv_scales import SCALE_NAME
+from loaders.names import Inventory, unwrapped
+from loaders.quantized.awq import Awq
+from loaders.quantized.bnb import BitsAndBytes
+from loaders.quantized.compressed import CompressedTensors
+from loaders.quantized.config import Format, Settings
+from loaders.quantized.fp8 import Fp8
+from loaders.quantized.gptq import Gptq
+from loaders.sources import Joined, Source
+
+_FORMATS: dict[str, type[Format]] = {
+    "gptq": Gptq,
+    "awq": Awq,
+    "fp8": Fp8,
+    "compressed-tensors": CompressedTensors,
+    "bitsandbytes": BitsAndBytes,
+}
+# Older files name no method. The first of these keys that one has gives it away.
+_TELLING_KEYS = {"load_in_8bit": "bitsandbytes", "load_in_4bit": "bitsandbytes", "zero_point": "awq"}
+_TELLING_KEYS |= {"w_bit": "awq", "bits": "gptq"}
+
+
+def format_of(quantization_config: Any) -> Format:
+    config = Settings(quantization_config)
+    implied = next((method for key, method in _TELLING_KEYS.items() if key in config.fields), None)
+    return _FORMATS[config.choice("quant_method", of=list(_FORMATS), default=implied)](config)
+
+
+def unpacked(source: Source, quantization_config: Any, inventory: Inventory) -> Joined:
+    """`source` with one tensor, `weight`, in place of each quantised layer's parts."""
+    form = format_of(quantization_config)
+    regions = {region.key: region for forms in inventory.needs for region in forms}
+    places: dict[str, tuple[Source, str]] = {name: (source, name) for name in source.tensors}
+    marked = {
+        name.removesuffix(f".{mark}"): name
+        for name in source.tensors
+        for mark in form.marks
+        if name.endswith(f".{mark}")
+    }
+    for layer, mark in marked.items():
+        for part in (*form.marks, *form.parts):
+            places.pop(f"{layer}.{part}", None)
+        if not SCALE_NAME.search(f"{layer}.output_scale"):
+            places.pop(f"{layer}.output_scale", None)
+        if _is_stray_bias(source, f"{layer}.bias", inventory):
+            del places[f"{layer}.bias"]
+        region = regions.get(inventory.key(f"{layer}.weight") or "")
+        if region is None:  # never read: `Inventory.match` either passes over it or names it
+            places[f"{layer}.weight"] = (source, mark)
+        elif len(region.stored_shape) != 2:
+            raise CheckpointError(f"the checkpoint has {mark}, but only matrices can be quantised")
+        elif scheme := form.scheme(unwrapped(layer)):
+            places[f"{layer}.weight"] = (scheme.kind(source, layer, scheme, region), "weight")
+        else:
+            raise CheckpointError(f"the checkpoint has {mark}, but its config leaves {layer} unquantised")
+    if form.activations:
+        warnings.warn(
+            f"the checkpoint asks for quantised activations ({form.activations}); "
+            "zoo uses its quantised weights, and keeps activations in the model's dtype",
+            stacklevel=4,
+        )
+    return Joined(places)
+
+
+def _is_stray_bias(source: Source, name: str, inventory: Inventory) -> bool:
+    """AutoGPTQ gives a bias of zeros to layers that have none."""
+    return name in source.tensors and inventory.key(name) is None and not source.read(name).any()

@@ -1,0 +1,152 @@
+"""The products with quantised weights, on every back end, against the dequantised weight."""
+
+import pytest
+import torch
+
+from loaders.quantized import Code, LocalWeight, Quantized
+from tests.kernels.cpu_support import REFERENCE, Values, assert_rounded, best_kernels, each_level, kernels_at
+from tests.kernels.targets import TRITON, on
+from zoo.kernels.quantized import quantized_matrix
+from zoo.kernels.triton import TritonKernels
+
+CODES = {
+    "int4": Code(4),
+    "table": Code(4, tuple((torch.linspace(-2, 2.5, 16) ** 3).tolist())),
+    "int8": Code(8),
+    "fp8": Code(8, fp8=True),
+}
+each_code = pytest.mark.parametrize("code", CODES.values(), ids=CODES)
+
+
+def random_part(values, code, outputs, inputs, scattered):
+    """Its groups start in the middle of one, as after an uneven split."""
+    groups = values.integers(inputs // 20 + 1, inputs) if scattered else (torch.arange(inputs) + 8) // 32
+    shape = (outputs, int(groups.max()) + 1)
+    codes = values.integers(2**code.bits, outputs, inputs).byte()
+    codes[code.levels(codes).isnan()] = 1
+    zeros = values.integers(1 if code.fp8 or code.table else 2**code.bits, *shape).byte()
+    scales = values(*shape, scale=inputs**-0.5 / 2**code.bits).half().float()
+    return Quantized(code, codes, groups, scales, zeros)
+
+
+def random_weight(kernels, dtype, code, *shape, scattered=False, bands=1, device="cpu"):
+    """The matrix, and a reference for it."""
+    values, (experts, outputs, inputs) = Values(), (1, *shape)[-3:]
+    parts = [
+        [random_part(values, code, outputs, inputs, scattered) for _ in range(experts)] for _ in range(bands)
+    ]
+    dense = torch.cat([torch.stack([part.dense() for part in band]) for band in parts], 1).to(device)
+    dense = dense if len(shape) == 3 else dense[0]
+    matrix = quantized_matrix(LocalWeight(dense.shape, parts, torch.device(device)), kernels, dtype)
+    return matrix, REFERENCE.pack(dense)
+
+
+@each_level
+@each_code
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "scattered"), [(1, 1, False), (37, 61, True), (531, 403, False)]
+)
+def test_cpu_product(level, code, outputs, inputs, scattered):
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        matrix, reference = random_weight(
+            kernels_at(level), dtype, code, outputs, inputs, scattered=scattered
+        )
+        assert torch.equal(matrix.dense(), reference.dense().to(dtype))
+        values = Values(dtype)
+        for tokens in (0, 1, 2, 3, 4, 5, 100):
+            x, bias = values.strided(tokens, inputs), values(outputs)
+            narrowed = level == "avx512_bf16" and dtype == torch.bfloat16 and tokens > 4
+            exact = x.float() @ (matrix if narrowed else reference).dense().float().T
+            assert_rounded(matrix.product(x, bias), exact + bias, dtype)
+            assert_rounded(matrix.product(x, precise=True), exact, torch.float32)
+
+
+@each_level
+@each_code
+def test_a_float32_row_does_not_depend_on_its_batch(level, code):
+    matrix, _ = random_weight(kernels_at(level), torch.float32, code, 70, 500, scattered=True)
+    x = Values()(20, 500)
+    for rows in (1, 2, 4, 7):
+        assert torch.equal(matrix.product(x[:rows]), matrix.product(x)[:rows])
+
+
+@pytest.mark.parametrize("scattered", [False, True])
+@pytest.mark.parametrize("kernels", [best_kernels, lambda: REFERENCE], ids=["cpu", "torch"])
+def test_routed_product_of_bands(kernels, scattered):
+    matrix, reference = random_weight(
+        kernels(), torch.float32, Code(4), 5, 35, 210, scattered=scattered, bands=2
+    )
+    values = Values()
+    for tokens in (1, 300):
+        experts = values.integers(4, tokens, 2)
+        for x in values.strided(tokens, 210), values.strided(tokens, 2, 210):
+            assert_rounded(
+                matrix.routed_product(x, experts), reference.routed_product(x, experts), torch.float32
+            )
+
+
+@each_code
+def test_rows_are_looked_up_and_those_of_other_ranks_are_zeros(code):
+    matrix, reference = random_weight(best_kernels(), torch.float32, code, 40, 61, scattered=True)
+    ids = torch.tensor([9, 10, 49, 50, 43])
+    assert torch.equal(matrix.rows(ids, 10), reference.rows(ids, 10))
+
+
+def test_a_captured_product_reads_new_inputs():
+    kernels, values = best_kernels(), Values()
+    matrix, reference = random_weight(kernels, torch.float32, CODES["table"], 9, 61, scattered=True, bands=2)
+    x, bias = values(2, 61), values(18)
+
+    def step():
+        return matrix.product(matrix.product(x, bias).repeat(1, 4)[:, :61])
+
+    replay = kernels.capture(step)
+    assert replay is not step
+    x.copy_(values(2, 61))
+    assert_rounded(
+        replay(), reference.product(reference.product(x, bias).repeat(1, 4)[:, :61]), torch.float32
+    )
+
+
+def test_bad_calls_are_refused():
+    matrix, _ = random_weight(best_kernels(), torch.float32, Code(4), 3, 8, 16)
+    with pytest.raises(ValueError, match="16 inputs"):
+        matrix.routed_product(torch.ones(1, 1), torch.tensor([[0]]))
+    with pytest.raises(RuntimeError, match="out of range"):
+        matrix.routed_product(torch.ones(1, 16), torch.tensor([[3]]))
+    with pytest.raises(ValueError, match="quantised"):
+        matrix.assign(matrix.dense())
+
+
+@on(TRITON)
+@pytest.mark.parametrize("code", CODES)
+def test_triton_product(target, code):
+    for tokens, scattered in (1, False), (70, True):
+        options = {"scattered": scattered, "device": target.device}
+        matrix, reference = random_weight(TritonKernels(), target.dtype, CODES[code], 70, 101, **options)
+        x, bias = target.randn(tokens, 104)[:, 3:], target.randn(70)
+        target.assert_close(matrix.product(x, bias), reference.product(x.float(), bias.float()))
+    assert matrix.product(x[:1], precise=True).dtype == torch.float32
+
+
+@on(TRITON)
+def test_triton_routed_product(target):
+    options = {"scattered": True, "device": target.device}
+    matrix, reference = random_weight(TritonKernels(), target.dtype, Code(4), 5, 35, 50, **options)
+    experts = target.ints(torch.randint(4, (40, 2)), torch.int64)
+    for x in target.randn(40, 50), target.randn(40, 2, 50):
+        target.assert_close(matrix.routed_product(x, experts), reference.routed_product(x.float(), experts))
+
+
+def triton_launches():
+    """For test_triton_compile.py."""
+    cases = [("int4", 1, False), ("table", 300, False), ("fp8", 300, False), ("int8", 1, True)]
+    for code, tokens, scattered in cases:
+        shape = (4, 64, 256) if scattered else (64, 256)
+        options = {"scattered": scattered, "device": "meta"}
+        matrix, _ = random_weight(TritonKernels(), torch.bfloat16, CODES[code], *shape, **options)
+        x = torch.empty(tokens, 256, dtype=torch.bfloat16, device="meta")
+        if scattered:
+            matrix.routed_product(x, torch.empty(tokens, 2, dtype=torch.int64, device="meta"))
+        else:
+            matrix.product(x, x[0, :64])

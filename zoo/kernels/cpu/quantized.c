@@ -1,0 +1,203 @@
+// Products with the quantised weights of zoo/kernels/quantized/matrix.py.
+//
+// A few rows decode the weight in registers. More rows decode a piece of a panel into the first cache, for the
+// micro-kernel. Both sum in the order of the slots.
+#include "blocks.h"
+
+#define EACH(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < count; i++)
+#define PIECE_STEPS 192  // that are decoded at once
+#define WORD_BYTES (4 * PANEL)
+
+enum { INT4, TABLE4, INT8, E4M3 };  // as in quantized/cpu.py
+
+typedef struct {
+    Product product;  // its weight's data is [experts, panels, words, PANEL], and its dtype is that of x
+    int64_t code, words, group_count;
+    const float *table;
+    const int32_t *groups;  // [experts, words]
+    const int32_t *order;   // [experts, slots], or null
+    const float *scales;    // [experts, panels, group_count, PANEL]
+    const uint8_t *zeros;   // likewise
+} Coded;
+
+INLINE int per_word(int code) { return code == INT4 || code == TABLE4 ? 8 : 4; }
+
+INLINE const char *word_at(const Coded *a, int64_t expert, int64_t panel, int64_t word) {
+    const Packed *w = &a->product.weight;
+    return w->data + ((expert * panel_count(w) + panel) * a->words + word) * WORD_BYTES;
+}
+
+// Walks along one panel's words.
+typedef struct {
+    const char *words;
+    const int32_t *groups;
+    const float *scales;
+    const uint8_t *zeros;
+    int32_t group;
+    vec scale[2], offset[2], table[16 / LANES];
+    uvec fields[2];
+} Reader;
+
+INLINE Reader reader_of(int code, const Coded *a, int64_t expert, int64_t panel) {
+    int64_t first = (expert * panel_count(&a->product.weight) + panel) * a->group_count * PANEL;
+    Reader r = {word_at(a, expert, panel, 0), a->groups + expert * a->words, a->scales + first,
+                a->zeros + first, .group = -1};
+    EACH(i, 16 / LANES)
+    r.table[i] = code == TABLE4 ? load(F32, a->table, i * LANES) : __builtin_convertvector(lane_numbers(), vec);
+    return r;
+}
+
+INLINE void read_word(Reader *r, int64_t word) {
+    EACH(v, 2) r->fields[v] = READ(uvec, r->words + word * WORD_BYTES + v * sizeof(uvec));
+    if (__builtin_expect(r->groups[word] == r->group, true)) return;
+    r->group = r->groups[word];
+    EACH(v, 2) {
+        int64_t at = (int64_t)r->group * PANEL + v * LANES;
+        ivec zero = (ivec)widen(__builtin_convertvector(READ(bvec, r->zeros + at), hvec));
+        r->scale[v] = load(F32, r->scales, at);
+        r->offset[v] = __builtin_convertvector(-zero, vec) * r->scale[v];
+        fetch(r->scales + at + STREAM_AHEAD / sizeof(float));
+    }
+    fetch(r->zeros + (int64_t)r->group * PANEL + STREAM_AHEAD / sizeof(float));
+}
+
+// The value of the lowest field of each lane.
+INLINE vec level(int code, const Reader *r, uvec fields) {
+    if (code == E4M3) return from_fp8(__builtin_convertvector(fields, bvec));
+    if (code == INT8) return __builtin_convertvector((ivec)(fields & 255), vec);
+#if LANES == 16
+    vec value;  // the instruction reads only four bits of each index
+    __asm__("vpermps %2, %1, %0" : "=v"(value) : "v"(fields), "v"(r->table[0]));
+#else
+    ivec index = (ivec)(fields & 15);
+    if (code == INT4) return __builtin_convertvector(index, vec);
+    vec value = permute(r->table[0], index & (LANES - 1));
+    for (int i = 1; i < 16 / LANES; i++)
+        value = choose(index >= i * LANES, permute(r->table[i], index & (LANES - 1)), value);
+#endif
+    return value;
+}
+
+// Vector `v` of the weights in field `k` of the word last read.
+INLINE vec weights(int code, const Reader *r, int v, int k) {
+    return level(code, r, r->fields[v] >> k * 32 / per_word(code)) * r->scale[v] + r->offset[v];
+}
+
+// Writes a row's inputs for `count` slots from `first` on, as `dtype`. Padding gets zeros.
+static void read_slots(const Coded *a, const Block *block, int64_t row, int64_t first, int64_t count, int dtype,
+                       char *target) {
+    const char *x = input_row(&a->product, block, row);
+    int64_t from = a->product.x.dtype, inputs = a->product.weight.inputs;
+    if (!a->order) {
+        int64_t given = MIN(count, inputs - first);
+        convert(dtype, target, from, x + first * size_of(from), given);
+        memset(target + given * size_of(dtype), 0, (count - given) * size_of(dtype));
+        return;
+    }
+    const int32_t *order = a->order + block->expert * a->words * per_word(a->code) + first;
+    uint32_t wide[count];
+    uint16_t narrow[count];
+    for (int64_t i = 0; i < count; i++) {
+        if (from == F32) wide[i] = order[i] < inputs ? READ(uint32_t, x + 4 * order[i]) : 0;
+        else narrow[i] = order[i] < inputs ? READ(uint16_t, x + 2 * order[i]) : 0;
+    }
+    convert(dtype, target, from, from == F32 ? (void *)wide : narrow, count);
+}
+
+// `x` is [rows, slots].
+INLINE void stream_rows(int code, int rows, const Coded *a, int64_t expert, int64_t panel, const float *x,
+                        float *out) {
+    Reader r = reader_of(code, a, expert, panel);
+    const int64_t words = a->words, slots = words * per_word(code);
+    vec sums[WIDE_ROWS][2] = {0};
+    for (int64_t word = 0; word < words; word++, x += per_word(code)) {
+        fetch_bytes(r.words + word * WORD_BYTES + 2 * STREAM_AHEAD, WORD_BYTES);
+        read_word(&r, word);
+        EACH(k, per_word(code)) EACH(v, 2) {
+            vec w = weights(code, &r, v, k);
+            EACH(row, rows) sums[row][v] = add_product(sums[row][v], splat(x[row * slots + k]), w);
+        }
+    }
+    EACH(row, rows) EACH(v, 2) store(F32, out, row * PANEL + v * LANES, sums[row][v]);
+}
+
+#define FOR_CODE(code, function, ...)                   \
+    (code == INT4     ? function(INT4, __VA_ARGS__)     \
+     : code == TABLE4 ? function(TABLE4, __VA_ARGS__)   \
+     : code == INT8   ? function(INT8, __VA_ARGS__)     \
+                      : function(E4M3, __VA_ARGS__))
+
+static void stream_panels(const Coded *a, const Block *block, int64_t first, int64_t end) {
+    int64_t slots = a->words * per_word(a->code);
+    float x[block->rows][slots], sums[WIDE_ROWS * PANEL] ALIGNED;
+    for (int64_t row = 0; row < block->rows; row++) read_slots(a, block, row, 0, slots, F32, (char *)x[row]);
+    for (int64_t panel = first; panel < end; panel++) {
+#define ROWS(N) \
+    if (N <= WIDE_ROWS && block->rows == N) FOR_CODE(a->code, stream_rows, N, a, block->expert, panel, x[0], sums);
+        ROWS(1) ROWS(2) ROWS(3) ROWS(4)
+        write_outputs(&a->product, block, panel, sums, PANEL);
+    }
+}
+
+// A step of the micro-kernel's bfloat16 right side.
+INLINE vec paired(vec first, vec second) {
+#if HAS_BF16
+    ivec interleaved = lane_numbers() * 0x10001 + (LANES << 16);
+    __asm__("vcvtne2ps2bf16 %0, %1, %0\n\tvpermw %0, %2, %0" : "+&v"(first) : "v"(second), "v"(interleaved));
+#endif
+    return first;
+}
+
+// Decodes words `first` to `end` of a panel as a right side of `dtype`.
+INLINE void decode(int code, int dtype, const Coded *a, int64_t expert, int64_t panel, int64_t first, int64_t end,
+                   vec *right) {
+    Reader r = reader_of(code, a, expert, panel);
+    for (int64_t word = first; word < end; word++) {
+        read_word(&r, word);
+        if (HAS_BF16 && dtype == BF16) {
+            EACH(k, per_word(code) / 2) EACH(v, 2)
+            *right++ = paired(weights(code, &r, v, 2 * k), weights(code, &r, v, 2 * k + 1));
+        } else {
+            EACH(k, per_word(code)) EACH(v, 2) *right++ = weights(code, &r, v, k);
+        }
+    }
+}
+
+static void multiply_panels(const Coded *a, const Block *block, int64_t first, int64_t end) {
+    int dtype = left_dtype(a->product.x.dtype), fields = per_word(a->code);
+    int64_t piece = PIECE_STEPS * values_per_step(dtype) / fields, expert = block->expert;
+    LeftRow left[block->rows];
+    vec right[2 * PIECE_STEPS];
+    float sums[GROUP_COLUMNS / PANEL][block->rows * PANEL] ALIGNED;
+    Tile tile = {.dtype = dtype, .rows = block->rows, .left = left, .stride = 2 * sizeof(vec)};
+    tile.ahead_stride = WORD_BYTES * values_per_step(dtype) / fields;
+    for (int64_t start = first; start < end; start += GROUP_COLUMNS / PANEL) {
+        int64_t stop = MIN(start + GROUP_COLUMNS / PANEL, end);
+        for (int64_t word = 0; word < a->words; word += piece) {
+            int64_t words = MIN(piece, a->words - word);
+            bool last = word + words == a->words;
+            tile.steps = words * fields / values_per_step(dtype), tile.resume = word > 0;
+            for (int64_t row = 0; row < block->rows; row++)
+                read_slots(a, block, row, word * fields, words * fields, dtype, left[row].values);
+            for (int64_t panel = start; panel < stop; panel++) {
+                const char *next = panel + 1 < stop ? word_at(a, expert, panel + 1, word)
+                                   : last           ? word_at(a, expert, stop, 0)
+                                                    : word_at(a, expert, start, word + words);
+                FOR_CODE(a->code, decode, dtype, a, expert, panel, word, word + words, right);
+                if (last) fetch_outputs(&a->product, block, panel);
+                tile.sums = sums[panel - start];
+                multiply_piece(tile, (const char *)right, next);
+                if (last) write_outputs(&a->product, block, panel, tile.sums, PANEL);
+            }
+        }
+    }
+}
+
+static void multiply(const Product *product, const Block *block, int64_t first, int64_t end) {
+    const Coded *a = (const Coded *)product;
+    int64_t bytes = block->rows * a->words * per_word(a->code) * sizeof(float);
+    bool few = block->rows <= WIDE_ROWS && bytes <= BLOCK_ROWS * LEFT_BYTES;
+    (few ? stream_panels : multiply_panels)(a, block, first, end);
+}
+
+ENTRY quantized_product(const Coded *a) { return multiply_blocks(&a->product, multiply); }

@@ -1,0 +1,138 @@
+"""Quantised weights as every back end holds them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from loaders.quantized import Quantized
+from loaders.quantized.weight import ceil_div, unpack_fields
+from parallel.matrix import Matrix
+
+PANEL = 32  # outputs, unless the back end wants another number
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Where a weight's columns lie in its 32-bit words: sorted by group, with each group in words of its own.
+
+    So a kernel needs one scale for a word, however the columns were scattered or cut.
+    """
+
+    groups: Tensor  # int32 [experts, words]
+    order: Tensor | None  # int32 [experts, slots]: the column in each, or `inputs`. None if they are in turn
+    group_count: int
+
+    @classmethod
+    def arrange(cls, groups: Tensor, bits: int) -> "Slots":
+        """For each column's group, `[experts, inputs]`."""
+        (experts, inputs), fields, count = groups.shape, 32 // bits, int(groups.max()) + 1
+        sizes = groups.new_zeros(experts, count).scatter_add(1, groups, torch.ones_like(groups))
+        padding = -sizes % fields
+        ranked, columns = groups.sort(stable=True)
+        slots = torch.arange(inputs) + (padding.cumsum(1) - padding).gather(1, ranked)
+        words = int(slots.max()) // fields + 1
+        order = groups.new_full((experts, words * fields), inputs).scatter(1, slots, columns)
+        in_turn = bool((order[:, :inputs] == torch.arange(inputs)).all())
+        word_groups = groups.new_zeros(experts, words).scatter(1, slots // fields, ranked)
+        return cls(word_groups.int(), None if in_turn else order.int(), count)
+
+    def matrix_bytes(self, outputs: int, panel: int) -> int:
+        """What a `QuantizedMatrix` with these slots holds."""
+        experts, words = self.groups.shape
+        rows = experts * ceil_div(outputs, panel) * panel
+        indices = self.groups.nbytes + (0 if self.order is None else self.order.nbytes)
+        return rows * (4 * words + 5 * self.group_count) + indices
+
+
+class QuantizedMatrix(Matrix):
+    """`words`, `scales` and `zeros` are `[experts, panels, words or groups, outputs of a panel]`.
+
+    On plain torch it is dequantised for each product.
+    """
+
+    def __init__(
+        self,
+        experts: Sequence[Quantized],
+        routed: bool,
+        dtype: torch.dtype,
+        device: torch.device,
+        panel: int = PANEL,
+    ) -> None:
+        self.code, self.dtype, self.routed = experts[0].code, dtype, routed
+        self.outputs, self.inputs = experts[0].codes.shape
+        slots = Slots.arrange(torch.stack([expert.groups for expert in experts]), self.code.bits)
+        self.groups = slots.groups.to(device)
+        self.order = None if slots.order is None else slots.order.to(device)
+
+        def panels(parts: list[Tensor], width: int) -> Tensor:
+            padded = [F.pad(part, (0, width - part.shape[1], 0, -self.outputs % panel)) for part in parts]
+            return torch.stack([part.view(-1, panel, width).mT for part in padded]).contiguous().to(device)
+
+        words = [self._words(expert.codes, slots, index) for index, expert in enumerate(experts)]
+        self.words = panels(words, slots.groups.shape[1])
+        self.scales = panels([expert.scales for expert in experts], slots.group_count)
+        self.zeros = panels([expert.zeros for expert in experts], slots.group_count)
+
+    def _words(self, codes: Tensor, slots: Slots, expert: int) -> Tensor:
+        if slots.order is None:
+            codes = F.pad(codes, (0, -self.inputs % (32 // self.code.bits)))
+        else:
+            codes = F.pad(codes, (0, 1)).index_select(1, slots.order[expert])
+        octets = codes[:, ::2] | codes[:, 1::2] << 4 if self.code.bits == 4 else codes
+        return octets.flatten().view(torch.int32).view(self.outputs, -1)
+
+    @property
+    def nbytes(self) -> int:
+        held = (self.words, self.scales, self.zeros, self.groups, self.order)
+        return sum(tensor.nbytes for tensor in held if tensor is not None)
+
+    def dense(self) -> Tensor:
+        every = torch.arange(self.outputs, device=self.words.device)
+        experts = [self._dequantized(expert, every) for expert in range(len(self.words))]
+        return torch.stack(experts) if self.routed else experts[0]
+
+    def assign(self, weight: Tensor) -> None:
+        raise ValueError("a quantised weight cannot be changed")
+
+    def rows(self, ids: Tensor, first: int = 0) -> Tensor:
+        local = (ids - first).clamp(0, self.outputs - 1)
+        return self._dequantized(0, local).masked_fill((local != ids - first)[:, None], 0)
+
+    def _dequantized(self, expert: int, rows: Tensor) -> Tensor:
+        panel, groups = self.words.shape[-1], self.groups[expert]
+        where = (rows // panel, slice(None), rows % panel)
+        words, scales, zeros = (held[expert][where] for held in (self.words, self.scales, self.zeros))
+        levels = self.code.levels(unpack_fields(words, self.code.bits)).unflatten(1, (len(groups), -1))
+        values = ((levels - zeros[:, groups, None]) * scales[:, groups, None]).flatten(1).to(self.dtype)
+        if self.order is not None:
+            values = values[:, self.order[expert].argsort()]
+        return values[:, : self.inputs]
+
+
+class BandedMatrix(Matrix):
+    """Quantised matrices one below another, which could not be held as one."""
+
+    def __init__(self, bands: Sequence[QuantizedMatrix]) -> None:
+        self.bands = bands
+
+    @property
+    def nbytes(self) -> int:
+        return sum(band.nbytes for band in self.bands)
+
+    def dense(self) -> Tensor:
+        return torch.cat([band.dense() for band in self.bands], -2)
+
+    def assign(self, weight: Tensor) -> None:
+        self.bands[0].assign(weight)
+
+    def product(self, x: Tensor, bias: Tensor | None = None, *, precise: bool = False) -> Tensor:
+        sizes = [band.outputs for band in self.bands]
+        biases = [None] * len(sizes) if bias is None else bias.split(sizes)
+        pairs = zip(self.bands, biases, strict=True)
+        return torch.cat([band.product(x, own, precise=precise) for band, own in pairs], -1)
+
+    def routed_product(self, x: Tensor, experts: Tensor) -> Tensor:
+        return torch.cat([band.routed_product(x, experts) for band in self.bands], -1)
