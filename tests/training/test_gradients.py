@@ -103,7 +103,7 @@ def test_targets_weigh_the_same_and_a_masked_microbatch_adds_nothing(load, pp, t
     assert_gradients(model, gradients(expected))
 
 
-@pytest.mark.parametrize(("tp", "pp", "dp"), [(1, 1, 1), (2, 2, 1), (1, 1, 2)])
+@pytest.mark.parametrize(("tp", "pp", "dp"), [(1, 1, 1), (2, 2, 1), (2, 1, 2), (1, 2, 2)])
 def test_calls_accumulate(load, tp, pp, dp):
     expected, other = reference(TIED), labelled(9, 4, seed=1)
     (mean_loss(expected, SAMPLES) + mean_loss(expected, other) / 4).backward()

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, optim
 
 from loaders.export import optimizer_folder
@@ -76,7 +77,6 @@ class Optimizer:
 class Training(Handle):
     metrics: Mapping[str, float] = {}  # the sums from the last `forward_backward` or `evaluate`
     _optimizer: Optimizer | None = None
-    _key: Callable[[str], str]
 
     def optimizer(
         self,
@@ -162,6 +162,8 @@ class Training(Handle):
             warnings.warn("there are no targets: every label is masked, so the loss is 0", stacklevel=2)
             self.metrics = counts
             return 0.0
+        if backward and self._loaded.blueprint.dtype == torch.float16:
+            warnings.warn("small gradients vanish in float16; load with dtype='bfloat16'", stacklevel=2)
         tally = self._call(run_step, step)
         self.metrics = counts | dict(tally.metrics)
         return tally.loss

@@ -1,6 +1,7 @@
 """A rank's share of an optimizer."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -74,13 +75,20 @@ class Updater:
             return
         try:
             self.scheduler = self.recipe.scheduler(self.optimizer)
-            self.optimizer.step()  # does nothing without gradients, but schedulers want it first
-            for _ in range(steps):
-                self.scheduler.step()
+            self.advance_schedule(steps)
         except Exception as error:
             raise ValueError(f"the schedule failed: {type(error).__name__}: {error}") from error
         if isinstance(self.scheduler, optim.lr_scheduler.ReduceLROnPlateau):
             raise ValueError("ReduceLROnPlateau is not supported, since a step has no metric to give it")
+
+    def advance_schedule(self, steps: int) -> None:
+        if self.scheduler is None:
+            return
+        # torch warns unless the optimizer went first, which it has not in a replay or on a rank with no part.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            for _ in range(steps):
+                self.scheduler.step()
 
 
 class RankOptimizer:
@@ -122,7 +130,8 @@ class RankOptimizer:
                 for gradient in gradients:
                     gradient.mul_(factor)
             for updater in self.updaters:
-                updater.optimizer.step()
+                if updater.weights:
+                    updater.optimizer.step()
         finally:
             for updater in self.updaters:
                 updater.optimizer.zero_grad()
@@ -131,8 +140,7 @@ class RankOptimizer:
         self.steps += 1
         with shards.world.together():
             for updater in self.updaters:
-                if updater.scheduler is not None:
-                    updater.scheduler.step()
+                updater.advance_schedule(1)
         return norm
 
 

@@ -43,10 +43,11 @@ def start_optimizer(
 def write_state(runtime: TrainableRuntime, folder: Path) -> None:
     """Run on every rank. Rank 0 writes."""
     optimizer, world = runtime.optimizer, runtime.mesh.world
-    assert optimizer is not None
     states: dict[str, list[tuple[Part, dict[str, Any]]]] = {}
     entries: dict[str, Any] = {}
     with world.together():
+        if optimizer is None:
+            raise ValueError("the optimizer belongs to another model")
         for updater in optimizer.updaters:
             for part, weight in updater.weights.items():
                 if state := updater.optimizer.state.get(weight):

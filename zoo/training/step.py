@@ -32,8 +32,10 @@ class Step:
 
 def run_step(runtime: TrainableRuntime, step: Step) -> Tally:
     with torch.inference_mode(False), ExitStack() as stack:
-        if step.backward and step.loss.function is not None:
-            stack.enter_context(_undone_on_failure(runtime.shards.weights))
+        # The caller's function may fail half-way, and a new torch pipeline clears FSDP2's gradients.
+        at_risk = step.loss.function is not None or min(runtime.mesh.pp.size, runtime.mesh.dp.size) > 1
+        if step.backward and at_risk:
+            stack.enter_context(_earlier_gradients_apart(runtime.shards.weights))
         if step.backward and step.checkpointing:
             stack.enter_context(_recomputed(runtime.module))
         balance = (
@@ -156,8 +158,8 @@ class _Pass:
 
 
 @contextmanager
-def _undone_on_failure(weights: Sequence[Tensor]) -> Iterator[None]:
-    """Keep earlier gradients apart, and add the block's to them only if it succeeds."""
+def _earlier_gradients_apart(weights: Sequence[Tensor]) -> Iterator[None]:
+    """Add the block's gradients to the earlier ones only once it has succeeded."""
     kept = [weight.grad for weight in weights]
     for weight in weights:
         weight.grad = None

@@ -1,0 +1,47 @@
+"""What the tests send to the workers, which would otherwise import transformers with it."""
+
+import torch
+import torch.nn.functional as F
+from torch import optim
+
+from parallel.placement import placed_weights
+
+
+class Normalised(optim.Optimizer):
+    """A user's class, whose update depends on all the tensors at once."""
+
+    def __init__(self, weights, lr):
+        super().__init__(weights, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        largest = max(weight.grad.abs().max() for weight in group["params"])
+        for weight in group["params"]:
+            self.state[weight]["count"] = count = self.state[weight].get("count", 0) + 1
+            weight -= group["lr"] / count * weight.grad / largest
+
+
+def own_regions(runtime):
+    with runtime.weights() as module:
+        own = [
+            (piece.forms[0], piece.view(holder.read(name)).clone())
+            for holder, name, placement in placed_weights(module)
+            for piece in placement.pieces
+        ]
+    return [pair for pairs in runtime.mesh.world.collect(own) for pair in pairs]
+
+
+def weighted(out, sample):
+    loss = (out.logprobs * sample["weights"]).mean() - 0.1 * out.entropy.square().mean()
+    return loss, {"samples": 1, "entropy": out.entropy.sum()}
+
+
+def pairwise(outs, samples):
+    better, worse = (out.values[-1] for out in outs)
+    return -F.logsigmoid(better - worse - samples[0]["margin"]).sum()
+
+
+def fails_backward(out, sample):
+    loss = out.logprobs.exp()
+    return loss.mul_(2).sum()

@@ -1,0 +1,179 @@
+"""The caller's loss functions, value heads and rollouts."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from tests.families import CASES, tiny
+from tests.tiny import assert_close, random_model, random_prompts, saved
+from tests.training.on_ranks import fails_backward, pairwise, weighted
+from tests.training.support import (
+    SAMPLES,
+    assert_gradients,
+    gradients,
+    labelled,
+    logits_of,
+    mean_loss,
+    reference,
+)
+
+LAYOUTS = [(1, 1, 1), (2, 2, 1), (1, 2, 2), (2, 1, 2)]
+
+
+@pytest.mark.parametrize(("tp", "pp", "dp"), LAYOUTS)
+@pytest.mark.parametrize("case", ["gemma2", "granite"])
+def test_logprobs_and_entropy_at_a_temperature_have_the_plain_gradients(load, case, tp, pp, dp):
+    samples = [
+        {"input_ids": ids, "weights": torch.linspace(-1, 2, len(ids) - 1)} for ids in random_prompts(2, 9, 20)
+    ]
+    expected, total, entropies = reference(case), 0, 0
+    for sample in samples:
+        tokens = torch.distributions.Categorical(logits=logits_of(expected, sample)[:-1] / 0.6)
+        logprobs, entropy = tokens.log_prob(torch.tensor(sample["input_ids"][1:])), tokens.entropy()
+        total += (logprobs * sample["weights"]).mean() - 0.1 * entropy.square().mean()
+        entropies += entropy.sum().item()
+    (total / 2).backward()
+    model = load(tiny(case).folder, tp, pp, dp=dp, trainable=True)
+    assert_close(model.evaluate(samples, loss=weighted, temperature=0.6), total.item())
+    assert model.get_gradient("model.norm.weight") is None
+    assert_close(model.forward_backward(samples, loss=weighted, temperature=0.6, scale=0.5), total.item())
+    assert_close(model.metrics, {"samples": 3.0, "entropy": entropies})
+    assert_gradients(model, gradients(expected))
+
+
+def test_nothing_crosses_between_packed_samples(load):
+    model, seen = load(tiny("llama").folder, trainable=True), []
+    a, other, b = ({"input_ids": ids} for ids in random_prompts(9, 9, 6))
+    for first in (a, other):
+        model.evaluate([first, b], loss=lambda out, _: seen.append(out.logprobs) or 0)
+    assert [len(logprobs) for logprobs in seen] == [8, 5, 8, 5]
+    assert torch.equal(seen[1], seen[3])
+
+
+@pytest.mark.parametrize(("tp", "pp", "dp"), LAYOUTS)
+def test_a_reward_model_learns_from_groups_and_is_saved_for_transformers(load, tmp_path, tp, pp, dp):
+    auto = transformers.AutoModelForSequenceClassification
+    checkpoint = saved(random_model("llama", auto, num_labels=2, intermediate_size=51))
+    expected, prompts = checkpoint.model, random_prompts(3, 11, 7, 5, 1, 8)
+    scores = torch.cat([expected(torch.tensor([ids])).logits for ids in prompts])
+    loss = -F.logsigmoid(scores[::2] - scores[1::2] - 0.5).sum()
+    loss.backward()
+    model = load(checkpoint.folder, tp, pp, dp=dp, trainable=True)
+    groups = [[{"input_ids": ids, "margin": 0.5} for ids in prompts[i : i + 2]] for i in (0, 2, 4)]
+    assert_close(model.forward_backward(groups, loss=pairwise, microbatch_tokens=4), loss.item())
+    assert_gradients(model, gradients(expected))
+
+    model.optimizer(torch.optim.SGD, lr=0.01).step()
+    model.save(tmp_path)
+    assert (model.score(prompts) - scores).abs().max() > 0.01
+    assert_close(load(tmp_path, 3).values(prompts), model.values(prompts))
+    reopened = auto.from_pretrained(tmp_path)
+    assert_close(reopened(torch.tensor(prompts[1:2])).logits, model.score(prompts[1:2]))
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "/" not in case])
+def test_every_family_trains_a_fresh_head_on_the_values_that_it_serves(load, case):
+    model = load(tiny(case).folder, task="value", new_head=3, trainable=True)
+    prompts = [sample["input_ids"] for sample in SAMPLES]
+
+    def served():
+        return sum((values - 1).square().mean().item() for values in model.values(prompts))
+
+    before = served()
+    assert_close(
+        model.forward_backward(SAMPLES, loss=lambda out, _: (out.values - 1).square().mean()), before
+    )
+    model.optimizer(torch.optim.SGD, lr=0.02).step(max_grad_norm=1.0)
+    assert served() < before
+
+
+@pytest.mark.parametrize(("tp", "pp", "dp"), LAYOUTS)
+def test_rollouts_use_the_new_weights_and_training_reproduces_their_logprobs(load, tp, pp, dp):
+    model = load(tiny("qwen3").folder, tp, pp, dp=dp, trainable=True)
+    optimizer, prompts = model.optimizer(torch.optim.SGD, lr=0.5), random_prompts(40, 5)
+
+    def gap(out, sample):
+        return (out.logprobs[-8:] - torch.tensor(sample["rollout"])).abs().max()
+
+    earlier = None
+    for _ in range(3):  # the long prompt's pages would be reused, had the cache kept them
+        outputs = model.generate(prompts, max_tokens=8, temperature=0.6, seed=0, ignore_eos=True)
+        samples = [
+            {"input_ids": ids + o.token_ids, "rollout": o.logprobs}
+            for ids, o in zip(prompts, outputs, strict=True)
+        ]
+        assert model.evaluate(samples, loss=gap, temperature=0.6) < 1e-4
+        assert earlier is None or model.evaluate(earlier, loss=gap, temperature=0.6) > 0.1
+        earlier = samples
+        model.forward_backward(SAMPLES)
+        optimizer.step()
+
+
+@pytest.mark.parametrize(("tp", "pp", "dp"), LAYOUTS)
+def test_a_failing_loss_function_leaves_the_gradients_as_they_were(load, tp, pp, dp):
+    model, expected = load(tiny("qwen3").folder, tp, pp, dp=dp, trainable=True), reference("qwen3")
+    mean_loss(expected, SAMPLES).backward()
+    model.forward_backward(SAMPLES, scale=0.5)
+    samples = [sample | {"weight": 1.0} for sample in labelled(9, 8, 7, 6)] + labelled(5)
+    for function, message in [
+        (lambda out, sample: out.logprobs.sum() * sample["weight"], "on sample 4: KeyError: 'weight'"),
+        (lambda out, _: out.logprobs, r"must be one number, not a tensor of shape \[\d\]"),
+        (lambda out, _: None, "must be one number, not None"),
+        (lambda out, _: (out.logprobs.sum(), {"name": "text"}), "name must be one number"),
+        (lambda out, _: out.values.sum(), "values"),
+        (fails_backward, "in its backward pass"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model.forward_backward(samples, loss=function, microbatch_tokens=9)
+    assert model.forward_backward(samples, loss=lambda out, _: 2) == 10
+    model.forward_backward(SAMPLES, scale=0.5)
+    assert_gradients(model, gradients(expected))
+
+
+@pytest.mark.parametrize(
+    ("samples", "options", "message"),
+    [
+        ([], {}, "samples is empty"),
+        (SAMPLES[0], {}, "must be a list"),
+        (["text"], {}, "sample 0 must be a dict with input_ids"),
+        ([SAMPLES[0], []], {}, "sample 1 is an empty group"),
+        ([[SAMPLES[0], {"input_ids": [1]}]], {}, r"sample 0\[1\] has no labels"),
+        ([{"input_ids": [], "labels": []}], {}, "sample 0 is empty"),
+        ([{"input_ids": [1, 101], "labels": [1, 1]}], {}, "token id 101"),
+        ([{"input_ids": [1, 2], "labels": [1, 101]}], {}, "label 101"),
+        ([{"input_ids": [1, 2], "labels": [1, -1]}], {}, "label -1"),
+        ([{"input_ids": [1, 2], "labels": [1, 2.5]}], {}, "must be token ids"),
+        ([{"input_ids": [1, 2], "labels": [1, None]}], {}, "must be token ids"),
+        ([{"input_ids": [1, 2], "labels": [2]}], {}, r"2 tokens, but labels of shape \[1\]"),
+        (labelled(129), {}, "129 tokens, past the limit of 128"),
+        (SAMPLES, {"microbatch_tokens": 0}, "microbatch_tokens"),
+        (SAMPLES, {"temperature": -1}, "temperature"),
+        (SAMPLES, {"dropout": 2}, "dropout"),
+        (SAMPLES, {"loss": "mean"}, "loss must be a function"),
+        (SAMPLES, {"router_loss": 0.1}, "needs a model with experts"),
+    ],
+)
+def test_bad_samples_and_options_are_named(load, samples, options, message):
+    model = load(tiny("llama").folder, trainable=True)
+    with pytest.raises(ValueError, match=message):
+        model.forward_backward(samples, **options)
+    assert model.get_gradient("model.norm.weight") is None
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "trainable=True"),
+        ({"trainable": True, "task": "embed"}, "task='embed'"),
+        ({"trainable": True, "task": "value", "new_head": 1}, "default loss.*task='value'"),
+    ],
+)
+def test_a_model_that_cannot_take_the_call_says_why(load, options, message):
+    with pytest.raises(ValueError, match=message):
+        load(tiny("llama").folder, **options).forward_backward(SAMPLES)
+
+
+def test_training_in_float16_warns(load):
+    with pytest.warns(UserWarning, match="float16"):
+        load(tiny("llama").folder, trainable=True, dtype="float16").forward_backward(SAMPLES)

@@ -1,0 +1,129 @@
+"""Optimizer state on disk."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from loaders.export import optimizer_folder
+from tests.families import tiny
+from tests.tiny import assert_close
+from tests.training.support import SAMPLES, labelled
+
+ADAM = {"lr": 1e-2, "eps": 1e-3, "schedule": lambda step: 0.8**step}
+NORM = "model.norm.weight"
+
+
+def run(model, optimizer, steps, **options):
+    losses = []
+    for step in steps:
+        losses.append(model.forward_backward(labelled(9, 17, 4, seed=step), **options))
+        optimizer.step(max_grad_norm=1.0)
+    return losses
+
+
+def contents(folder):
+    state = optimizer_folder(folder)
+    return load_file(folder / "model.safetensors") | load_file(state / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [((2, 1, 1), (1, 2, 1)), ((1, 2, 2), (4, 1, 1)), ((1, 1, 1), (2, 1, 2))]
+)
+@pytest.mark.parametrize("case", ["gpt2", "qwen3", "mixtral"])
+def test_a_run_resumed_at_another_layout_is_the_unbroken_one(load, tmp_path, case, before, after):
+    unbroken = load(tiny(case).folder, trainable=True)
+    optimizer = unbroken.optimizer(**ADAM)
+    expected = run(unbroken, optimizer, range(4))
+    unbroken.save(tmp_path / "unbroken", optimizer=optimizer)
+
+    folder, losses = tmp_path / "resumed", []
+    for source, (tp, pp, dp), steps in [(tiny(case).folder, before, (0, 1)), (folder, after, (2, 3))]:
+        model = load(source, tp, pp, dp=dp, trainable=True)
+        optimizer = model.optimizer(**ADAM, resume=folder if losses else None)
+        losses += run(model, optimizer, steps)
+        model.save(folder, optimizer=optimizer)
+    assert optimizer.steps == 4
+    assert_close(losses, expected)
+    assert_close(contents(folder), contents(tmp_path / "unbroken"))
+
+
+def test_dropout_goes_on_where_it_was(load, tmp_path):
+    model = load(tiny("llama").folder, trainable=True)
+    optimizer = model.optimizer(**ADAM)
+    run(model, optimizer, [0], dropout=0.2)
+    model.save(tmp_path, optimizer=optimizer)
+    resumed = load(tmp_path, trainable=True)
+    found = run(resumed, resumed.optimizer(**ADAM, resume=tmp_path), [1, 2], dropout=0.2)
+    assert_close(found, run(model, optimizer, [1, 2], dropout=0.2))
+
+
+@pytest.fixture
+def version_one(tmp_path):
+    """A checkpoint with momentum for one weight, written out as the docs describe it."""
+    shutil.copytree(tiny("llama").folder, tmp_path, dirs_exist_ok=True)
+    state = tmp_path / "optimizer-0123abcd"
+    state.mkdir()
+    weights = load_file(tiny("llama").folder / "model.safetensors")
+    save_file(
+        weights, tmp_path / "model.safetensors", {"format": "pt", "zoo_optimizer": "optimizer-0123abcd"}
+    )
+    save_file({"model.norm.weight/momentum_buffer": torch.arange(48.0)}, state / "model.safetensors")
+    (state / "optimizer.json").write_text(
+        """{"version": 1, "steps": 7, "skipped": 2, "passes": 9, "weights":
+        {"model.norm.weight": {"optimizer": "SGD", "tensors": ["momentum_buffer"], "values": {}}}}"""
+    )
+    return tmp_path
+
+
+def test_version_one_opens(load, version_one):
+    model = load(version_one, 2, dp=2, trainable=True)
+    optimizer = model.optimizer(torch.optim.SGD, lr=0.1, momentum=0.5, resume=version_one)
+    assert (optimizer.steps, optimizer.skipped) == (7, 2)
+    model.forward_backward(SAMPLES)
+    expected = model.get_weight(NORM) - 0.1 * (model.get_gradient(NORM) + 0.5 * torch.arange(48.0))
+    optimizer.step()
+    assert_close(model.get_weight(NORM), expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"version": 2}, "has version 2"),
+        ({"steps": 10**18}, "steps=1000000000000000000"),
+        ({"weights": None}, "lists no weights"),
+        ({"weights": {NORM: 3}}, "damaged entry"),
+        (
+            {"weights": {"other": {"optimizer": "SGD", "tensors": [], "values": {}}}},
+            "other, which this model lacks",
+        ),
+        ({"weights": {NORM: {"optimizer": "SGD", "tensors": ["sum"], "values": {}}}}, f"lacks {NORM}/sum"),
+        ({"weights": {NORM: {"optimizer": "Adam", "tensors": [], "values": {}}}}, "Adam's, not SGD's"),
+    ],
+)
+def test_state_that_does_not_fit_is_refused(load, version_one, changes, message):
+    path = optimizer_folder(version_one) / "optimizer.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    model = load(version_one, pp=2, trainable=True)
+    with pytest.raises(ValueError, match=message):
+        model.optimizer(torch.optim.SGD, resume=version_one)
+    assert model.evaluate(SAMPLES) > 0
+
+
+def test_state_of_another_shape_is_refused(load, version_one):
+    save_file(
+        {f"{NORM}/momentum_buffer": torch.ones(64)}, optimizer_folder(version_one) / "model.safetensors"
+    )
+    with pytest.raises(OSError, match=r"shape \[64\], not \[48\]"):
+        load(version_one, trainable=True).optimizer(torch.optim.SGD, resume=version_one)
+
+
+def test_weights_saved_alone_have_no_state_to_resume(load, tmp_path):
+    model = load(tiny("llama").folder, trainable=True)
+    model.save(tmp_path, optimizer=model.optimizer())
+    assert model.optimizer(resume=tmp_path).steps == 0
+    model.save(tmp_path)
+    with pytest.raises(OSError, match="no optimizer state"):
+        model.optimizer(resume=tmp_path)
