@@ -46,7 +46,8 @@ class Attention(nn.Module):
         self.kernels, self.rotary = at.kernels, rotary
         self.counts, self.head_size = (len(query), len(kv), len(kv)), heads.size
         self.qkv = StackedQKV(at, keys.qkv, width, heads, bias, keys.grouped)
-        self.q_norm, self.k_norm = norms or (None, None)
+        self.q_norm = norms[0] if norms else None
+        self.k_norm = norms[1] if norms else None
         scale = heads.size**-0.5 if scale is None else scale
         slopes = slopes and slopes[query.start : query.stop]
         spec = AttentionSpec(len(query), len(kv), heads.size, scale, window, soft_cap, causal, slopes)

@@ -1,4 +1,4 @@
-"""Llama with interleaved rotary on half of each head and a fused MLP. `glm4` adds norms after each block."""
+"""GLM-4: Llama with interleaved rotary on half of each head and a fused MLP."""
 
 from functools import cached_property
 from typing import Any
@@ -25,6 +25,8 @@ class GLM(Llama):
 
 @register("Glm4ForCausalLM", model_type="glm4")
 class GLM4(GLM):
+    """GLM-4-0414, which adds a norm after each block."""
+
     def layer(self, at: Scope, index: int) -> nn.Module:
         attention, mlp = self.blocks(at, index)
         return Layer(

@@ -57,7 +57,8 @@ class Llama(Family):
         if "rotary" not in parts:
             parts["rotary"] = self.rotary
         usual = {"bias": self.config.flag("attention_bias"), "window": self.window(index)}
-        return Attention(at, self.width, self.heads, **usual | {"causal": self.causal} | parts)
+        parts = {"causal": self.causal, **usual, **parts}
+        return Attention(at, self.width, self.heads, **parts)
 
     def mlp(self, at: Scope, index: int, **parts: Any) -> nn.Module:
         inner, bias = self.config.size("intermediate_size"), self.config.flag("mlp_bias")

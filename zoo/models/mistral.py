@@ -11,4 +11,4 @@ class Mistral(Llama):
 
 @register("MinistralForCausalLM", model_type="ministral")
 class Ministral(Mistral):
-    pass
+    """Mistral under the name that transformers gives it when only some layers have a window."""
