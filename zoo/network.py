@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor, nn
 
 from parallel.layers import VocabularyTable
@@ -56,9 +57,11 @@ class Network(nn.Module):
         """This stage's output, which on the last stage is the head's input.
 
         `hidden` is the previous stage's. `watch` is shown each layer's input under the layer's index, and the
-        final states under the number of layers.
+        final states under the number of layers. The chunks' extra rows lie behind the tokens' between stages.
         """
         x = self.embedding(batch) if hidden is None else hidden
+        if any(chunk.extra_rows for chunk in batch.chunks):
+            x, batch.extra = x[: len(batch.ids)], x[len(batch.ids) :]
         for index in self.local:
             if watch:
                 watch(index, x)
@@ -67,4 +70,4 @@ class Network(nn.Module):
             x = self.final(x)
             if watch:
                 watch(self.local.stop, x)
-        return x
+        return x if self.last or batch.extra is None else torch.cat([x, batch.extra])

@@ -21,10 +21,12 @@ class Chunk(NamedTuple):
     start: int = 0
     horizon: int = 0  # the length of the sequence when these tokens first became known
     tables: Sequence[Sequence[int]] = ()  # the sequence's pages in each group of the cache
+    extra_rows: int = 0  # the prompt's, if they travel with this chunk
+    kept: dict[Any, Any] | None = None  # in generation, where blocks may leave work for later chunks
 
     @classmethod
     def whole(cls, prompt: Prompt) -> "Chunk":
-        return cls(prompt, prompt.ids, horizon=len(prompt.ids))
+        return cls(prompt, prompt.ids, horizon=len(prompt.ids), extra_rows=prompt.extra_rows)
 
     @property
     def stop(self) -> int:
@@ -45,6 +47,8 @@ class Batch:
     dropout: float = 0.0
     router_logits: list[Tensor] | None = None  # if a list, each expert layer adds its own
     memo: dict[Any, Any] = field(default_factory=dict)  # for work that several layers share
+    axes: Tensor | None = None  # int64 [tokens, 3], if any prompt has them
+    extra: Tensor | None = None  # the chunks' extra rows, end to end
 
     @classmethod
     def pack(cls, chunks: Sequence[Chunk], device: torch.device, padding: int = 0) -> "Batch":
@@ -70,6 +74,9 @@ class Batch:
             Sequences(tensor(starts), tensor(lengths), max(counts), reach),
             chunks=chunks,
         )
+        if any(chunk.prompt.axes for chunk in chunks):
+            axes = [chunk.prompt.axes_at(position) for chunk, position in places]
+            batch.axes = tensor(axes + [[0, 0, 0]] * padding, np.int64)
         if groups := range(len(chunks[0].tables)):
             slots = [[c.tables[g][p // PAGE] * PAGE + p % PAGE for c, p in places] for g in groups]
             tables = np.zeros((len(groups), len(counts), -(-max(lengths) // PAGE)), np.int32)

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from parallel.launch import Rank
-from zoo.engine.batch import Batch, Chunk
+from zoo.engine.batch import Batch
 from zoo.engine.cache import KVCache
 from zoo.engine.graphs import DecodeGraphs
 from zoo.engine.job import Job, News, Work
+from zoo.engine.kept import Kept
 from zoo.engine.pages import PagePool
 from zoo.engine.sampler import sample
 from zoo.engine.scheduler import Rules, Scheduler
@@ -34,11 +35,11 @@ class Engine:
         self.mesh = stage.mesh
         self.graphs = DecodeGraphs(stage.kernels, self.mesh.device, -(-max_length // PAGE))
         self.pool = PagePool(pages)
-        self.jobs: dict[int, Job] = {}
+        self.jobs: dict[int, Kept] = {}
         self.schedulers: dict[int, Scheduler] = {}
 
     def open(self, key: int, job: Job) -> None:
-        self.jobs[key] = job
+        self.jobs[key] = Kept(job)
         if self.mesh.replica.rank == 0:
             share = range(self.mesh.dp.rank, len(job.requests), self.mesh.dp.size)
             self.schedulers[key] = Scheduler(job, share, self.rules, self.pool)
@@ -51,6 +52,8 @@ class Engine:
     def forget(self) -> None:
         """Drop all that is cached. Open jobs go on from their tokens."""
         self.pool = PagePool(self.pool.capacity)
+        for kept in self.jobs.values():
+            kept.stores.clear()
         for scheduler in self.schedulers.values():
             scheduler.pause()
             scheduler.pool = self.pool
@@ -75,7 +78,7 @@ class Engine:
         for index in stopped:
             scheduler.finish(index)
         try:
-            self._lead(scheduler, steps or math.inf)
+            self._lead(scheduler, self.jobs[key], steps or math.inf)
         except BaseException:
             # Ctrl-C may have left pages half written, and this job's books half kept.
             del self.schedulers[key]
@@ -85,16 +88,22 @@ class Engine:
         scheduler.news.clear()
         return {index: item for share in self.mesh.dp.collect(news) for index, item in share.items()}
 
-    def _lead(self, scheduler: Scheduler, steps: float) -> None:
+    def _lead(self, scheduler: Scheduler, kept: Kept, steps: float) -> None:
         replica, stages = self.mesh.replica, self.mesh.pp.size
         # One more than the stages keeps them busy when steps differ in cost.
         depth = stages + (stages > 1)
         flying: deque[tuple[list[Work], Drawn | None]] = deque()
         reported = time.monotonic()
+
+        def announce(step: list[Work]) -> None:
+            spent = kept.spent(scheduler.unfinished)
+            replica.broadcast((step, spent))
+            kept.drop(spent)
+
         while True:
             while steps and len(flying) < depth and (step := scheduler.next_step()):
-                replica.broadcast(step)
-                flying.append((step, self._run(scheduler.job, step)))
+                announce(step)
+                flying.append((step, self._run(kept, step)))
                 steps -= 1
             if not flying:
                 break
@@ -105,16 +114,20 @@ class Engine:
                 self.rank.notify(scheduler.progress * self.mesh.dp.size)
                 if self.rank.interrupted():
                     steps = 0
-        replica.broadcast(None)
+        announce([])
 
-    def _follow(self, job: Job) -> None:
-        while step := self.mesh.replica.broadcast():
-            if drawn := self._run(job, step):
+    def _follow(self, kept: Kept) -> None:
+        while True:
+            step, spent = self.mesh.replica.broadcast()
+            kept.drop(spent)
+            if not step:
+                return
+            if drawn := self._run(kept, step):
                 self.mesh.replica.post(drawn, 0)
 
-    def _run(self, job: Job, step: list[Work]) -> Drawn | None:
+    def _run(self, kept: Kept, step: list[Work]) -> Drawn | None:
         """Run this rank's part of a step. The last stage's first rank returns the tokens drawn."""
-        chunks = [Chunk(job.requests[w.request].prompt, w.ids, w.start, w.horizon, w.tables) for w in step]
+        chunks = [kept.chunk(work) for work in step]
         network, hidden = self.stage.network, self.stage.receive(chunks)
         draws = [work.draw for work in step if work.draw]
         out = self.graphs.run(self._decode, chunks, hidden) if len(draws) == len(step) else None
@@ -126,7 +139,7 @@ class Engine:
         if not network.last:
             self.stage.send(out)
         elif self.mesh.tp.rank == 0:
-            return sample(out, job.sampling, draws, self.stage.kernels) if draws else ([], [])
+            return sample(out, kept.job.sampling, draws, self.stage.kernels) if draws else ([], [])
         return None
 
     def _decode(self, batch: Batch, hidden: Tensor | None) -> Tensor:

@@ -45,13 +45,15 @@ class DecodeGraphs:
     def __init__(self, kernels: Kernels, device: torch.device, pages: int) -> None:
         """`pages` is the most that one table can list."""
         self.kernels, self.device, self.pages = kernels, device, pages
-        self.steps: dict[int, CapturedStep] = {}
+        self.steps: dict[tuple[int, bool], CapturedStep] = {}  # by rows, and whether they have axes
         self.seen: Counter[int] = Counter()
 
     def run(self, forward: Forward, chunks: Sequence[Chunk], hidden: Tensor | None) -> Tensor | None:
         """The result of `forward`, or None if this step is not one to replay."""
         if any(len(chunk.ids) > 1 or chunk.start < len(chunk.prompt.ids) for chunk in chunks):
             return None
+        if any(chunk.prompt.extra_rows for chunk in chunks):
+            return None  # it attends to states that lie outside the batch's tensors
         if (rows := self.kernels.captured_rows(len(chunks))) is None:
             return None
         self.seen[rows] += 1
@@ -60,7 +62,8 @@ class DecodeGraphs:
         padding = rows - len(chunks)
         if hidden is not None and padding:
             hidden = torch.nn.functional.pad(hidden, (0, 0, 0, padding))
-        if rows not in self.steps:
-            batch = Batch.pack(chunks, self.device, padding)
-            self.steps[rows] = CapturedStep(forward, self.kernels, batch, hidden, self.pages)
-        return self.steps[rows](Batch.pack(chunks, torch.device("cpu"), padding), hidden)[: len(chunks)]
+        batch = Batch.pack(chunks, torch.device("cpu"), padding)
+        if (kind := (rows, batch.axes is not None)) not in self.steps:
+            static = Batch.pack(chunks, self.device, padding)
+            self.steps[kind] = CapturedStep(forward, self.kernels, static, hidden, self.pages)
+        return self.steps[kind](batch, hidden)[: len(chunks)]

@@ -24,8 +24,8 @@ class Stage:
         """The previous stage's output, if there is one."""
         if self.network.first:
             return None
-        tokens = sum(len(chunk.ids) for chunk in chunks)
-        return self.mesh.pp.receive((tokens, self.width), self.dtype, self.mesh.pp.rank - 1)
+        rows = sum(len(chunk.ids) + chunk.extra_rows for chunk in chunks)
+        return self.mesh.pp.receive((rows, self.width), self.dtype, self.mesh.pp.rank - 1)
 
     def send(self, hidden: Tensor) -> None:
         self.mesh.pp.send(hidden, self.mesh.pp.rank + 1)
