@@ -11,6 +11,7 @@ from torch import Tensor
 from zoo.engine.prompt import Prompt
 from zoo.family import Family
 from zoo.text.tokenizer import Messages, Tokenizer
+from zoo.vision.inputs import tensor
 
 Prompts = str | Mapping[str, Any] | Iterable[Any]
 # No token is this long, so a longer text is refused without being tokenised.
@@ -55,9 +56,21 @@ class PromptReader:
             )
             if not whole or not isinstance(message.get("role"), str):
                 raise ValueError(f"each message of {name} needs a role and a content, unlike {message!r:.80}")
-            if isinstance(message.get("content"), str):
-                self.text(message["content"], name)
+            self._check_content(message.get("content") or "", name)
         return self.one(self.tokenizer.chat(messages, reply), name)
+
+    def _check_content(self, content: Any, name: str) -> None:
+        kinds = ("text", "image") if self.family.sees_images else ("text",)
+        for part in content if isinstance(content, list | tuple) else [{"type": "text", "text": content}]:
+            if not isinstance(part, Mapping) or part.get("type") not in kinds:
+                raise ValueError(
+                    f"{self.family.architectures[0]} takes messages with parts of type "
+                    f"{' or '.join(kinds)}, but {name} holds {part!r:.80}"
+                )
+            if part["type"] == "text":
+                if not isinstance(part.get("text"), str):
+                    raise ValueError(f"{name} holds {part.get('text')!r:.80} in place of a text")
+                self.text(part["text"], name)
 
     def text(self, text: str, name: str) -> str:
         if len(text) > _CHARACTERS_IN_A_TOKEN * self.max_length:
@@ -81,19 +94,23 @@ class PromptReader:
         if "input_ids" not in inputs:
             raise ValueError(f"{name} has neither input_ids nor inputs_embeds, only {list(inputs)}")
         ids = _one_row(inputs.pop("input_ids"), name)
-        if mask is not None:
-            kept = _kept(mask, len(ids), name)
-            ids = [ids[index] for index in kept]
-        else:
-            kept = list(range(len(ids)))
+        kept = list(range(len(ids))) if mask is None else _kept(mask, len(ids), name)
         for key in [key for key in inputs if key.endswith("token_type_ids")]:
             types = _one_row(inputs.pop(key), name)
-            if any(types := [types[index] for index in kept if index < len(types)]):
+            if (
+                any(types := [types[index] for index in kept if index < len(types)])
+                or self.family.sees_images
+            ):
                 inputs[key] = types
-        return self.family.prompt(self._ids(ids, name), inputs)
+        if (key := "cross_attention_mask") in inputs:
+            inputs[key] = tensor(inputs, key, len(ids), "images", "tiles")[kept]
+        return self.family.prompt(self._ids([ids[index] for index in kept], name), inputs)
 
     def _ids(self, item: Any, name: str) -> list[int]:
-        ids, vocabulary = _one_row(item, name), self.family.vocabulary
+        ids, vocabulary = (
+            _one_row(item, name),
+            getattr(self.family, "input_vocabulary", self.family.vocabulary),
+        )
         self._check_length(len(ids), name)
         for token in ids:
             if type(token) is not int and (isinstance(token, bool) or not isinstance(token, Integral)):

@@ -1,0 +1,1 @@
+"""Towers, and the rest of what the vision-language families share."""
