@@ -1,0 +1,67 @@
+"""SigLIP, pooled, before Gemma 3. An image's tokens see each other in both directions."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from parallel.layers import Product
+from parallel.placement import Placement
+from zoo.blocks import RMSNorm, Scope
+from zoo.config import Config
+from zoo.engine.prompt import Prompt
+from zoo.registry import register
+from zoo.vision.clip import ClipTower, patches_per_side, square_images
+from zoo.vision.family import VisionLanguage
+from zoo.vision.inputs import ImagePrompt, runs, salt
+
+
+@register("Gemma3ForConditionalGeneration", model_type="gemma3")
+class Gemma3Vision(VisionLanguage):
+    processor, usual_text = "Gemma3Processor", "gemma3_text"
+    input_keys = ("pixel_values", "token_type_ids")
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.config.refuse("use_bidirectional_attention")
+        self.side, self.tokens_each = patches_per_side(self.vision), config.size("mm_tokens_per_image")
+        self.pooled = self.side // math.isqrt(self.tokens_each)
+        if not self.pooled or (self.side // self.pooled) ** 2 != self.tokens_each:
+            raise ValueError(
+                f"{self.side} x {self.side} patches do not pool into mm_tokens_per_image={self.tokens_each}"
+            )
+
+    def tower(self, at: Scope) -> nn.Module:
+        own, width = at / "multi_modal_projector", self.vision.size("hidden_size")
+        norm = RMSNorm(own / "mm_soft_emb_norm", width, self.vision.number("layer_norm_eps"), offset=1.0)
+        matrix = own.stored_transposed().region("mm_input_projection_weight", self.width, width)
+        pool = _Pool(self.side, self.pooled)
+        return nn.Sequential(ClipTower(at, self.vision), pool, norm, Product(own, Placement.of(matrix)))
+
+    def image_prompt(self, ids: list[int], inputs: Mapping[str, Any]) -> Prompt:
+        images = square_images(self.vision, ids, inputs, self.image_token, self.tokens_each)
+        marks = [int(token == self.image_token) for token in ids]
+        if (types := inputs.get("token_type_ids", marks)) != marks:
+            raise ValueError(f"token_type_ids must be 1 at image placeholders and 0 elsewhere: {types!r:.80}")
+        if not images:
+            return Prompt(ids)
+        spans = runs(marks[: images[-1].places[-1] + 1])
+        reach = [span[-1] if is_image else place for span, is_image in spans for place in span]
+        return ImagePrompt(ids, reach=reach, salt=salt(images), images=images)
+
+    @classmethod
+    def small(cls, fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {"mm_tokens_per_image": 4} | super().small(fields)
+
+
+class _Pool(nn.Module):
+    """The mean of each square of `size` by `size` patches, in an image of `side` by `side`."""
+
+    def __init__(self, side: int, size: int) -> None:
+        super().__init__()
+        self.side, self.size = side, size
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.avg_pool2d(x.T.reshape(-1, self.side, self.side), self.size).flatten(1).T.contiguous()

@@ -1,0 +1,89 @@
+"""SigLIP before Gemma or Gemma 2. The images and the question form a prefix that sees all of itself."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parallel.layers import Linear
+from zoo.blocks import Scope
+from zoo.config import Config
+from zoo.engine.batch import Batch
+from zoo.engine.cache import CachedAttention
+from zoo.engine.prompt import Prompt
+from zoo.registry import register
+from zoo.text.tokenizer import Messages, Tokenizer
+from zoo.vision.blocks import patch_batch
+from zoo.vision.clip import ClipTower, patches_per_side, square_images
+from zoo.vision.family import VisionLanguage
+from zoo.vision.inputs import ImagePrompt, salt
+from zoo.vision.tokenizer import ImageTokenizer, content_parts
+
+
+@register("PaliGemmaForConditionalGeneration", model_type="paligemma")
+class PaliGemma(VisionLanguage):
+    processor, usual_text = "PaliGemmaProcessor", "gemma"
+    input_keys = ("pixel_values", "token_type_ids")
+
+    def __init__(self, config: Config) -> None:
+        # transformers sets this flag to speak of the prefix alone.
+        text = config.section("text_config").fields | {"use_bidirectional_attention": False}
+        super().__init__(Config(config.fields | {"text_config": text}))
+
+    def tower(self, at: Scope) -> nn.Module:
+        projector = Linear(
+            at / "multi_modal_projector.linear", self.vision.size("hidden_size"), self.width, True
+        )
+        return nn.Sequential(ClipTower(at, self.vision), projector)
+
+    def layer(self, at: Scope, index: int) -> nn.Module:
+        return super().layer(replace(at, attend=_PrefixAttention), index)
+
+    def image_prompt(self, ids: list[int], inputs: Mapping[str, Any]) -> Prompt:
+        images = square_images(self.vision, ids, inputs, self.image_token, patches_per_side(self.vision) ** 2)
+        types = inputs.get("token_type_ids", [0 if images else 1] * len(ids))
+        prefix = types.count(0)
+        if types != [0] * prefix + [1] * (len(ids) - prefix):
+            raise ValueError(
+                f"token_type_ids must be 0 for the prefix and then 1, {len(ids)} in all, not {types!r:.80}"
+            )
+        if not images and not prefix:
+            return Prompt(ids)
+        return ImagePrompt(ids, reach=[prefix - 1] * prefix, salt=salt(images, ids[:prefix]), images=images)
+
+    def tokenizer(self, folder: Path) -> Tokenizer:
+        return _Questions(folder, self.processor, writes_bos=True)
+
+    @classmethod
+    def small(cls, fields: Mapping[str, Any]) -> dict[str, Any]:
+        small = super().small(fields)
+        return {"projection_dim": small["text_config"]["hidden_size"]} | small
+
+
+class _PrefixAttention(CachedAttention):
+    """A window does not hold within the prefix. No chunk cuts the prefix, so all its keys are at hand."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        out = super().forward(q, k, v, batch)
+        for rows, chunk in batch.placed_chunks() if self.spec.window else ():
+            if chunk.start == 0 and (length := len(chunk.prompt.reach or ())) > (self.spec.window or 0):
+                own, whole = slice(rows.start, rows.start + length), patch_batch([length], q.device).sequences
+                assert whole is not None
+                spec = replace(self.spec, window=None, causal=False)
+                seen = self.kernels.packed_attention(q[own], k[own], v[own], spec, whole)
+                out = torch.slice_scatter(out, seen, 0, own.start, own.stop)
+        return out
+
+
+class _Questions(ImageTokenizer):
+    """The releases have no chat template: they answer one question about some images."""
+
+    def render(self, messages: Messages, reply: bool) -> str:
+        parts = content_parts(messages[0])
+        images = sum(part["type"] == "image" for part in parts)
+        if len(messages) > 1 or not images or not reply:
+            raise ValueError(f"PaliGemma answers one message with images, not {messages!r:.80}")
+        return self.processor.image_token * images + "".join(part.get("text") or "" for part in parts)
