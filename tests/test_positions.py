@@ -60,6 +60,8 @@ def alone(reference):
 def generated(name, length):
     ids, model = torch.tensor([LONG[:length]]), alone(scaled(name)).model
     options = {"max_new_tokens": 10, "eos_token_id": None, "output_logits": True}
+    # Phi-3 drops its cache at the threshold, and transformers 5.17 then goes on from the last token alone.
+    options["use_cache"] = model.config.model_type != "phi3"
     out = model.generate(ids, attention_mask=torch.ones_like(ids), return_dict_in_generate=True, **options)
     return torch.cat(out.logits).log_softmax(-1).max(-1)
 
