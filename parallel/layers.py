@@ -28,7 +28,7 @@ class Product(Sharded):
 
     @property
     def matrix(self) -> Matrix:
-        return self.packed or self.at.pack(self.weight.to(self.at.dtype))
+        return self.packed or self.at.pack(self.weight)
 
     def hold(self, matrix: Matrix) -> None:
         """Keep `matrix` in place of the parameter."""
@@ -67,7 +67,7 @@ class Table(Product):
         self.offset = offset
 
     def forward(self, ids: Tensor) -> Tensor:  # type: ignore[override]
-        return self.matrix.rows(ids, -self.offset)
+        return self.matrix.rows(ids, -self.offset).to(self.at.dtype)
 
 
 class StackedLinear(Product):
@@ -169,7 +169,7 @@ class VocabularyTable(Product):
         self.sizes = [len(span) for span in spans]
 
     def forward(self, ids: Tensor) -> Tensor:  # type: ignore[override]
-        return reduce(self.matrix.rows(ids, self.first_row), self.at.tp)
+        return reduce(self.matrix.rows(ids, self.first_row).to(self.at.dtype), self.at.tp)
 
     def logits(self, x: Tensor) -> Tensor:
         """Float32 products with every row of the vocabulary."""

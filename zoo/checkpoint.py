@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from loaders import adapters
 from loaders.files import CheckpointError, download, read_object
 from loaders.kv_scales import SCALE_NAME, Scales, read_scale_file, stored_scales
 from loaders.names import Inventory, listing, unwrapped
@@ -61,6 +62,13 @@ class Checkpoint:
         if random:
             self.fields = kind.small(self.fields)
         self.kind, self.vision = kind, vision
+        # An adapter changes the embedding and the head each alone, so they cannot stay one weight.
+        self.untied = False
+        if self.adapter and self.family.tied:
+            self.untied = adapters.changes(self.adapter, self.family.table_key, self.family.head_key)
+        if self.untied:
+            self.fields["tie_word_embeddings"] = False
+            del self.family
 
     @cached_property
     def family(self) -> Family:
@@ -120,11 +128,12 @@ class Checkpoint:
             head, present = Inventory(blueprint.whole.head, self.family.naming), set(map(inventory.key, kept))
             fresh = {key: (random, key) for key in head.usual_shapes if key not in present}
             source = Joined(kept | fresh)
+        if self.untied:
+            ends = (f"{key}.weight" for key in (self.family.table_key, self.family.head_key))
+            source = adapters.untied(source, inventory, *ends)
         source = inventory.match(source, self.unused(task.name))
         if self.adapter:
-            from loaders.adapters import merged
-
-            source = merged(source, self.adapter, inventory)
+            source = adapters.merged(source, self.adapter, inventory, self.unused(task.name))
         return source
 
     def unused(self, task: str) -> list[str]:

@@ -43,6 +43,7 @@ class Family:
         self.table_width = self.width
         self.depth = config.size("num_hidden_layers")
         self.vocabulary = config.size("vocab_size")
+        self.input_vocabulary = self.vocabulary  # an image's placeholder may lie past what the head predicts
         self.max_length = config.size("max_position_embeddings")
         self.length_limit = self.max_length  # the most that `max_length=` may ask for
         self.tied = config.flag("tie_word_embeddings")

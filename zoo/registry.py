@@ -1,11 +1,12 @@
 """Architecture names, and the families that implement them."""
 
+import copyreg
 import difflib
 import importlib
 import pkgutil
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 import cloudpickle
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 Definition = TypeVar("Definition", bound="type[Family]")
 
 _families: dict[str, "type[Family]"] = {}
+
+# Before Python 3.12 these hold a lock, which would keep a user's family from reaching the workers.
+copyreg.pickle(cached_property, lambda each: (cached_property, (each.func,), {"attrname": each.attrname}))
 
 
 def register(architecture: str, *aliases: str, model_type: str) -> Callable[[Definition], Definition]:

@@ -102,12 +102,12 @@ def companions(folder: Path, with_code: bool) -> dict[Path, Path]:
 
 
 def saved_config(
-    fields: Mapping[str, Any], architecture: str, task: Task, dtype: torch.dtype
+    fields: Mapping[str, Any], architecture: str, task: Task, dtype: torch.dtype, decoder: bool
 ) -> dict[str, Any]:
     """`fields` for the tensors being saved, in a spelling that transformers 4 and 5 both read."""
     config = _respelt(fields, str(dtype).removeprefix("torch."))
     if task.name == "value":
-        if not architecture.endswith("Classification") or task.fresh:
+        if not architecture.endswith("Classification") or (task.fresh and decoder):
             stem = re.sub(r"(For[A-Z]\w+|LMHeadModel|Model)$", "", architecture)
             # A decoder's head for whole sequences has no bias in transformers.
             architecture = f"{stem}For{'Token' if task.bias and not task.fresh else 'Sequence'}Classification"

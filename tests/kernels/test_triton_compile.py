@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, jit
 
 import zoo.kernels.triton as passes
+from tests.kernels.test_quantized import triton_launches
 from zoo.kernels import fused
 from zoo.kernels.attention import FP8, PAGE, AttentionSpec, LayerCache, Sequences
 
@@ -76,6 +77,7 @@ LAUNCHES = [
     row_operations,
     logits,
     experts,
+    triton_launches,
     lambda: paged(128, torch.bfloat16, FP8, 1),
     lambda: paged(128, torch.bfloat16, torch.bfloat16, 200),
     lambda: paged(256, torch.float32, torch.float32, 1, window=1),

@@ -14,6 +14,7 @@ from loaders.sources import InMemory, Joined
 from zoo import saving
 from zoo.api.handle import Handle
 from zoo.checkpoint import Name, under
+from zoo.embeddings.recipe import unnested_modules
 from zoo.settings import as_dtype, whole_number
 
 
@@ -31,14 +32,22 @@ class Saving(Handle):
         chosen = usual if dtype is None else as_dtype(dtype)
         quantized = loaded.quantized if dtype is None and not checkpoint.adapter else set()
         fields = dict(checkpoint.fields if checkpoint.folder else checkpoint.kind.complete(checkpoint.fields))
-        fields.setdefault("model_type", checkpoint.kind.model_type)
+        fields.setdefault("model_type", checkpoint.model_type)
         if not quantized:
             fields.pop("quantization_config", None)
         documents = {
-            "config.json": saving.saved_config(fields, checkpoint.architecture, blueprint.task, chosen)
+            "config.json": saving.saved_config(
+                fields, checkpoint.architecture, blueprint.task, chosen, "generate" in self._family.tasks
+            )
         }
         if self.task == "generate":
             documents["generation_config.json"] = loaded.generation
+        root, source = checkpoint.root, checkpoint.folder
+        companions = saving.companions(source, "auto_map" in fields) if source else {}
+        if root and root != source and (root / "modules.json").is_file():
+            outer = saving.companions(root, with_code=False)
+            companions |= {place: file for place, file in outer.items() if file.parent != source}
+            documents["modules.json"] = unnested_modules(root)
         gathered = {key: loaded.stored_names.get(key, key) for key in loaded.keys if key not in quantized}
         save = saving.Save(
             Path(os.path.expanduser(folder)).absolute(),
@@ -47,7 +56,7 @@ class Saving(Handle):
             gathered,
             self._carried(set(gathered.values()), bool(quantized)),
             documents,
-            saving.companions(checkpoint.folder, "auto_map" in fields) if checkpoint.folder else {},
+            companions,
             None if optimizer is None else optimizer._state_writer(),
         )
         self._call(saving.write, save)

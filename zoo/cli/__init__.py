@@ -15,10 +15,8 @@ _PASSING_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name in COMMANDS:
-    if (Path(__file__).parent / f"{_name}.py").exists():  # TEMPORARY
-        app.command(_name, context_settings=_PASSING_ON if _name == "serve" else {})(
-            getattr(import_module(f"zoo.cli.{_name}"), _name)
-        )
+    _command = getattr(import_module(f"zoo.cli.{_name}"), _name)
+    app.command(_name, context_settings=_PASSING_ON if _name == "serve" else {})(_command)
 
 
 @app.command("list")

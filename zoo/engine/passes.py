@@ -79,6 +79,8 @@ def read_logprobs(
     vocabulary: int, temperature: float, head: nn.Module, hidden: Tensor, batch: Batch
 ) -> list[Tensor]:
     rows = max(_LOGITS_AT_ONCE // vocabulary, 1)
-    blocks = zip(hidden.split(rows), batch.ids.roll(-1)[:, None].split(rows), strict=True)
+    targets = batch.ids.roll(-1)
+    given = targets >= vocabulary  # an image's placeholder, which the head cannot predict
+    blocks = zip(hidden.split(rows), targets.masked_fill(given, 0)[:, None].split(rows), strict=True)
     chosen = [tempered(head(states), temperature).log_softmax(-1).gather(-1, ids) for states, ids in blocks]
-    return [values[:-1] for values in by_prompt(torch.cat(chosen).flatten(), batch)]
+    return [values[:-1] for values in by_prompt(torch.cat(chosen).flatten().masked_fill(given, 0), batch)]

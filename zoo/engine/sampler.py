@@ -51,7 +51,7 @@ def tempered(logits: Tensor, temperature: float) -> Tensor:
 def _penalized(logits: Tensor, sampling: Sampling, draws: Sequence[Draw]) -> Tensor:
     seen = torch.zeros_like(logits, dtype=torch.bool)
     for row, draw in zip(seen, draws, strict=True):
-        row[list(draw.history)] = True
+        row[[token for token in draw.history if token < len(row)]] = True
     penalty = sampling.repetition_penalty
     return torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
 

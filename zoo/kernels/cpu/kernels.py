@@ -26,11 +26,11 @@ class CpuKernels(Kernels):
     def __init__(self, level: str) -> None:
         self.library = Library(level)
         self._run = self.library.run
-        self._memory = WeightMemory()
+        self.memory = WeightMemory()
         self._buffers: Buffers = {}
 
     def pack(self, weight: Tensor) -> Matrix:
-        return PackedMatrix(self.library, self._memory, weight)
+        return PackedMatrix(self.library, self.memory, weight)
 
     def packed_bytes(self, shape: tuple[int, ...], dtype: torch.dtype) -> int:
         return packed_bytes(self.library, shape, dtype)

@@ -29,7 +29,7 @@ class CpuQuantizedMatrix(QuantizedMatrix):
         super().__init__(experts, routed, dtype, device, cpu_panel(kernels))
         self._run, code = kernels.library.run, self.code
         self.words = (
-            kernels._memory.take(self.words.nbytes).view(torch.int32).view_as(self.words).copy_(self.words)
+            kernels.memory.take(self.words.nbytes).view(torch.int32).view_as(self.words).copy_(self.words)
         )
         kind = _E4M3 if code.fp8 else _TABLE4 if code.table else _INT4 if code.bits == 4 else _INT8
         self._weight = (self.words, dtype_code(dtype), len(experts), self.outputs, self.inputs)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from zoo.kernels.triton.common import dot, dot_size, indices, launch, program
+from zoo.kernels.triton.routing import by_expert, find_tile, input_rows, most_tiles, tile_choices
 
 
 def routed_product(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
@@ -13,9 +14,8 @@ def routed_product(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
     out = x.new_empty(*experts.shape, outputs)
     side = _side(x.dtype)
     rows = dot_size(triton.cdiv(experts.numel(), count), side)
-    # No expert wastes as much as a whole tile, which bounds their number.
-    grid = (experts.numel() // rows + min(count, experts.numel()), triton.cdiv(outputs, side))
-    tensors = *_sources(x, experts), weight, *weight.stride(), out, *_groups(experts, count)
+    grid = (most_tiles(experts, count, rows), triton.cdiv(outputs, side))
+    tensors = *input_rows(x, experts), weight, *weight.stride(), out, *by_expert(experts, count)
     tile = {"EXPERTS": triton.next_power_of_2(count), "ROWS": rows, "SIDE": side}
     launch(_product, grid, *tensors, count, outputs, inputs, **tile)
     return out
@@ -25,7 +25,7 @@ def routed_weight_gradient(grad: Tensor, x: Tensor, experts: Tensor, count: int)
     outputs, inputs, side = grad.shape[-1], x.shape[-1], _side(x.dtype)
     out = x.new_empty(count, outputs, inputs)
     grid = (triton.cdiv(inputs, side), triton.cdiv(outputs, side), count)
-    tensors = *_sources(x, experts), grad, out, *_groups(experts, count)
+    tensors = *input_rows(x, experts), grad, out, *by_expert(experts, count)
     launch(_weight_gradient, grid, *tensors, outputs, inputs, SIDE=side)
     return out
 
@@ -34,34 +34,15 @@ def _side(dtype: torch.dtype) -> int:
     return 32 if dtype == torch.float32 else 64
 
 
-def _sources(x: Tensor, experts: Tensor) -> tuple[Tensor, int, int]:
-    """The inputs as rows, their stride, and how many choices in turn share each."""
-    rows = x.flatten(0, -2)
-    return rows, rows.stride(0), experts.shape[1] if x.dim() == 2 else 1
-
-
-def _groups(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The choices in the order of their experts, and where each expert's begin."""
-    chosen, order = experts.flatten().sort(stable=True)
-    return order, torch.searchsorted(chosen, torch.arange(count + 1, device=experts.device), out_int32=True)
-
-
 @triton.jit
 def _product(
     x, x_stride, sharing, weight, expert_stride, output_stride, input_stride, out, order, bounds,
     count, outputs, inputs, EXPERTS: tl.constexpr, ROWS: tl.constexpr, SIDE: tl.constexpr,
 ):  # fmt: skip
-    each = tl.arange(0, EXPERTS)
-    sizes = tl.load(bounds + each + 1, each < count, other=0) - tl.load(bounds + each, each < count, other=0)
-    tiles = tl.cdiv(sizes, ROWS)
-    earlier = tl.cumsum(tiles, 0) <= tl.program_id(0)
-    expert = tl.sum(earlier.to(tl.int32), 0).to(tl.int64)
+    expert, tile = find_tile(bounds, count, EXPERTS, ROWS)
     if expert >= count:
         return
-    tile = tl.program_id(0) - tl.sum(tl.where(earlier, tiles, 0), 0)
-    row = tl.load(bounds + expert) + tile * ROWS + indices(ROWS)
-    live = row < tl.load(bounds + expert + 1)
-    choice, live = tl.load(order + row, live, other=0)[:, None], live[:, None]
+    choice, live = tile_choices(order, bounds, expert, tile, ROWS)
     output = program(1) * SIDE + indices(SIDE)[None, :]
     x_rows = x + choice // sharing * x_stride
     weight_columns = weight + expert * expert_stride + output * output_stride
