@@ -262,10 +262,10 @@ def test_the_example_under_torchrun():
 REAL_TEXTS = ["Tides", "Qu'est-ce qui cause les marées ? 潮汐 🌊", "", "The Moon pulls on the oceans. " * 90]
 
 
-# Five ranks do not divide 12 heads, nor four stages 6 layers.
+# Four stages do not divide 6 layers, nor four ranks the vocabulary.
 @pytest.mark.hub
 @pytest.mark.parametrize(
-    ("name", "tp", "pp"), [("sentence-transformers/all-MiniLM-L6-v2", 1, 4), ("intfloat/e5-small-v2", 5, 1)]
+    ("name", "tp", "pp"), [("sentence-transformers/all-MiniLM-L6-v2", 1, 4), ("intfloat/e5-small-v2", 4, 1)]
 )
 def test_real_embedders(load, name, tp, pp):
     assert_close(load(name, tp, pp).embed(REAL_TEXTS), expected(name, REAL_TEXTS))
@@ -274,5 +274,5 @@ def test_real_embedders(load, name, tp, pp):
 @pytest.mark.hub
 def test_a_real_cross_encoder(load):
     name, pairs = "cross-encoder/ms-marco-MiniLM-L6-v2", [("What causes tides?", text) for text in REAL_TEXTS]
-    scores = load(name, 5).score(pairs, truncate=True)
+    scores = load(name, 1, 4).score(pairs, truncate=True)
     assert_close(scores[:, 0], CrossEncoder(name, device="cpu").predict(pairs, convert_to_tensor=True))

@@ -1,7 +1,7 @@
 """BERT: an encoder with token types, learned positions, and a norm after each residual sum."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -26,7 +26,7 @@ class Bert(Family):
     )
     table_key = "bert.embeddings.word_embeddings"
     layers_key = "bert.encoder.layer"
-    value_keys: tuple[str, ...] = ("classifier",)  # type: ignore[misc]
+    value_keys: ClassVar[tuple[str, ...]] = ("classifier",)
     pooler_key = "bert.pooler.dense"
     padding_id: int | None = None  # if positions skip it
 
