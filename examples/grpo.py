@@ -1,4 +1,4 @@
-"""GRPO with one model for rollouts and training. It learns to answer with many vowels.
+"""GRPO with one model for rollouts and training. It learns to finish a sentence within a few tokens.
 
 torchrun --standalone --nproc-per-node 2 examples/grpo.py --tp 2
 """
@@ -13,11 +13,11 @@ from transformers import AutoTokenizer
 import zoo
 
 QUESTIONS = ["Describe the sea.", "What is a zoo?", "Tell me about rain.", "Why do birds sing?"]
-ANSWERS, TOKENS, TEMPERATURE, CLIP = 8, 12, 1.0, 0.2
+ANSWERS, TOKENS, TEMPERATURE, CLIP = 8, 10, 1.0, 0.2
 
 
 def reward(text: str) -> float:
-    return sum(letter in "aeiou" for letter in text.lower()) / max(len(text), 1)
+    return float("." in text)
 
 
 def clipped_objective(out: Any, sample: dict[str, Any]) -> tuple[torch.Tensor, dict[str, Any]]:
@@ -32,8 +32,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--tp", type=int, default=1)
 parser.add_argument("--pp", type=int, default=1)
-parser.add_argument("--steps", type=int, default=20)
-parser.add_argument("--lr", type=float, default=3e-5)
+parser.add_argument("--steps", type=int, default=10)
+parser.add_argument("--lr", type=float, default=2e-4)
 parser.add_argument("--dtype", default="auto")
 args = parser.parse_args()
 say = print if os.environ.get("RANK", "0") == "0" else lambda *_: None

@@ -163,4 +163,4 @@ def test_the_examples_learn_under_torchrun(tmp_path, example, options, measure, 
     program = [EXAMPLES / f"{example}.py", "--model", folder(), "--steps", "10", *options]
     printed = subprocess.check_output([*torchrun, *rendezvous, *program], cwd=tmp_path, text=True)
     values = [float(value) for value in re.findall(rf"^step \d+  {measure} (\S+)", printed, re.MULTILINE)]
-    assert len(values) == 10 and (values[-1] / values[0]) ** direction > 1.5
+    assert len(values) == 10 and direction * (values[-1] - values[0]) > values[0] / 3

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 import math
 import os
 import sys
@@ -51,7 +52,7 @@ def train(
     number("--lr", lr)
     number("--max-grad-norm", max_grad_norm, zero=False)
     records = read_records(data)
-    digest = hashlib.sha256(ascii(list(records.values())).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(json.dumps([*records.values()], sort_keys=True).encode()).hexdigest()[:16]
     run = RunFolder(output, {"data_digest": digest, "batch_size": batch_size, "seed": seed}, resume)
     total = steps or epochs * math.ceil(len(records) / batch_size)
     reports = os.environ.get("RANK", "0") == "0"

@@ -53,11 +53,9 @@ class Updater:
         def blank(shape: Sequence[int]) -> Tensor:
             return torch.zeros(shape, dtype=torch.float32, device=shards.device)
 
-        self.weights = {
-            part: nn.Parameter(blank(part.region.shape) if part.whole else shards.weight(part))
-            for part in self.parts
-            if part.owner == rank
-        }
+        owned = [part for part in self.parts if part.owner == rank]
+        values = {part: blank(part.region.shape) if part.whole else shards.weight(part) for part in owned}
+        self.weights = {part: nn.Parameter(value) for part, value in values.items() if value is not None}
         # A rank that owns nothing still follows the schedule, and torch refuses an empty list.
         weights = [*self.weights.values()] or [nn.Parameter(blank((1, 1)))]
         options = dict(recipe.options)

@@ -66,6 +66,7 @@ def _read(item: Any, name: str, reader: "PromptReader", labelled: bool) -> Sampl
         labels, fields = _labels(item, name, len(prompt.ids), reader.family.vocabulary), {}
     else:
         labels, fields = torch.tensor(prompt.ids), dict(item)
+        labels[labels >= reader.family.vocabulary] = MASKED  # an image's placeholder, which no head predicts
     return Sample(prompt, torch.cat([labels[1:], torch.tensor([MASKED])]), fields)
 
 
