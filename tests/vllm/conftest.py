@@ -1,8 +1,10 @@
 """Tests marked `vllm` import it inside their bodies, so that this folder collects without it."""
 
 import contextlib
+import gc
 import importlib
 import os
+from pathlib import Path
 
 import pytest
 
@@ -23,7 +25,9 @@ def engine(vllm):
 
         def engine(model, **options):
             running.close()
-            usual = {"config_format": "zoo", "dtype": "float32", "skip_tokenizer_init": True}
+            gc.collect()  # an old engine that is freed later takes the new one's process groups with it
+            no_words = isinstance(model, Path) and not any(model.glob("tokenizer*"))
+            usual = {"config_format": "zoo", "dtype": "float32", "skip_tokenizer_init": no_words}
             llm = vllm.LLM(str(model), kv_cache_memory_bytes=2**25, **usual | options)
             running.callback(llm.llm_engine.engine_core.shutdown)
             return llm

@@ -1,9 +1,11 @@
 import json
 import shutil
 
+import tokenizers
 import torch
+import transformers
 
-from tests.tiny import assert_close, new_folder, random_prompts
+from tests.tiny import SIZES, assert_close, new_folder, random_prompts
 
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -22,6 +24,16 @@ def changed(folder, **fields):
     copy = shutil.copytree(folder, new_folder(), dirs_exist_ok=True)
     (copy / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
     return copy
+
+
+def with_words(folder, **fields):
+    """A copy of a checkpoint with a tokenizer, in which each id is spelt as its number."""
+    folder = changed(folder, **fields)
+    words = {str(id): id for id in range(SIZES["vocab_size"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return folder
 
 
 def serving_classes(llm):

@@ -7,8 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.families import CASES, LLAMA, tiny
-from tests.tiny import assert_close, random_model, random_prompts, saved
-from tests.vllm.support import assert_matches, changed, generate, serving_classes
+from tests.quantized import gptq_recipe, quantized
+from tests.tiny import assert_close, random_model, saved
+from tests.vllm.support import NEW_TOKENS, PROMPTS, assert_matches, changed, generate, serving_classes
 
 pytestmark = pytest.mark.vllm
 
@@ -24,7 +25,7 @@ def even_llama():
 def test_every_family_matches_transformers(engine, case):
     llm = engine(tiny(case).folder, max_num_batched_tokens=16, max_num_seqs=4)  # prompts come in chunks
     assert serving_classes(llm) == ["ZooForCausalLM"]
-    prompts = [ids for ids in random_prompts(1, 7, 40) if len(ids) + 8 <= llm.model_config.max_model_len]
+    prompts = [ids for ids in PROMPTS if len(ids) + NEW_TOKENS <= llm.model_config.max_model_len]
     assert_matches(generate(llm, prompts), tiny(case), prompts)
 
 
@@ -95,6 +96,11 @@ def test_kv_scales_bring_large_values_into_an_fp8_cache(engine, even_llama, tmp_
     for (tokens, logprobs), (plain_tokens, plain_logprobs) in zip(results, expected, strict=True):
         assert tokens == plain_tokens
         assert_close(logprobs, plain_logprobs)
+
+
+def test_a_quantised_checkpoint_is_read_by_our_loader(engine, even_llama):
+    reference = quantized(even_llama, gptq_recipe())
+    assert_matches(generate(engine(reference.folder)), reference)
 
 
 def test_a_missing_tensor_is_named(engine):

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from tests.families import LLAMA, tiny
 from tests.tiny import assert_close, random_model, saved
-from tests.vllm.support import PROMPTS, as_requests, changed, serving_classes
+from tests.vllm.support import PROMPTS, as_requests, serving_classes, with_words
 
 pytestmark = pytest.mark.vllm
 
@@ -24,7 +24,7 @@ def states(model):
 
 def with_modules(folder, **configs):
     """A copy of a checkpoint in which these sentence-transformers modules follow the transformer."""
-    folder, kind = changed(folder), "sentence_transformers.models.{}".format
+    folder, kind = with_words(folder), "sentence_transformers.models.{}".format
     modules = [{"type": kind("Transformer"), "path": ""}]
     for name, config in configs.items():
         (folder / name).mkdir()
@@ -35,7 +35,7 @@ def with_modules(folder, **configs):
 
 
 def test_a_generator_embeds_under_the_pooling_runner(engine):
-    llm = engine(tiny("llama").folder, runner="pooling")
+    llm = engine(with_words(tiny("llama").folder), runner="pooling")
     assert serving_classes(llm) == ["ZooForEmbedding"]
     assert_close(embed(llm), F.normalize(torch.stack([rows[-1] for rows in states(tiny("llama").model)])))
 
@@ -75,7 +75,7 @@ def test_a_value_head_classifies(engine):
 def test_a_cross_encoder_scores_pairs(engine):
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "What do bees make?"
     texts = ["Bees make honey and wax.", "The night train leaves at ten."]
-    outputs = engine(name, skip_tokenizer_init=False).score(query, texts, use_tqdm=False)
+    outputs = engine(name).score(query, texts, use_tqdm=False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     reference = transformers.AutoModelForSequenceClassification.from_pretrained(name)
     with torch.no_grad():

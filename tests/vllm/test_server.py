@@ -15,7 +15,7 @@ import transformers
 
 from tests.families import tiny
 from tests.tiny import assert_close
-from tests.vllm.support import ENVIRONMENT, PROMPTS, changed
+from tests.vllm.support import ENVIRONMENT, PROMPTS, with_words
 
 pytestmark = pytest.mark.vllm
 
@@ -89,15 +89,11 @@ def test_chat_and_streaming_at_pp_2(tmp_path):
 
 
 def test_embeddings_from_a_users_own_family(tmp_path):
-    folder = changed(tiny("llama").folder, architectures=["RawLlamaModel"], model_type="raw_llama")
-    words = [f"w{id}" for id in range(101)]
-    tokenizer = transformers.BertTokenizer({word: id for id, word in enumerate(words)}, unk_token="w0")
-    tokenizer.backend_tokenizer.post_processor = None
-    transformers.TokenizersBackend(tokenizer_object=tokenizer.backend_tokenizer).save_pretrained(folder)
+    folder = with_words(tiny("llama").folder, architectures=["RawLlamaModel"], model_type="raw_llama")
     (tmp_path / "family.py").write_text(OWN_FAMILY)
 
     with served(tmp_path, "--define", tmp_path / "family.py", "serve", folder) as (client, _, _):
-        texts = [" ".join(words[id] for id in ids) for ids in PROMPTS]
+        texts = [" ".join(map(str, ids)) for ids in PROMPTS]
         vectors = [item.embedding for item in client.embeddings.create(model="model", input=texts).data]
 
     backbone = transformers.AutoModel.from_pretrained(tiny("llama").folder)

@@ -71,6 +71,9 @@ class TokenizerReader:
 
         checkpoint = open_checkpoint(model, revision)
         assert checkpoint.folder is not None
-        backend = checkpoint.family.tokenizer(checkpoint.folder).backend
+        tokenizer = checkpoint.family.tokenizer(checkpoint.folder)
+        backend = tokenizer.backend
+        if tokenizer.stop_ids:  # vLLM stops at this token, and at those of the generation config
+            backend.eos_token_id = tokenizer.stop_ids[0]
         backend.truncation_side = truncation_side
         return get_cached_tokenizer(backend)
