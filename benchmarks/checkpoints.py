@@ -28,7 +28,7 @@ def vocabulary(folder: Path) -> int:
 
 
 def tensor_sizes(folder: Path) -> dict[str, int]:
-    sizes = {}
+    sizes: dict[str, int] = {}
     for file in folder.glob("*.safetensors"):
         with safe_open(file, "numpy") as tensors:
             names = tensors.keys()
