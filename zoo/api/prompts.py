@@ -107,15 +107,12 @@ class PromptReader:
         return self.family.prompt(self._ids([ids[index] for index in kept], name), inputs)
 
     def _ids(self, item: Any, name: str) -> list[int]:
-        ids, vocabulary = (
-            _one_row(item, name),
-            getattr(self.family, "input_vocabulary", self.family.vocabulary),
-        )
+        ids, vocabulary = _one_row(item, name), self.family.input_vocabulary
         self._check_length(len(ids), name)
         for token in ids:
             if type(token) is not int and (isinstance(token, bool) or not isinstance(token, Integral)):
                 raise ValueError(f"{name} holds {token!r:.40}, which is not a token id")
-            if not 0 <= token < vocabulary:
+            if not 0 <= int(token) < vocabulary:
                 raise ValueError(f"{name} holds the token id {token}, outside the vocabulary of {vocabulary}")
         return list(map(int, ids))
 

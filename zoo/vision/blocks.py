@@ -22,7 +22,7 @@ from zoo.vision.inputs import ImagePrompt
 
 
 class Weight(Sharded):
-    """A tensor that every tp rank holds whole. Calling it gives all of it, or one row, in the model's dtype."""
+    """A tensor that every tp rank holds whole. A call gives it, or one row, in the model's dtype."""
 
     weight: Tensor
 
@@ -60,7 +60,7 @@ def patch_batch(lengths: Sequence[int], device: torch.device) -> Batch:
 
 
 def tower_attention(at: Scope, width: int, count: int, **parts: Any) -> Attention:
-    """Attention in both directions over `count` heads. With fewer heads than ranks, each rank does all of it."""
+    """Attention in both directions over `count` heads. With fewer heads than ranks, each does it all."""
     if width % count:
         raise ValueError(f"the tower's width of {width} does not divide into its {count} heads")
     heads = Heads(count, count, width // count)

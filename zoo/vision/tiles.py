@@ -130,8 +130,8 @@ class _PaddedAttention(nn.Module):
         real, padding = batch.memo[_PaddedAttention]
         out = torch.empty_like(q)
         for queries, keys in ((real, slice(None)), (padding, real)):
-            by_head = (x.transpose(0, 1)[None] for x in (q[queries], k[keys], v[keys]))
-            out[queries] = F.scaled_dot_product_attention(*by_head)[0].transpose(0, 1)
+            own_q, own_k, own_v = (x.transpose(0, 1)[None] for x in (q[queries], k[keys], v[keys]))
+            out[queries] = F.scaled_dot_product_attention(own_q, own_k, own_v)[0].transpose(0, 1)
         return out
 
 
