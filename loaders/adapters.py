@@ -15,7 +15,7 @@ from loaders.sources import Joined, Source, Stored, open_file
 from parallel.placement import Index
 
 _LORA_PART = re.compile(r"(?P<layer>.+)\.lora_(?P<part>[AB]\.weight|B\.bias|embedding_[AB]|magnitude_vector)")
-# Any other setting that is switched on is refused. These are honoured, or told by the tensors, or for training.
+# These are honoured, told by the tensors, or only for training. Any other that is set is refused.
 _KNOWN_SETTINGS = {
     *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "init_lora_weights"),
     *("use_dora", "lora_bias", "bias", "fan_in_fan_out", "modules_to_save", "ensure_weight_tying"),
@@ -201,7 +201,8 @@ def _checked_parts(
     shapes |= {"B.bias": (outputs,)} if settings.fields.get("lora_bias") else {}
     if parts.keys() != shapes.keys() or not rank:
         raise CheckpointError(
-            f"the adapter has {listing(sorted(parts))} for {layer}, but its config gives {listing(sorted(shapes))}"
+            f"the adapter has {listing(sorted(parts))} for {layer}, "
+            f"but its config gives {listing(sorted(shapes))}"
         )
     for part, name in parts.items():
         _expect(adapter, name, shapes[part])

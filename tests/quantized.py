@@ -52,7 +52,7 @@ def rounded(weight, groups, bits, symmetric=False):
 def gptq(weight, name, bits=4, size=16, version=1, act_order=False):
     groups = column_groups(weight.shape[1], size, name if act_order else None)
     codes, scales, zeros, values = rounded(weight, groups, bits)
-    zeros = packed(zeros.T - (version == 1), bits, 1)
+    zeros = packed(zeros.T - int(version == 1), bits, 1)
     return {
         "qweight": packed(codes.T, bits, 0),
         "qzeros": zeros,
@@ -180,7 +180,7 @@ def in_block(layer):
 
 
 def write_quantized(source, folder, recipe, chosen=in_block, transposed=False):
-    """Quantise the `chosen` matrices of the checkpoint in `source`. Returns the tensors that it then stands for."""
+    """Quantise the `chosen` matrices of a checkpoint. Returns the tensors that it then stands for."""
     stored, plain = {}, load_file(source / "model.safetensors")
     for name, weight in plain.items():
         layer = name.removesuffix(".weight")

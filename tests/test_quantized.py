@@ -1,4 +1,4 @@
-"""Quantised checkpoints, against transformers on their dequantised weights and against the formats' libraries."""
+"""Quantised checkpoints, against transformers on the dequantised weights and the formats' libraries."""
 
 import json
 from functools import cache, partial

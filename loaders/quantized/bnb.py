@@ -75,7 +75,7 @@ class EightBitLayer(Layer):
         self.expect("SCB", FLOATS, (self.outputs,))
         if self.stored("weight_format") and (tiling := self.part("weight_format")).any():
             raise CheckpointError(
-                f"{self.name}.weight_format is {tiling.tolist()}, a GPU's tiling; only 0, by rows, is supported"
+                f"{self.name}.weight_format is {tiling.tolist()}, a GPU's tiling; only 0 is supported"
             )
 
     def codes(self, rows: range, columns: range) -> Tensor:

@@ -123,7 +123,7 @@ class Layer(Source):
         return ceil_div(fields * self.scheme.bits, 32)
 
     def fields(self, part: str, box: Sequence[range], axis: int, order: Sequence[int] = ()) -> Tensor:
-        """A box of the fields that a matrix of int32 holds along `axis`. `order` undoes a shuffle in words."""
+        """A box of the fields that a matrix of int32 holds along `axis`. `order` unshuffles a word."""
         span, sides = box[axis], list(box)
         skipped = span.start % 32  # every 32nd field starts a word, whatever their size
         sides[axis] = range(self.words(span.start - skipped), self.words(span.stop))
