@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from tests.encoders import encoder
 from tests.families import CASES, tiny
 from tests.tiny import assert_close, random_model, random_prompts, saved
 from tests.training.on_ranks import fails_backward, pairwise, weighted
@@ -70,6 +71,22 @@ def test_a_reward_model_learns_from_groups_and_is_saved_for_transformers(load, t
     assert_close(load(tmp_path, 3).values(prompts), model.values(prompts))
     reopened = auto.from_pretrained(tmp_path)
     assert_close(reopened(torch.tensor(prompts[1:2])).logits, model.score(prompts[1:2]))
+
+
+@pytest.mark.parametrize(("tp", "pp", "dp"), [(2, 2, 1), (1, 2, 2)])
+def test_an_encoder_learns_from_its_pooled_token_and_token_types(load, tp, pp, dp):
+    checkpoint = saved(encoder("bert", transformers.AutoModelForSequenceClassification))
+    samples = [
+        {"input_ids": ids, "token_type_ids": [0, 0, 1, 1, 1]} for ids in ([2, 9, 3, 40, 3], [2, 7, 3, 8, 3])
+    ]
+    batch = {key: torch.tensor([sample[key] for sample in samples]) for key in samples[0]}
+    loss = checkpoint.model(**batch).logits.square().sum()
+    loss.backward()
+    model = load(checkpoint.folder, tp, pp, dp=dp, trainable=True)
+    assert_close(
+        model.forward_backward(samples, loss=lambda out, _: out.values[0].square().sum()), loss.item()
+    )
+    assert_gradients(model, gradients(checkpoint.model))
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "/" not in case])
