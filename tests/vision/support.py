@@ -54,7 +54,7 @@ CONFIGS = {
         "projection_dim": 48,
     },
     "paligemma/2": {
-        "text_config": TEXT | WINDOWED | {"model_type": "gemma2"},
+        "text_config": TEXT | WINDOWED | {"model_type": "gemma2", "final_logit_softcapping": None},
         "vision_config": SIGLIP | {"vision_use_head": False},
         "image_token_index": IMAGE,
         "projection_dim": 48,
@@ -119,7 +119,7 @@ def sample(case, *parts, seed=0):
     def noise(*shape):
         return torch.randn(shape, generator=generator)
 
-    grids = {"image": (1, 8, 8), "small": (1, 4, 10), "video": (3, 4, 2)}
+    grids = {"image": (1, 8, 8), "small": (1, 4, 10), "video": (2, 2, 10)}
     ids = []
     for part in parts:
         if isinstance(part, int):
@@ -139,7 +139,7 @@ def sample(case, *parts, seed=0):
                 inputs[f"{name}_grid_thw"] = torch.tensor(own)
                 inputs[key] = noise(int(torch.tensor(own).prod(1).sum()), 96)
         if family == "qwen2_5_vl" and "video" in kinds:
-            inputs["second_per_grid_ts"] = torch.tensor([0.7] * kinds.count("video"))
+            inputs["second_per_grid_ts"] = torch.tensor([1.0] * kinds.count("video"))
     elif family == "mllama":
         tiles = torch.tensor([[1, 1, 1, 1] if kind == "image" else [1, 1, 0, 0] for kind in kinds])
         latest = (ids[0] == MLLAMA_IMAGE).cumsum(0) - 1

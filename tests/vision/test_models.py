@@ -71,6 +71,20 @@ def test_later_stages_get_positions_and_image_states(load, case):
     check(load(tiny(case).folder, 1, 4, chunk_tokens=5), tiny(case).model, mixed(case))
 
 
+@pytest.mark.parametrize("seconds", [0.7, 3.4])
+def test_video_time_is_not_rounded_and_text_follows_the_last_frame(load, seconds):
+    pytest.importorskip("transformers", "5.27", reason="5.17 places videos otherwise")
+    inputs = sample("qwen2_5_vl", 2, "video", 3) | {"second_per_grid_ts": torch.tensor([seconds])}
+    check(load(tiny("qwen2_5_vl").folder), tiny("qwen2_5_vl").model, [inputs])
+
+
+def test_paligemma_2_caps_its_logits(load):
+    case, inputs = "paligemma/2", mixed("paligemma/2")[1]
+    text = CONFIGS[case]["text_config"] | {"final_logit_softcapping": 2.0}
+    (logits,) = load(tiny(case).folder, config={"text_config": text}).logits([inputs])
+    assert_close(logits, 2 * (logits_of(tiny(case).model, inputs).detach() / 2).tanh())
+
+
 @pytest.mark.parametrize("case", FAMILIES)
 @torch.no_grad()
 def test_bfloat16_is_as_close_as_in_transformers(load, case):
