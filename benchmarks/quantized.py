@@ -34,7 +34,9 @@ def main() -> None:
             write_quantized(folders["bfloat16"], folders[name], recipe)
         settings = {"dtype": "bfloat16", "device": "cpu"}
         models = {name: stack.enter_context(zoo.load(path, **settings)) for name, path in folders.items()}
-        sizes = {name: zoo.plan(path, **settings).ranks[0].weight_bytes / 1e6 for name, path in folders.items()}
+        sizes = {
+            name: zoo.plan(path, **settings).ranks[0].weight_bytes / 1e6 for name, path in folders.items()
+        }
         rows = [Row(f"Weights, {name}", "MB", sizes[name], "bfloat16", sizes["bfloat16"]) for name in RECIPES]
         for measure, full in WORKLOADS.items():
             workload = full.shortened() if options.quick else full

@@ -115,13 +115,11 @@ class _TransposedWeight(_Weight):
 def merged(source: Source, folder: Path, inventory: Inventory, unused: Iterable[str] = ()) -> Joined:
     """`source`, which is under the model's keys, with the adapter in `folder` merged into it.
 
-    The adapter may change a tensor that the model lacks only if that matches a pattern in `unused`.
+    The adapter may change a tensor that the model lacks only if that matches a pattern in `unused`. A tied
+    weight that it `changes` must first be `untied`.
     """
     settings, adapter = _Settings(folder / "adapter_config.json"), _open(folder)
     places = {key: (source, key) for key in source.tensors}
-    for forms in inventory.needs:  # a tied weight, under each of its names
-        if len({form.box for form in forms}) == 1 and (held := [f.key for f in forms if f.key in places]):
-            places |= {form.key: places[held[0]] for form in forms}
 
     def key_of(name: str) -> str | None:
         key = inventory.key(name)
@@ -146,7 +144,7 @@ def merged(source: Source, folder: Path, inventory: Inventory, unused: Iterable[
             places[key] = (kind(base, key, adapter, parts, settings.scale(layer)), key)
             if "B.bias" in parts and (bias := key_of(f"{layer}.bias")):
                 places[bias] = (_Bias(base, bias, adapter, parts, settings.scale(layer)), bias)
-    return _tied_again(Joined(places), source, inventory, folder)
+    return Joined(places)
 
 
 def changes(folder: Path, *layers: str) -> bool:
@@ -207,17 +205,3 @@ def _checked_parts(
     for part, name in parts.items():
         _expect(adapter, name, shapes[part])
     return parts
-
-
-def _tied_again(changed: Joined, source: Source, inventory: Inventory, folder: Path) -> Joined:
-    """`changed` under only the keys of `source`, provided that tied weights are still equal."""
-    touched = any(
-        len(forms) > 1 and form.key in changed.places and changed.places[form.key][0] is not source
-        for forms in inventory.needs
-        for form in forms
-    )
-    if touched and (clash := inventory.clash(changed)):
-        raise CheckpointError(
-            f"with the adapter in {folder}, {clash}. Load with config={{'tie_word_embeddings': False}}"
-        )
-    return Joined({key: changed.places[key] for key in source.tensors})

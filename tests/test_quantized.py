@@ -224,6 +224,7 @@ def test_other_schemes_are_refused_by_name(load, recipe, config, cause):
         ("gptq/act-order", {"g_idx": torch.full((48,), 3, dtype=torch.int32)}, "g_idx names group 3"),
         ("fp8/tensor", {"weight_scale": None}, f"{LAYER}.(weight|input_scale)"),
         ("fp8/tensor", {"weight": torch.zeros(48, 48, dtype=torch.float8_e5m2)}, "float8_e5m2"),
+        ("fp8/tensor", {"weight": torch.full((48, 48), torch.nan).to(torch.float8_e4m3fn)}, "holds NaN"),
         ("compressed/packed-asymmetric", {"weight_zero_point": None}, "lacks .*weight_zero_point"),
         ("bitsandbytes/int8", {"weight_format": torch.tensor(2, dtype=torch.uint8)}, "weight_format is 2"),
     ],

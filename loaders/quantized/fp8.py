@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from loaders.files import CheckpointError
 from loaders.quantized.config import Format, Settings
 from loaders.quantized.layer import FLOATS, Layer, Scheme
 from loaders.quantized.weight import Code, ceil_div
@@ -38,7 +39,10 @@ class Fp8Layer(BlockLayer):
         self.expect_scales("weight_scale_inv" if self.stored("weight_scale_inv") else "weight_scale")
 
     def codes(self, rows: range, columns: range) -> Tensor:
-        return self.part("weight", rows, columns).view(torch.uint8)
+        codes = self.part("weight", rows, columns).view(torch.uint8)
+        if (codes & 0x7F).max() == 0x7F:  # the kernels would read it as a number
+            raise CheckpointError(f"{self.name}.weight holds NaN")
+        return codes
 
     def zeros(self, rows: range) -> int:
         return 0

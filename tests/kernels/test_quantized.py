@@ -53,9 +53,10 @@ def test_cpu_product(level, code, outputs, inputs, scattered):
         )
         assert torch.equal(matrix.dense(), reference.dense().to(dtype))
         values = Values(dtype)
-        for tokens in (0, 1, 2, 3, 4, 5, 100):
+        for tokens in (0, 1, 2, 3, 4, 7, 100):
             x, bias = values.strided(tokens, inputs), values(outputs)
-            narrowed = level == "avx512_bf16" and dtype == torch.bfloat16 and tokens > 4
+            narrowed = level == "avx512_bf16" and dtype == torch.bfloat16
+            narrowed &= tokens > (16 if code == CODES["int4"] else 4)  # the micro-kernel then takes bfloat16
             exact = x.float() @ (matrix if narrowed else reference).dense().float().T
             assert_rounded(matrix.product(x, bias), exact + bias, dtype)
             assert_rounded(matrix.product(x, precise=True), exact, torch.float32)
@@ -83,6 +84,13 @@ def test_routed_product_of_bands(kernels, scattered):
             assert_rounded(
                 matrix.routed_product(x, experts), reference.routed_product(x, experts), torch.float32
             )
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_bfloat16_experts_whose_groups_take_unequal_room(bits):
+    matrix, reference = random_weight(best_kernels(), torch.bfloat16, Code(bits), 5, 35, 210, scattered=True)
+    x, experts = Values(torch.bfloat16)(2, 210), torch.tensor([[0, 1, 2], [2, 3, 4]])
+    assert_rounded(matrix.routed_product(x, experts), reference.routed_product(x.float(), experts), x.dtype)
 
 
 @each_code

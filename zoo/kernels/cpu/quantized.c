@@ -1,12 +1,13 @@
 // Products with the quantised weights of zoo/kernels/quantized/matrix.py.
 //
-// A few rows decode the weight in registers. More rows decode a piece of a panel into the first cache, for the
-// micro-kernel. Both sum in the order of the slots.
+// A few rows decode the weight in registers. More rows decode a piece of a panel into the first cache, for
+// the micro-kernel. Both sum in the order of the slots. With BF16 instructions, integers have a quicker way.
 #include "blocks.h"
 
 #define EACH(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < count; i++)
 #define PIECE_STEPS 192  // that are decoded at once
 #define WORD_BYTES (4 * PANEL)
+#define MOST_INPUT_BYTES (512 << 10)  // that a few rows keep on the stack
 
 enum { INT4, TABLE4, INT8, E4M3 };  // as in quantized/cpu.py
 
@@ -42,14 +43,12 @@ INLINE Reader reader_of(int code, const Coded *a, int64_t expert, int64_t panel)
     int64_t first = (expert * panel_count(&a->product.weight) + panel) * a->group_count * PANEL;
     Reader r = {word_at(a, expert, panel, 0), a->groups + expert * a->words, a->scales + first,
                 a->zeros + first, .group = -1};
-    EACH(i, 16 / LANES)
-    r.table[i] = code == TABLE4 ? load(F32, a->table, i * LANES) : __builtin_convertvector(lane_numbers(), vec);
+    r.table[0] = __builtin_convertvector(lane_numbers(), vec);
+    if (code == TABLE4) EACH(i, 16 / LANES) r.table[i] = load(F32, a->table, i * LANES);
     return r;
 }
 
-INLINE void read_word(Reader *r, int64_t word) {
-    EACH(v, 2) r->fields[v] = READ(uvec, r->words + word * WORD_BYTES + v * sizeof(uvec));
-    if (__builtin_expect(r->groups[word] == r->group, true)) return;
+INLINE void read_group(Reader *r, int64_t word) {
     r->group = r->groups[word];
     EACH(v, 2) {
         int64_t at = (int64_t)r->group * PANEL + v * LANES;
@@ -61,9 +60,15 @@ INLINE void read_word(Reader *r, int64_t word) {
     fetch(r->zeros + (int64_t)r->group * PANEL + STREAM_AHEAD / sizeof(float));
 }
 
+INLINE void read_word(Reader *r, int64_t word) {
+    EACH(v, 2) r->fields[v] = READ(uvec, r->words + word * WORD_BYTES + v * sizeof(uvec));
+    if (__builtin_expect(r->groups[word] != r->group, false)) read_group(r, word);
+}
+
 // The value of the lowest field of each lane.
 INLINE vec level(int code, const Reader *r, uvec fields) {
-    if (code == E4M3) return from_fp8(__builtin_convertvector(fields, bvec));
+    if (code == E4M3)  // moved into a float16's bits. The loader has refused NaN
+        return from_f16(__builtin_convertvector((ivec)(fields << 24) >> 17 & 0xbf80, hvec)) * 256;
     if (code == INT8) return __builtin_convertvector((ivec)(fields & 255), vec);
 #if LANES == 16
     vec value;  // the instruction reads only four bits of each index
@@ -84,8 +89,8 @@ INLINE vec weights(int code, const Reader *r, int v, int k) {
 }
 
 // Writes a row's inputs for `count` slots from `first` on, as `dtype`. Padding gets zeros.
-static void read_slots(const Coded *a, const Block *block, int64_t row, int64_t first, int64_t count, int dtype,
-                       char *target) {
+static void read_slots(const Coded *a, const Block *block, int64_t row, int64_t first, int64_t count,
+                       int dtype, char *target) {
     const char *x = input_row(&a->product, block, row);
     int64_t from = a->product.x.dtype, inputs = a->product.weight.inputs;
     if (!a->order) {
@@ -132,8 +137,9 @@ static void stream_panels(const Coded *a, const Block *block, int64_t first, int
     float x[block->rows][slots], sums[WIDE_ROWS * PANEL] ALIGNED;
     for (int64_t row = 0; row < block->rows; row++) read_slots(a, block, row, 0, slots, F32, (char *)x[row]);
     for (int64_t panel = first; panel < end; panel++) {
-#define ROWS(N) \
-    if (N <= WIDE_ROWS && block->rows == N) FOR_CODE(a->code, stream_rows, N, a, block->expert, panel, x[0], sums);
+#define ROWS(N)                             \
+    if (N <= WIDE_ROWS && block->rows == N) \
+        FOR_CODE(a->code, stream_rows, N, a, block->expert, panel, x[0], sums);
         ROWS(1) ROWS(2) ROWS(3) ROWS(4)
         write_outputs(&a->product, block, panel, sums, PANEL);
     }
@@ -149,14 +155,15 @@ INLINE vec paired(vec first, vec second) {
 }
 
 // Decodes words `first` to `end` of a panel as a right side of `dtype`.
-INLINE void decode(int code, int dtype, const Coded *a, int64_t expert, int64_t panel, int64_t first, int64_t end,
-                   vec *right) {
+INLINE void decode(int code, int dtype, const Coded *a, int64_t expert, int64_t panel, int64_t first,
+                   int64_t end, vec *right) {
     Reader r = reader_of(code, a, expert, panel);
     for (int64_t word = first; word < end; word++) {
         read_word(&r, word);
         if (HAS_BF16 && dtype == BF16) {
-            EACH(k, per_word(code) / 2) EACH(v, 2)
-            *right++ = paired(weights(code, &r, v, 2 * k), weights(code, &r, v, 2 * k + 1));
+            EACH(k, per_word(code) / 2) EACH(v, 2) {
+                *right++ = paired(weights(code, &r, v, 2 * k), weights(code, &r, v, 2 * k + 1));
+            }
         } else {
             EACH(k, per_word(code)) EACH(v, 2) *right++ = weights(code, &r, v, k);
         }
@@ -193,11 +200,90 @@ static void multiply_panels(const Coded *a, const Block *block, int64_t first, i
     }
 }
 
+#if HAS_BF16
+// Integers times bfloat16, two nibbles to a lane: scales and zero points are applied once for each group. An
+// 8-bit code counts as two nibbles, the high one with 16 times the input.
+#define CENTRE 8  // taken from each nibble, so that the sums stay small
+
+typedef struct {
+    uint16_t pairs[4][2];  // the inputs for nibbles k and k + 4
+    float total;           // of the group's inputs, up to and including this word's
+} WordInputs;
+
+INLINE void pair_inputs(int code, const Coded *a, const Block *block, int64_t row, WordInputs *inputs) {
+    const int32_t *groups = a->groups + block->expert * a->words;
+    float x[a->words][per_word(code)], total = 0;
+    read_slots(a, block, row, 0, a->words * per_word(code), F32, (char *)x);
+    for (int64_t word = 0; word < a->words; word++) {
+        float own = 0;
+        EACH(k, per_word(code)) own += x[word][k];
+        inputs[word].total = total = word && groups[word] == groups[word - 1] ? total + own : own;
+        EACH(n, 8) {
+            float value = code == INT4 ? x[word][n] : x[word][n / 2] * (n % 2 ? 16 : 1);
+            inputs[word].pairs[n % 4][n / 4] = READ(uint32_t, &value) >> 16;
+        }
+    }
+}
+
+// `x` is [rows, words].
+INLINE void dot_rows(int rows, const Coded *a, int64_t expert, int64_t panel, const WordInputs *x,
+                     float *out) {
+    Reader r = reader_of(INT4, a, expert, panel);
+    const int64_t words = a->words;
+    const float centre = a->code == INT4 ? CENTRE : 17 * CENTRE;
+    const hvec levels[2] = {to_bf16(r.table[0] - CENTRE), to_bf16(r.table[0] - CENTRE)};  // for any fifth bit
+    const vec table = READ(vec, levels);
+    vec totals[WIDE_ROWS][2] = {0};
+    for (int64_t word = 0; word < words;) {
+        vec sums[WIDE_ROWS][2][2] = {0};
+        read_group(&r, word);
+        do {
+            fetch_bytes(r.words + word * WORD_BYTES + 2 * STREAM_AHEAD, WORD_BYTES);
+            EACH(k, 4) EACH(v, 2) {
+                uvec fields = READ(uvec, r.words + word * WORD_BYTES + v * sizeof(uvec)) >> 4 * k;
+                __asm__("vpermw %1, %0, %0" : "+v"(fields) : "v"(table));
+                EACH(row, rows) {
+                    vec sum = sums[row][v][k % 2], pair = splat(READ(float, x[row * words + word].pairs[k]));
+                    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(pair), "v"(fields));
+                    sums[row][v][k % 2] = sum;
+                }
+            }
+        } while (++word < words && r.groups[word] == r.group);
+        EACH(row, rows) EACH(v, 2) {
+            totals[row][v] += (sums[row][v][0] + sums[row][v][1]) * r.scale[v];
+            totals[row][v] += (centre * r.scale[v] + r.offset[v]) * x[row * words + word - 1].total;
+        }
+    }
+    EACH(row, rows) EACH(v, 2) store(F32, out, row * PANEL + v * LANES, totals[row][v]);
+}
+
+static void dot_panels(const Coded *a, const Block *block, int64_t first, int64_t end) {
+    WordInputs x[block->rows][a->words];
+    float sums[block->rows][PANEL] ALIGNED;
+    for (int64_t row = 0; row < block->rows; row++)
+        a->code == INT4 ? pair_inputs(INT4, a, block, row, x[row]) : pair_inputs(INT8, a, block, row, x[row]);
+    for (int64_t panel = first; panel < end; panel++) {
+        for (int64_t row = 0; row < block->rows; row += 4) {
+            switch (block->rows - row) {
+                case 1: dot_rows(1, a, block->expert, panel, x[row], sums[row]); break;
+                case 2: dot_rows(2, a, block->expert, panel, x[row], sums[row]); break;
+                case 3: dot_rows(3, a, block->expert, panel, x[row], sums[row]); break;
+                default: dot_rows(4, a, block->expert, panel, x[row], sums[row]);
+            }
+        }
+        write_outputs(&a->product, block, panel, sums[0], PANEL);
+    }
+}
+#endif
+
 static void multiply(const Product *product, const Block *block, int64_t first, int64_t end) {
     const Coded *a = (const Coded *)product;
-    int64_t bytes = block->rows * a->words * per_word(a->code) * sizeof(float);
-    bool few = block->rows <= WIDE_ROWS && bytes <= BLOCK_ROWS * LEFT_BYTES;
-    (few ? stream_panels : multiply_panels)(a, block, first, end);
+    bool fits = block->rows * a->words * per_word(a->code) * sizeof(float) <= MOST_INPUT_BYTES;
+#if HAS_BF16
+    int most_rows = a->code == INT4 ? 16 : a->code == INT8 ? 4 : 0;  // beyond which decoding once is quicker
+    if (fits && product->x.dtype == BF16 && block->rows <= most_rows) return dot_panels(a, block, first, end);
+#endif
+    (fits && block->rows <= WIDE_ROWS ? stream_panels : multiply_panels)(a, block, first, end);
 }
 
 ENTRY quantized_product(const Coded *a) { return multiply_blocks(&a->product, multiply); }

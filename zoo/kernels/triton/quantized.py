@@ -49,9 +49,9 @@ class TritonQuantizedMatrix(QuantizedMatrix):
 
 @triton.jit
 def _levels(codes, table, FP8: tl.constexpr):
-    if FP8:  # moved into a float16's bits, for sm_80 has no e4m3 conversion
+    if FP8:  # moved into a float16's bits, for sm_80 has no e4m3 conversion. The loader has refused NaN
         half = ((codes & 0x7F) << 7 | (codes & 0x80) << 8).to(tl.int16).to(tl.float16, bitcast=True)
-        levels = tl.where((codes & 0x7F) == 0x7F, float("nan"), half.to(tl.float32) * 256)
+        levels = half.to(tl.float32) * 256
     elif table is not None:
         levels = tl.load(table + codes)
     else:
