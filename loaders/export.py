@@ -52,7 +52,7 @@ class ShardWriter:
         self._flush()
         if len(self.shards) == 1:
             return (self.folder / "0.part").replace(self.folder / _SINGLE)
-        files = {}
+        files: dict[str, str] = {}
         for number, names in enumerate(self.shards):
             file = f"model-{number + 1:05}-of-{len(self.shards):05}{suffix}.safetensors"
             (self.folder / f"{number}.part").replace(self.folder / file)

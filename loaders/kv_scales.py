@@ -48,8 +48,8 @@ def stored_scales(
     scales = {}
     for layer, given in found.items():
         lone = next(iter(given.values()))
-        keys, values = zip(*known[layer], strict=True) if known and layer in known else (lone, lone)
-        scales[layer] = list(zip(given.get("k", keys), given.get("v", values), strict=True))
+        old_keys, old_values = zip(*known[layer], strict=True) if known and layer in known else (lone, lone)
+        scales[layer] = list(zip(given.get("k", old_keys), given.get("v", old_values), strict=True))
     return scales
 
 

@@ -178,8 +178,8 @@ class Checkpoint:
 
     def _kind(self) -> type[Family]:
         listed = self.fields.get("architectures")
-        names = [*(listed if isinstance(listed, list) else []), self.fields.get("model_type")]
-        names = [name for name in names if isinstance(name, str)]
+        given = [*(listed if isinstance(listed, list) else []), self.fields.get("model_type")]
+        names = [name for name in given if isinstance(name, str)]
         if not names:
             raise CheckpointError(f"the config in {self.folder} names no architectures and no model_type")
         if kind := registry.find(*names):

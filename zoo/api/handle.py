@@ -67,7 +67,9 @@ class Handle:
         self._loaded = loaded
         self._family = loaded.blueprint.family
         folder = loaded.checkpoint.folder
-        self._reader = PromptReader(self._family, folder and self._family.tokenizer(folder), self.max_length)
+        self._reader = PromptReader(
+            self._family, self._family.tokenizer(folder) if folder else None, self.max_length
+        )
         self._closed = False
         self._call(Runtime.set_kv_scales, loaded.kv_scales)
 

@@ -35,7 +35,7 @@ class Saving(Handle):
         fields.setdefault("model_type", checkpoint.model_type)
         if not quantized:
             fields.pop("quantization_config", None)
-        documents = {
+        documents: dict[str, Any] = {
             "config.json": saving.saved_config(
                 fields, checkpoint.architecture, blueprint.task, chosen, "generate" in self._family.tasks
             )
