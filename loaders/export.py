@@ -1,7 +1,7 @@
 """Writing a checkpoint shard by shard, such that an interrupted save leaves the earlier one whole.
 
 Everything is written to a scratch folder and moved in under names that the earlier save does not use. One
-rename, of the index or of the single weight file, then makes the new weights current. That file also names the
+rename, of the index or of the single weight file, then switches to the new weights. That file also names the
 folder of the optimizer state, so the two cannot come apart.
 """
 

@@ -36,7 +36,7 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def inside(folder: Path, name: Any, listed_in: Path) -> Path:
-    """The path of a file that another one lists. Links are not resolved, for the Hub's cache is made of them."""
+    """The path of a file that another one lists. Links stay unresolved: the Hub's cache is made of them."""
     if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
         raise CheckpointError(f"{listed_in} names {name!r}, which is not a file inside its folder")
     return folder / name

@@ -32,7 +32,7 @@ def _checked(value: Any, name: str) -> float:
 def stored_scales(
     tensors: Mapping[str, Tensor], heads: Heads, tp: int, layers: Collection[int], known: Scales | None = None
 ) -> Scales:
-    """The scales among named tensors. A lone scale serves both keys and values, unless the other is `known`."""
+    """The scales among named tensors. A lone one serves keys and values, unless the other is `known`."""
     found: dict[int, dict[str, list[float]]] = {}
     for name, tensor in tensors.items():
         match = SCALE_NAME.search(name)

@@ -97,7 +97,8 @@ class Inventory:
         for key, stored in matched.tensors.items():
             if stored.shape != self.shapes[key]:
                 raise CheckpointError(
-                    f"{names[key]} has shape {list(stored.shape)}, but the config gives {list(self.shapes[key])}"
+                    f"{names[key]} has shape {list(stored.shape)}, but the config gives "
+                    f"{list(self.shapes[key])}"
                 )
             if not stored.dtype.is_floating_point or stored.dtype.itemsize == 1:
                 raise CheckpointError(f"{names[key]} is {stored.dtype}, but the config names no quantisation")

@@ -21,7 +21,7 @@ FP8 = {"kv_cache_dtype": "fp8"}
 
 
 class RoundingCache(transformers.DynamicCache):
-    """Gives transformers' attention what an FP8 cache would. `scales[layer]` may have one for each KV head."""
+    """Gives transformers' attention what an FP8 cache would. `scales[layer]` may be one for each KV head."""
 
     def __init__(self, scales):
         super().__init__()

@@ -1,6 +1,6 @@
 """One model definition to generate, embed, score and train at any layout.
 
-Public: the names in `__all__` here and in `zoo.blocks`, and what docs/interface.md lists. The rest may change.
+Public: the names in `__all__` here and in `zoo.blocks`, and what docs/interface.md lists. Nothing else.
 """
 
 import importlib

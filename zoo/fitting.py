@@ -37,7 +37,7 @@ def recommend(plans: Sequence[Plan], memory: int) -> tuple[Plan, str] | None:
         best = min(fitting, key=lambda plan: plan.peak_bytes)
         return (
             best,
-            f"all layouts are tight, and this one leaves the most room, {size_text(memory - best.peak_bytes)}",
+            f"all layouts are tight, and this leaves the most room, {size_text(memory - best.peak_bytes)}",
         )
     best = min(roomy, key=lambda plan: (plan.tp * plan.pp, not _even(plan), plan.pp))
     reason = f"it splits the model least while every rank keeps at least {_SPARE:.0%} of its memory free"
@@ -60,7 +60,7 @@ def smallest_fitting(planner: Planner, memory: int) -> Plan | None:
 
 
 def require_fit(blueprint: Blueprint, settings: Settings, memory: int | None) -> None:
-    """Refuse a layout whose weights, training state and cache budget exceed the memory, by default the device's."""
+    """Refuse a layout whose weights, training state and cache exceed the memory, by default the device's."""
     layout = blueprint.layout
     launched = launched_size() is not None and layout.size > 1
     local = min(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), layout.size) if launched else layout.size

@@ -23,7 +23,7 @@ _HEADROOM = 2
 
 class Calibrating(Handle):
     def calibrate(self, prompts: Prompts, file: Name) -> None:
-        """Write the JSON file that `kv_scales=` takes, from the largest keys and values that `prompts` give."""
+        """Write the JSON file that `kv_scales=` takes, from the largest keys and values of `prompts`."""
         if not (read := self._reader.read(prompts)):
             raise ValueError("calibration needs at least one prompt")
         peaks: list[dict[int, float]] = [{} for _ in range(self._loaded.blueprint.layout.tp)]

@@ -121,7 +121,7 @@ class Generating(Handle):
                 unfinished -= len(stopped)
                 yield
         finally:
-            # The garbage collector may run this in the middle of another call, so the next call closes the job.
+            # The garbage collector may run this during another call, so the next call closes the job.
             self._abandoned.append(key)
 
 

@@ -64,7 +64,7 @@ def load(
     progress: bool | None = None,
     _workers: Ranks | None = None,
 ) -> Model:
-    """Load a checkpoint folder, a registered name or a Hub id on tp x pp x dp ranks. See docs/interface.md."""
+    """Load a checkpoint folder, registered name or Hub id on tp x pp x dp ranks. See docs/interface.md."""
     layout = _layout(tp, pp, dp, group)
     one_of("kernels", kernels, ("auto", "torch"))
     one_of("pooling", pooling, (None, *POOLINGS))

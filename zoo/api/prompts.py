@@ -14,8 +14,8 @@ from zoo.text.tokenizer import Messages, Tokenizer
 from zoo.vision.inputs import tensor
 
 Prompts = str | Mapping[str, Any] | Iterable[Any]
-# No token is this long, so a longer text is refused without being tokenised.
-_CHARACTERS_IN_A_TOKEN = 256
+# No token is this long, so a longer text is refused or cut without being tokenised.
+CHARACTERS_IN_A_TOKEN = 256
 
 
 class PromptReader:
@@ -73,7 +73,7 @@ class PromptReader:
                 self.text(part["text"], name)
 
     def text(self, text: str, name: str) -> str:
-        if len(text) > _CHARACTERS_IN_A_TOKEN * self.max_length:
+        if len(text) > CHARACTERS_IN_A_TOKEN * self.max_length:
             raise ValueError(
                 f"{name} has {len(text)} characters, far past the limit of {self.max_length} tokens"
             )

@@ -6,15 +6,13 @@ from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
-from zoo.api.prompts import PromptReader, Prompts, listed
+from zoo.api.prompts import CHARACTERS_IN_A_TOKEN, PromptReader, Prompts, listed
 from zoo.blocks.encoder import TypedPrompt
 from zoo.embeddings.recipe import Recipe
 from zoo.engine.prompt import Prompt
 from zoo.settings import one_of, whole_number
 from zoo.text.tokenizer import Tokenizer
 
-# No token is this long, so what lies further into a text cannot outlast its truncation.
-_CHARACTERS_IN_A_TOKEN = 256
 _TEXTS_AT_ONCE = 1024  # the tokenizer's own record of a text is far larger than its ids
 
 
@@ -90,7 +88,7 @@ class TextReader:
         return items
 
     def _text(self, text: str, name: str) -> str:
-        if self.cuts and len(text) > (most := _CHARACTERS_IN_A_TOKEN * self.reader.max_length):
+        if self.cuts and len(text) > (most := CHARACTERS_IN_A_TOKEN * self.reader.max_length):
             text = text[-most:] if self._keeps_end else text[:most]
         return self.reader.text(text, name)
 

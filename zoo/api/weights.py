@@ -49,7 +49,7 @@ class Weights(Handle):
             self._call(Runtime.set_kv_scales, loaded.kv_scales)
 
     def get_embed_and_head(self) -> tuple[Tensor, Tensor]:
-        """The token embedding and the output head, each `[vocabulary, width]`, as a draft model shares them."""
+        """The token embedding and the output head, each `[vocabulary, width]`, for a draft model to share."""
         embedding, head = map(self.get_weight, self._end_keys("get_embed_and_head"))
         return embedding, head
 

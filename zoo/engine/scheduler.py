@@ -1,4 +1,4 @@
-"""Continuous batching: which tokens each step computes, and in which pages. Runs on one rank, with no tensors."""
+"""Continuous batching: each step's tokens and pages. It runs on one rank, with no tensors."""
 
 import hashlib
 import math
