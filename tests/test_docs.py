@@ -1,0 +1,106 @@
+"""The manual's Python samples run as they are written, and its links lead somewhere."""
+
+import re
+import shutil
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import zoo
+from tests.families import LLAMA
+from tests.test_adapters import adapted
+from tests.test_real_weights import SMOL
+from tests.tiny import random_model, random_prompts, saved
+from tests.vision.test_chat import checkpoint, picture
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+SAMPLES = {
+    name: samples
+    for name, page in PAGES.items()
+    if (samples := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+    and name != "adding-a-family.md"  # its sample is part of an example, which has a test
+}
+RECORDS = [{"input_ids": ids, "labels": ids} for ids in random_prompts(9, 9)]
+
+
+@cache
+def small_smol():
+    """Stands in for SmolLM2, with its tokenizer."""
+    tiny = saved(random_model("llama", **LLAMA, vocab_size=49152, num_hidden_layers=4))
+    transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(tiny.folder)
+    return tiny
+
+
+def _training():
+    samples = [record | {"prompt_length": 3, "advantage": 1.0} for record in RECORDS]
+    return {"path": SMOL, "batches": [samples], "folder": "saved"}
+
+
+def _trainer():
+    arguments = transformers.TrainingArguments("out", max_steps=1, use_cpu=True, save_strategy="no")
+    return {"arguments": arguments, "data": RECORDS}
+
+
+def _fused_head():
+    hidden, weight = (torch.randn(rows, 8, requires_grad=True) for rows in (5, 11))
+    return {"hidden": hidden, "weight": weight, "targets": torch.arange(5), "advantages": torch.ones(5)}
+
+
+def _adapter():
+    shutil.copytree(adapted(small_smol(), target_modules=["q_proj"]).folder, "my-adapter")
+    return {"base": SMOL}
+
+
+def _vision():
+    shutil.copytree(checkpoint("qwen2_5_vl"), "Qwen/Qwen2.5-VL-3B-Instruct")
+    picture().save("cat.jpg")
+    return {}
+
+
+# What a page's samples leave to their reader.
+GIVEN = {
+    "training.md": _training,
+    "apply-kernels.md": _trainer,
+    "gpu-kernels.md": _fused_head,
+    "quantization.md": _adapter,
+    "vision.md": _vision,
+}
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("page", SAMPLES)
+def test_a_pages_samples_run_in_order(page, tmp_path, monkeypatch):
+    source = small_smol().folder
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(source, SMOL)  # a folder comes before the Hub
+    names = {"zoo": zoo, "torch": torch} | GIVEN.get(page, dict)()
+    try:
+        for sample in SAMPLES[page]:
+            exec(compile(sample, page, "exec"), names)
+    finally:
+        if isinstance(names.get("model"), zoo.Model):
+            names["model"].close()
+
+
+def _anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    page = PAGES[name]
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    for link in re.findall(r"\]\((?!https:)(.*?)\)", prose):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in _anchors(target)), link
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES["README.md"].read_text()
+    assert [name for name in PAGES if f"(docs/{name})" not in readme] == ["README.md"]
