@@ -89,3 +89,5 @@ class NcclCommunicator(StagedCommunicator):
                         self.send(torch.zeros(1), to)
                     elif self.rank == to:
                         self.receive([1], torch.float32, source)
+        while self._sending:
+            self._sending.popleft()[0].wait()
