@@ -1,6 +1,6 @@
 """A pipeline stage's view of the layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from torch import nn
@@ -13,5 +13,5 @@ class PPMissingLayer(nn.Module):
         raise RuntimeError("this part of the model is on another pipeline stage")
 
 
-def stage_layers(count: int, local: range, build: Callable[[int], nn.Module]) -> nn.ModuleList:
+def stage_layers(count: int, local: Container[int], build: Callable[[int], nn.Module]) -> nn.ModuleList:
     return nn.ModuleList(build(index) if index in local else PPMissingLayer() for index in range(count))

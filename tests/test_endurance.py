@@ -16,6 +16,7 @@ import zoo
 from parallel.launch import Workers
 from parallel.mesh import Layout
 from tests.families import LLAMA
+from tests.on_ranks import reset_peak, status_bytes
 from tests.tiny import random_model, randomize, saved
 
 MB = 2**20
@@ -105,22 +106,13 @@ def test_fifty_loads_and_closes_leave_nothing_behind(worded, workers):
     assert all(last - first < 16 * MB for first, last in zip(memory, _resident(pool.pids), strict=True))
 
 
-def _reset_peak(rank):
-    Path("/proc/self/clear_refs").write_text("5")
-
-
-def _memory(field):
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
-    return int(line.split()[1]) * 1024
-
-
 def _peak_growth(pool, action):
     """How far each rank's peak memory rose above what it held before `action`."""
 
     def gathered(rank, field):
-        return rank.mesh(Layout(2, 2), "cpu").world.collect(_memory(field))
+        return rank.mesh(Layout(2, 2), "cpu").world.collect(status_bytes(field))
 
-    pool.call(_reset_peak)
+    pool.call(reset_peak)
     before = pool.call(gathered, "VmRSS")
     result = action()
     return result, [peak - held for peak, held in zip(pool.call(gathered, "VmHWM"), before, strict=True)]
@@ -153,7 +145,7 @@ def test_scoring_a_long_prompt_never_holds_all_its_logits(load):
     sizes = {"hidden_size": 16, "num_attention_heads": 1, "num_hidden_layers": 1, "vocab_size": 100_000}
     with pytest.warns(UserWarning, match="random"):
         model = load("llama", config=sizes)
-    _reset_peak(None)
-    before = _memory("VmRSS")
+    reset_peak(None)
+    before = status_bytes("VmRSS")
     assert model.logprobs([list(range(2000))])[0].isfinite().all()
-    assert _memory("VmHWM") - before < 2000 * 100_000 * 4 / 4
+    assert status_bytes("VmHWM") - before < 2000 * 100_000 * 4 / 4

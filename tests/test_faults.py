@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import pkgutil
 import signal
 import time
 
@@ -12,6 +11,7 @@ import pytest
 import zoo
 from parallel.launch import Workers
 from tests.families import tiny
+from tests.on_ranks import plant
 from tests.tiny import assert_close, random_prompts
 
 IDS = random_prompts(20)[0]
@@ -27,21 +27,6 @@ BLOWS = {
     "division by zero": lambda: 1 / 0,
     "SIGSTOP": lambda: os.kill(os.getpid(), signal.SIGSTOP),
 }
-
-
-def plant(rank, victim, phase, blow, clock):
-    owner, _, name = PHASES[phase].rpartition(".")
-    owner, calls = pkgutil.resolve_name(owner), itertools.count()
-    method = getattr(owner, name)
-
-    def doomed(*args, **options):
-        if next(calls) == 1:
-            clock.touch()
-            blow()
-        return method(*args, **options)
-
-    if rank.index == victim:
-        setattr(owner, name, doomed)
 
 
 def work(pool, folder, phase, arm):
@@ -70,10 +55,10 @@ def work(pool, folder, phase, arm):
 def test_a_fault_is_named_in_time_and_leaves_no_worker_or_damage(load, tmp_path, phase, victim, blow):
     clock, folder = tmp_path / "clock", tmp_path / "saved"
     stopped = blow == "SIGSTOP"
-    with Workers(4, preload=["zoo.runtime", "zoo.training.runtime"], timeout=4 if stopped else 600) as pool:
+    with Workers(4, preload=["zoo.runtime"], timeout=4 if stopped else 600) as pool:
         pids = pool.pids
         with pytest.raises(RuntimeError, match=f"rank {victim}.*{'' if stopped else blow}"):
-            work(pool, folder, phase, lambda: pool.call(plant, victim, phase, BLOWS[blow], clock))
+            work(pool, folder, phase, lambda: pool.call(plant, victim, PHASES[phase], BLOWS[blow], clock))
         assert time.time() - clock.stat().st_mtime < 10
         assert not any(map(psutil.pid_exists, pids))
     if phase != "load":

@@ -1,10 +1,15 @@
 import re
+from math import prod
 
 import pytest
 
 import zoo
 from parallel.layers import Product
+from parallel.mesh import Layout, Mesh
+from parallel.placement import placed_weights
 from tests.families import tiny
+from zoo.checkpoint import Checkpoint
+from zoo.kernels.reference import Kernels
 
 
 def _holdings(runtime):
@@ -24,6 +29,17 @@ def test_a_plan_has_the_layers_and_bytes_that_a_load_allocates(load, tmp_path, c
     assert [(rank.layers, rank.weight_bytes) for rank in planned] == load(
         tiny(case).folder, tp, pp, **options
     )._call(_holdings)
+
+
+@pytest.mark.parametrize("name", ["mllama", "qwen2_5_vl", "qwen3_moe", "opt", "bert"])
+def test_layers_that_are_counted_together_are_alike(name):
+    config = {"num_hidden_layers": 5, "mlp_only_layers": [1, 4]} if name == "qwen3_moe" else None
+    layout = Layout(2, 2)
+    blueprint = Checkpoint(name, config=config, config_only=True).blueprint(layout, "auto", "float32")
+    built = [blueprint.build(Mesh.unconnected(layout, rank), Kernels()) for rank in range(4)]
+    sizes = [4 * sum(prod(placement.shape) for *_, placement in placed_weights(part)) for part in built]
+    planned = zoo.plan(name, 2, 2, config=config, dtype="float32", device="cuda").ranks
+    assert [rank.weight_bytes for rank in planned] == sizes
 
 
 def test_a_large_head_takes_layers_from_the_last_stage():

@@ -1,6 +1,6 @@
 """A model at a layout, before it has weights: enough to check it, plan it, and build any rank's part."""
 
-import copy
+from collections.abc import Container
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -32,21 +32,15 @@ class Blueprint:
         parts = (part for module in whole.modules() for part in vars(module).values())
         self.rotaries = {part for part in parts if isinstance(part, Rotary)}
         self._layer_costs = [_size(layer) for layer in whole.layers]
-        self._split(layout)
-
-    def at(self, layout: Layout) -> "Blueprint":
-        """The same model at another layout."""
-        other = copy.copy(self)
-        other.whole = self.whole
-        other._split(layout)
-        return other
-
-    def _split(self, layout: Layout) -> None:
-        self.layout = layout
-        self.family.heads.share(layout.tp, 0)
-        self.stages = split_layers(self._layer_costs, layout.pp, *self._end_costs())
+        self._end_costs = self._costs_at_the_ends()
+        self.layout, self.stages = layout, self.stages_at(layout)
         if layout.tp > 1:
-            self._build(Mesh.unconnected(Layout(layout.tp)), range(self.family.depth), Kernels())
+            self.sketch(layout.tp, 0, range(family.depth))
+
+    def stages_at(self, layout: Layout) -> list[range]:
+        """Each stage's layers, at this layout or another."""
+        self.family.heads.share(layout.tp, 0)
+        return split_layers(self._layer_costs, layout.pp, *self._end_costs)
 
     def __getstate__(self) -> dict:
         return {name: value for name, value in vars(self).items() if name not in ("whole", "inventory")}
@@ -54,7 +48,7 @@ class Blueprint:
     @cached_property
     def whole(self) -> Network:
         """The unsplit model, with no memory behind its weights."""
-        return self._build(Mesh.unconnected(Layout()), range(self.family.depth), Kernels())
+        return self.sketch(1, 0, range(self.family.depth))
 
     @cached_property
     def inventory(self) -> Inventory:
@@ -66,13 +60,19 @@ class Blueprint:
 
     def build(self, mesh: Mesh, kernels: Kernels, trainable: bool = False) -> Network:
         """One rank's part, with no memory behind its weights."""
-        return self._build(mesh, self.stages[mesh.pp.rank], kernels, trainable)
+        return Network(
+            self.family, self._scope(mesh, kernels, trainable), self.stages[mesh.pp.rank], self.task
+        )
 
-    def _build(self, mesh: Mesh, layers: range, kernels: Kernels, trainable: bool = False) -> Network:
-        at = Scope(mesh.tp, self.dtype, kernels.pack, trainable, kernels=kernels, attend=CachedAttention)
-        return Network(self.family, at, layers, self.task)
+    def sketch(self, tp: int, rank: int, layers: range, only: Container[int] | None = None) -> Network:
+        """A part of any layout, to be checked or measured."""
+        at = self._scope(Mesh.unconnected(Layout(tp), rank), Kernels())
+        return Network(self.family, at, layers, self.task, only)
 
-    def _end_costs(self) -> tuple[int, int]:
+    def _scope(self, mesh: Mesh, kernels: Kernels, trainable: bool = False) -> Scope:
+        return Scope(mesh.tp, self.dtype, kernels.pack, trainable, kernels=kernels, attend=CachedAttention)
+
+    def _costs_at_the_ends(self) -> tuple[int, int]:
         """What the first and last stages compute besides their layers, in weights multiplied by."""
         family, whole = self.family, self.whole
         lookups = family.vocabulary * family.table_width

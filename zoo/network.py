@@ -1,6 +1,6 @@
 """One stage of a model, built from a family's definition."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 
 import torch
@@ -25,16 +25,23 @@ class Task:
 
 
 class Network(nn.Module):
-    """The layers `local`, with the embedding if they are the first, and the head if they are the last."""
+    """The layers `local`, with the embedding if they are the first, and the head if they are the last.
 
-    def __init__(self, family: Family, at: Scope, local: range, task: Task) -> None:
+    A network that is only measured may build `only` some layers.
+    """
+
+    def __init__(
+        self, family: Family, at: Scope, local: range, task: Task, only: Container[int] | None = None
+    ) -> None:
         super().__init__()
         self.local = local
         self.first, self.last = local.start == 0, local.stop == family.depth
         table = family.table(at) if self.first else None
         self.embedding = PPMissingLayer() if table is None else family.embedding(at, table)
         self.layers = stage_layers(
-            family.depth, local, lambda i: family.layer(replace(at / family.layers_key / i, layer=i), i)
+            family.depth,
+            local if only is None else only,
+            lambda i: family.layer(replace(at / family.layers_key / i, layer=i), i),
         )
         self.final = family.final(at) if self.last else PPMissingLayer()
         self.head: nn.Module

@@ -1,14 +1,17 @@
 """What each rank of a layout would hold, worked out from the config alone."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 from typing import Any
 
 import torch
+from torch import nn
 
 from parallel.layers import Product
-from parallel.mesh import Layout, Mesh
+from parallel.mesh import Layout
 from parallel.placement import Placement, Sharded, placed_weights
 from zoo.blueprint import Blueprint
 from zoo.checkpoint import Checkpoint, Name
@@ -80,8 +83,21 @@ def plan(
     return planner.plan(layout)
 
 
+@dataclass(frozen=True)
+class _Part:
+    """What a rank holds of one layer, or of all that is not a layer."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    weight_bytes: int
+    cached_values: int  # for each token
+
+    def trained_values(self, dp: int) -> int:
+        """FSDP2 divides each weight's rows among the replicas, rounding up."""
+        return sum(-(-shape[0] // dp) * prod(shape[1:]) for shape in self.shapes)
+
+
 class Planner:
-    """Plans one model at any layout."""
+    """Plans one model at any layout. Layouts are many, so it builds only one layer of each kind."""
 
     def __init__(self, blueprint: Blueprint, on_gpu: bool, kernels: str, trainable: bool, fp8: bool) -> None:
         self.blueprint, self.trainable = blueprint, trainable
@@ -89,12 +105,16 @@ class Planner:
         self.kernels = Kernels() if on_gpu else choose_kernels(kernels, torch.device("cpu"))
         self.cache_itemsize = 1 if fp8 else blueprint.dtype.itemsize
         self.least_weight_bytes = 1 / 4 if blueprint.quantization else blueprint.dtype.itemsize
+        firsts: dict[tuple, int] = {}
+        self._like = [  # for each layer, the first of its kind
+            firsts.setdefault((self._measure(layer), *map(type, layer.modules())), index)
+            for index, layer in enumerate(blueprint.whole.layers)
+        ]
+        self._parts = cache(self._measure_parts)
 
     def plan(self, layout: Layout) -> Plan:
-        blueprint = self.blueprint.at(layout)
-        replica = [
-            self._rank(blueprint, Mesh.unconnected(layout, rank)) for rank in range(layout.tp * layout.pp)
-        ]
+        stages = self.blueprint.stages_at(layout)
+        replica = [self._rank(layout, rank, layers) for layers in stages for rank in range(layout.tp)]
         return Plan(layout.tp, layout.pp, layout.dp, replica * layout.dp)
 
     def plans(self, ranks: int, replicated: bool = True, most_tp: int = 2**16) -> Iterator[Plan]:
@@ -108,20 +128,36 @@ class Planner:
                     except ValueError:  # another part, such as a vision tower, cannot be split that far
                         continue
 
-    def _rank(self, blueprint: Blueprint, mesh: Mesh) -> RankPlan:
-        network = blueprint.build(mesh, self.kernels)
-        placed = list(placed_weights(network))
-        weight_bytes = sum(self._bytes(*weight) for weight in placed)
-        # FSDP2 divides each weight's rows among the replicas, rounding up.
-        shapes = [placement.shape for _, _, placement in placed] if self.trainable else []
-        trained = sum(-(-shape[0] // mesh.dp.size) * prod(shape[1:]) for shape in shapes)
-        specs = [layer.spec for layer in cached_layers(network).values()]
+    def _rank(self, layout: Layout, tp_rank: int, layers: range) -> RankPlan:
+        family = self.blueprint.family
+        ends, kinds = self._parts(layout.tp, tp_rank, layers.start == 0, layers.stop == family.depth)
+        counts = Counter(self._like[index] for index in layers)
+        parts = [(ends, 1), *((kinds[first], count) for first, count in counts.items())]
+        trained = (
+            sum(part.trained_values(layout.dp) * count for part, count in parts) if self.trainable else 0
+        )
         return RankPlan(
-            network.local,
-            *blueprint.family.heads.share(mesh.tp.size, mesh.tp.rank),
-            weight_bytes + trained * _MASTER_BYTES,
+            layers,
+            *family.heads.share(layout.tp, tp_rank),
+            sum(part.weight_bytes * count for part, count in parts) + trained * _MASTER_BYTES,
             trained * _STATE_BYTES,
-            sum(2 * spec.kv_heads * spec.head_size for spec in specs) * self.cache_itemsize,
+            sum(part.cached_values * count for part, count in parts) * self.cache_itemsize,
+        )
+
+    def _measure_parts(self, tp: int, rank: int, first: bool, last: bool) -> tuple[_Part, dict[int, _Part]]:
+        """What a stage holds besides its layers, and of each kind of layer."""
+        span, kinds = range(not first, self.blueprint.family.depth - (not last)), set(self._like)
+        network = self.blueprint.sketch(tp, rank, span, only=kinds)
+        ends = nn.ModuleList([network.embedding, network.final, network.head])
+        return self._measure(ends), {index: self._measure(network.layers[index]) for index in kinds}
+
+    def _measure(self, module: nn.Module) -> _Part:
+        placed = list(placed_weights(module))
+        specs = [layer.spec for layer in cached_layers(module).values()]
+        return _Part(
+            tuple(placement.shape for _, _, placement in placed),
+            sum(self._bytes(*weight) for weight in placed),
+            sum(2 * spec.kv_heads * spec.head_size for spec in specs),
         )
 
     def _bytes(self, module: Sharded, name: str, placement: Placement) -> int:

@@ -7,8 +7,8 @@ import transformers
 
 from tests.encoders import encoder
 from tests.families import CASES, tiny
+from tests.on_ranks import fails_backward, pairwise, weighted
 from tests.tiny import assert_close, random_model, random_prompts, saved
-from tests.training.on_ranks import fails_backward, pairwise, weighted
 from tests.training.support import (
     SAMPLES,
     assert_gradients,

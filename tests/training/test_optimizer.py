@@ -8,8 +8,8 @@ import torch
 from torch import optim
 
 from tests.families import tiny
+from tests.on_ranks import Normalised, own_regions
 from tests.tiny import assert_close
-from tests.training.on_ranks import Normalised, own_regions
 from tests.training.support import SAMPLES, assert_weights, labelled, mean_loss, reference, train, weights
 
 TIED = "llama/tied-biased"

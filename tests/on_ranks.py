@@ -1,5 +1,9 @@
 """What the tests send to the workers, which would otherwise import transformers with it."""
 
+import itertools
+import pkgutil
+from pathlib import Path
+
 import torch
 import torch.nn.functional as F
 from torch import optim
@@ -45,3 +49,27 @@ def pairwise(outs, samples):
 def fails_backward(out, sample):
     loss = out.logprobs.exp()
     return loss.mul_(2).sum()
+
+
+def plant(rank, victim, method_name, blow, clock):
+    owner, _, name = method_name.rpartition(".")
+    owner, calls = pkgutil.resolve_name(owner), itertools.count()
+    method = getattr(owner, name)
+
+    def doomed(*args, **options):
+        if next(calls) == 1:
+            clock.touch()
+            blow()
+        return method(*args, **options)
+
+    if rank.index == victim:
+        setattr(owner, name, doomed)
+
+
+def reset_peak(rank):
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def status_bytes(field):
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    return int(line.split()[1]) * 1024
