@@ -92,7 +92,8 @@ def test_fifty_loads_and_closes_leave_nothing_behind(worded, workers):
         gc.collect()
         processes = [this, *map(psutil.Process, pool.pids)]
         maps = Path("/proc/self/maps").read_text()
-        shared = len(os.listdir("/dev/shm")), maps.count("/dev/shm") + maps.count("memfd:")
+        files = {name for name in os.listdir("/dev/shm") if not name.startswith("sem.")}  # other tests' locks
+        shared = files, maps.count("/dev/shm") + maps.count("memfd:")
         return len(this.children(recursive=True)), [process.num_fds() for process in processes], shared
 
     kinds = [{}, {"tp": 2, "_workers": pool}, {"pp": 2, "_workers": pool}]
