@@ -98,7 +98,7 @@ class PickleFile(Source):
         size = torch.Size(self.tensors[name].shape).numel()
         self._touched += size
         # Mapping afresh lets go of the pages read so far. torch's older format cannot be mapped at all.
-        if not self._mapped or (self._touched > self._largest and zipfile.is_zipfile(self.path)):
+        if not self._mapped or (self._touched > self._largest // 2 and zipfile.is_zipfile(self.path)):
             self._mapped, self._touched = self._load(), size
         return self._mapped[name].detach()[index]
 

@@ -1,7 +1,9 @@
 import contextlib
+import gc
 
 import hypothesis
 import pytest
+import torch
 
 import zoo
 from parallel.launch import Workers
@@ -14,6 +16,13 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+# Imported once before the ranks fork, but not where the import might start CUDA, which no fork survives.
+PRELOAD = ["zoo.runtime", *([] if torch.cuda.is_available() else ["torch.distributed.pipelining"])]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that transformers has imported
 
 
 def _nothing(rank):
@@ -32,7 +41,7 @@ def workers():
             except RuntimeError:  # an earlier test failed in them
                 del pools[size]
         if size not in pools:
-            pools[size] = Workers(size, preload=["zoo.runtime"])
+            pools[size] = Workers(size, preload=PRELOAD)
         return pools[size]
 
     yield of_size

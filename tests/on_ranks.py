@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import optim
 
+from parallel.layers import Product
 from parallel.placement import placed_weights
 
 
@@ -73,3 +74,19 @@ def reset_peak(rank):
 def status_bytes(field):
     line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
     return int(line.split()[1]) * 1024
+
+
+def holdings(runtime):
+    module = runtime.module
+    packed = [part.packed.nbytes for part in module.modules() if isinstance(part, Product)]
+    held = sum(packed) + sum(weight.nbytes for weight in module.parameters())
+    return runtime.mesh.world.collect((module.local, held))
+
+
+def pages_held(runtime):
+    engine = runtime.engine
+    return engine.pool.capacity - engine.pool.available, len(engine.jobs)
+
+
+def stores_kept(runtime):
+    return runtime.mesh.world.exchange(sum(len(kept.stores) for kept in runtime.engine.jobs.values()))

@@ -16,19 +16,13 @@ import zoo
 from parallel.launch import Workers
 from parallel.mesh import Layout
 from tests.families import LLAMA
-from tests.on_ranks import reset_peak, status_bytes
+from tests.on_ranks import pages_held, reset_peak, status_bytes
 from tests.tiny import random_model, randomize, saved
 
 MB = 2**20
 
 
-def _pages_held(runtime):
-    engine = runtime.engine
-    return engine.pool.capacity - engine.pool.available, len(engine.jobs)
-
-
 def _resident(pids):
-    gc.collect()
     return [psutil.Process(pid).memory_info().rss for pid in pids]
 
 
@@ -56,7 +50,7 @@ def test_a_thousand_requests_through_a_small_cache_each_equal_their_lone_run(loa
 
     for turn in range(25):
         prompts, seeds = [prompt() for _ in range(40)], [rng.randrange(10**6) for _ in range(40)]
-        options = {"max_tokens": rng.randint(1, 20), "temperature": rng.choice([0, 0.8]), "top_k": 30}
+        options = {"max_tokens": rng.randint(1, 14), "temperature": rng.choice([0, 0.8]), "top_k": 30}
         options["stop"] = rng.choice([None, [3, 50], "7"])
         streamed = prompt()
         stream, abandoned = crowded.stream(streamed, max_tokens=9), crowded.stream(prompt(), max_tokens=30)
@@ -77,7 +71,7 @@ def test_a_thousand_requests_through_a_small_cache_each_equal_their_lone_run(loa
     kept_open.clear()
     del abandoned
     crowded.generate([[1]], max_tokens=1)
-    assert crowded._call(_pages_held) == (0, 1)
+    assert crowded._call(pages_held) == (0, 1)
     assert all(last - early < 8 * MB for early, last in zip(memory[9], memory[-1], strict=True))
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import zoo
 from parallel.launch import Workers
+from tests.conftest import PRELOAD
 from tests.families import tiny
 from tests.on_ranks import plant
 from tests.tiny import assert_close, random_prompts
@@ -55,7 +56,8 @@ def work(pool, folder, phase, arm):
 def test_a_fault_is_named_in_time_and_leaves_no_worker_or_damage(load, tmp_path, phase, victim, blow):
     clock, folder = tmp_path / "clock", tmp_path / "saved"
     stopped = blow == "SIGSTOP"
-    with Workers(4, preload=["zoo.runtime"], timeout=4 if stopped else 600) as pool:
+    preload = PRELOAD if phase == "training" else ["zoo.runtime"]
+    with Workers(4, preload=preload, timeout=4 if stopped else 600) as pool:
         pids = pool.pids
         with pytest.raises(RuntimeError, match=f"rank {victim}.*{'' if stopped else blow}"):
             work(pool, folder, phase, lambda: pool.call(plant, victim, PHASES[phase], BLOWS[blow], clock))

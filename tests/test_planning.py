@@ -4,19 +4,12 @@ from math import prod
 import pytest
 
 import zoo
-from parallel.layers import Product
 from parallel.mesh import Layout, Mesh
 from parallel.placement import placed_weights
 from tests.families import tiny
+from tests.on_ranks import holdings
 from zoo.checkpoint import Checkpoint
 from zoo.kernels.reference import Kernels
-
-
-def _holdings(runtime):
-    module = runtime.module
-    packed = [part.packed.nbytes for part in module.modules() if isinstance(part, Product)]
-    held = sum(packed) + sum(weight.nbytes for weight in module.parameters())
-    return runtime.mesh.world.collect((module.local, held))
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"kernels": "torch"}, {"task": "embed"}])
@@ -28,7 +21,7 @@ def test_a_plan_has_the_layers_and_bytes_that_a_load_allocates(load, tmp_path, c
     planned = zoo.plan(tmp_path, tp, pp, device="cpu", **options).ranks
     assert [(rank.layers, rank.weight_bytes) for rank in planned] == load(
         tiny(case).folder, tp, pp, **options
-    )._call(_holdings)
+    )._call(holdings)
 
 
 @pytest.mark.parametrize("name", ["mllama", "qwen2_5_vl", "qwen3_moe", "opt", "bert"])

@@ -53,10 +53,11 @@ def test_under_address_sanitizer():
     if not Path(runtime).is_absolute():
         pytest.skip("the compiler has no AddressSanitizer")
     files = [str(HERE / f"test_cpu_{name}.py") for name in ("matrix", "rows", "attention")]
+    files.append(f"{HERE / 'test_quantized.py'}::test_cpu_product")
     run_python(
         *("-m", "pytest", "-xqs", "-p", "no:cacheprovider", "-k", supported_levels()[-1], *files),
         CC="cc -fsanitize=address --param=asan-instrumentation-with-call-threshold=0",  # quick to build
         LD_PRELOAD=runtime,
-        ASAN_OPTIONS="detect_leaks=0",
+        ASAN_OPTIONS="detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
         PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
     )

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.on_ranks import stores_kept
 from tests.tiny import assert_close
 from tests.vision.support import (
     FAMILIES,
@@ -23,10 +24,6 @@ def calls_of(module):
     calls = []
     module.register_forward_hook(lambda *_: calls.append(None))
     return calls
-
-
-def _stores(runtime):
-    return runtime.mesh.world.exchange(sum(len(kept.stores) for kept in runtime.engine.jobs.values()))
 
 
 @pytest.mark.parametrize("case", FAMILIES)
@@ -96,7 +93,7 @@ def test_sequences_that_give_way_resume_and_no_rank_keeps_their_images(load, cas
     prompts = [sample(case, 2, "image", 3 + seed, seed=seed) for seed in range(3)]
     outputs = greedy(model, prompts, n=2, max_tokens=30)
     check_outputs(tiny(case).model, [inputs for inputs in prompts for _ in range(2)], outputs)
-    assert model._call(_stores) == [0, 0]
+    assert model._call(stores_kept) == [0, 0]
 
 
 @pytest.mark.parametrize("case", ["llava", "mllama"])
