@@ -88,7 +88,7 @@ class Runtime:
         rules = Rules(
             blueprint.groups,
             # A chunk longer than the window would hold more pages than the window saves.
-            min([settings.pass_tokens, *([] if settings.chunk_tokens else windows)]),
+            min([settings.step_tokens, *([] if settings.chunk_tokens else windows)]),
             max_sequences=(256 if settings.on_gpu else 64) * self.mesh.pp.size,
             stages=self.mesh.pp.size,
             prefix_cache=settings.prefix_cache,

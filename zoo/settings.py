@@ -27,9 +27,13 @@ class Settings:
         return self.devices[0].startswith("cuda")
 
     @property
-    def pass_tokens(self) -> int:
-        """The most tokens that are packed into one forward pass."""
+    def step_tokens(self) -> int:
+        """The most tokens in one step of generation."""
         return self.chunk_tokens or (4096 if self.on_gpu else 512)
+
+    def pass_tokens(self, stages: int) -> int:
+        """The most in a pass without a cache. Large passes spare Python, and small ones fill a pipeline."""
+        return self.chunk_tokens or max(self.step_tokens, 2048 // stages)
 
 
 def whole_number(name: str, value: Any, least: float = 1, most: float = math.inf) -> int:
