@@ -50,7 +50,7 @@ def test_a_thousand_requests_through_a_small_cache_each_equal_their_lone_run(loa
 
     for turn in range(25):
         prompts, seeds = [prompt() for _ in range(40)], [rng.randrange(10**6) for _ in range(40)]
-        options = {"max_tokens": rng.randint(1, 14), "temperature": rng.choice([0, 0.8]), "top_k": 30}
+        options = {"max_tokens": rng.randint(1, 20), "temperature": rng.choice([0, 0.8]), "top_k": 30}
         options["stop"] = rng.choice([None, [3, 50], "7"])
         streamed = prompt()
         stream, abandoned = crowded.stream(streamed, max_tokens=9), crowded.stream(prompt(), max_tokens=30)
