@@ -4,13 +4,14 @@
 // A lone query's keys are cut at multiples of this, so that one long sequence can occupy every thread.
 // The cuts do not depend on the batch or the threads, and so neither does the result.
 #define PART_KEYS 512
+#define PREFILL_RUNS 32  // for each thread
 
 typedef struct {
     const Attention *attention;
     Task *tasks;  // null while they are only counted
     float *partials;
     int64_t count, partial_floats, cost;
-    int64_t runs;  // of successive tasks, which go to one thread each
+    int64_t runs;  // of successive tasks and about equal cost, which go to one thread each
 } Plan;
 
 // The keys that any of a task's rows sees.
@@ -30,14 +31,14 @@ static void add_tasks(Plan *plan, Task task, Span keys) {
     for (task.part = 0, task.first_key = keys.first; task.part < task.parts; task.part++) {
         task.end_key = task.part + 1 < task.parts ? (task.first_key / PART_KEYS + 1) * PART_KEYS : keys.end;
         if (plan->tasks) {
-            task.partial = plan->partials + plan->partial_floats;
+            task.partial = plan->partials + plan->partial_floats, task.cost_before = plan->cost;
             plan->tasks[plan->count] = task;
         }
         plan->count++;
         if (task.parts > 1) plan->partial_floats += task.rows * partial_width(a);
+        plan->cost += MAX(task.end_key - task.first_key, PAGE) * a->cache.head_size * ceil_div(task.rows, 4);
         task.first_key = task.end_key;
     }
-    plan->cost += (keys.end - keys.first) * a->cache.head_size * ceil_div(task.rows, 4);
 }
 
 static void plan_tasks(Plan *plan) {
@@ -54,12 +55,22 @@ static void plan_tasks(Plan *plan) {
     }
 }
 
+// The first task with its share of the cost before it.
+static const Task *start_of_run(const Plan *plan, int64_t run) {
+    int64_t low = 0, high = plan->count;
+    while (low < high) {
+        int64_t middle = (low + high) / 2;
+        if (plan->tasks[middle].cost_before * plan->runs < plan->cost * run) low = middle + 1;
+        else high = middle;
+    }
+    return plan->tasks + low;
+}
+
 // Starts from the last run, since later queries see more keys and long tasks are best begun early.
 static void run_from_last(const void *arguments, int64_t item) {
     const Plan *plan = arguments;
-    int64_t run = plan->runs - 1 - item;
-    const Task *end = plan->tasks + plan->count * (run + 1) / plan->runs;
-    for (const Task *task = plan->tasks + plan->count * run / plan->runs; task < end; task++)
+    const Task *end = start_of_run(plan, plan->runs - item);
+    for (const Task *task = start_of_run(plan, plan->runs - item - 1); task < end; task++)
         run_task(plan->attention, task, task + 1 < end ? task + 1 : NULL);
 }
 
@@ -81,7 +92,8 @@ static void join_parts(const void *arguments, int64_t item) {
             for (int64_t at = 0; at < width; at += LANES)
                 store(F32, values, at, load(F32, values, at) + factor * load(F32, partial, at));
         }
-        finish_row(a, output_of(a, task, row), values, total);
+        int64_t head = task->head * group_size(a) + task->first_row + row;  // only a lone query has parts
+        finish_row(a, output_at(a, a->starts[task->sequence], head), values, total);
     }
 }
 
@@ -119,11 +131,11 @@ static int attend_all(const Attention *a) {
     if (!tasks) return NO_MEMORY;
     Plan plan = {a, tasks, (float *)(tasks + sizes.count)};
     plan_tasks(&plan);
-    // Decoding is bound by memory, and within a run each task fetches the next one's keys.
-    plan.runs =
-        a->tokens > a->sequences ? plan.count : MIN(plan.count, RUNS_PER_THREAD * omp_get_max_threads());
+    // Within a run, each task fetches for the next. Decoding is bound by memory, so its runs are the longer.
+    int64_t runs = a->tokens > a->sequences ? PREFILL_RUNS : RUNS_PER_THREAD;
+    plan.runs = MIN(plan.count, runs * omp_get_max_threads());
     share(run_from_last, &plan, plan.runs, plan.cost);
-    share(join_parts, &plan, plan.count, plan.partial_floats);
+    if (plan.partial_floats) share(join_parts, &plan, plan.count, plan.partial_floats);
     free(tasks);
     return OK;
 }
@@ -132,22 +144,4 @@ ENTRY paged_attention(const Attention *a) {
     return valid_starts(a) && valid_tables(a) ? attend_all(a) : BAD_INDEX;
 }
 
-typedef struct {
-    Attention attention;  // its cache is scratch, with room for each sequence to start a page
-    Operand k, v;
-} Uncached;
-
-static void fill_pages(const void *arguments, int64_t item) {
-    const Uncached *u = arguments;
-    const Attention *a = &u->attention;
-    int64_t s = item / a->cache.heads, head = item % a->cache.heads;
-    for (int64_t i = 0; i < query_count(a, s); i++)
-        write_slot(&a->cache, &u->k, &u->v, a->starts[s] + i, head, page_of(a, s, 0) * PAGE + i);
-}
-
-ENTRY packed_attention(const Uncached *u) {
-    const Attention *a = &u->attention;
-    if (!valid_starts(a)) return BAD_INDEX;
-    share(fill_pages, u, a->sequences * a->cache.heads, 8 * a->tokens * a->cache.heads * a->cache.head_size);
-    return attend_all(a);
-}
+ENTRY packed_attention(const Attention *a) { return valid_starts(a) ? attend_all(a) : BAD_INDEX; }

@@ -14,8 +14,9 @@ typedef struct {
     const float *slopes;
     int64_t sequences;
     const int32_t *starts, *reach;
-    const int32_t *lengths, *tables;  // null for whole sequences, whose pages follow each other
+    const int32_t *lengths, *tables;  // null for whole sequences, whose cache has no pages
     int64_t table_stride, table_width;
+    Operand k, v;  // of whole sequences, in q's dtype
 } Attention;
 
 // Some rows of one sequence and KV head, over some of its keys. The query heads that share the KV head are
@@ -26,6 +27,7 @@ typedef struct {
     int64_t first_key, end_key;
     int64_t part, parts;  // of the rows' keys. The tasks of all parts follow each other.
     float *partial;       // if there are several parts: [rows, partial_width]
+    int64_t cost_before;  // of all earlier tasks
 } Task;
 
 typedef struct {
@@ -42,12 +44,10 @@ INLINE int64_t key_count(const Attention *a, int64_t s) {
 INLINE int64_t partial_width(const Attention *a) { return padded_head_size(&a->cache) + 2; }
 
 INLINE int64_t page_of(const Attention *a, int64_t s, int64_t index) {
-    return a->tables ? a->tables[s * a->table_stride + index] : a->starts[s] / PAGE + s + index;
+    return a->tables[s * a->table_stride + index];
 }
 
-INLINE char *output_of(const Attention *a, const Task *task, int64_t row) {
-    int64_t group = group_size(a), number = task->first_row + row;
-    int64_t token = a->starts[task->sequence] + number / group, head = task->head * group + number % group;
+INLINE char *output_at(const Attention *a, int64_t token, int64_t head) {
     return a->out + (token * a->heads + head) * a->cache.head_size * size_of(a->q.dtype);
 }
 
@@ -61,6 +61,9 @@ INLINE Span keys_seen(const Attention *a, int64_t s, int64_t query) {
     if (!a->causal) last = a->window ? position + a->window - 1 : length;
     return (Span){a->window ? MAX(position - a->window + 1, 0) : 0, MIN(last + 1, length)};
 }
+
+// Lays `count` tokens of a whole sequence out as a page's keys and values, each of PAGE padded rows at most.
+void fill_page(const Attention *a, int64_t head, int64_t token, int count, float *keys, float *values);
 
 // `following` is the thread's next task, if that is known.
 void run_task(const Attention *a, const Task *task, const Task *following);

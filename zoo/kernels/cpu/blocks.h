@@ -17,27 +17,33 @@ typedef struct {
     int64_t out_dtype;
 } Product;
 
-// Rows that share an expert. A row is numbered `token * choices + choice`.
-typedef struct {
-    int64_t expert, first, rows;
-    const int64_t *order;  // the numbers of rows `first` on, or null if they are in order
+// Rows that share an expert.
+typedef struct Block {
+    int64_t expert, rows;
+    const char *inputs[BLOCK_ROWS];
+    char *outputs[BLOCK_ROWS];
+    const struct Block *following;  // this thread's next block, if that is known
 } Block;
 
-INLINE int64_t row_number(const Block *block, int64_t row) {
-    return block->order ? block->order[block->first + row] : block->first + row;
-}
-
-INLINE const char *input_row(const Product *a, const Block *block, int64_t row) {
-    int64_t number = row_number(block, row);
-    return row_at(&a->x, number / a->choices, number % a->choices);
-}
-
-void fetch_outputs(const Product *a, const Block *block, int64_t panel);
 void write_outputs(const Product *a, const Block *block, int64_t panel, const float *sums, int stride);
 
-// All of `tile`'s rows, however many, times one piece of a panel, which lies `at`. Meanwhile `next` is
-// fetched, at the tile's `ahead_stride` for each step.
-void multiply_piece(Tile tile, const char *at, const char *next);
+// The place `at` bytes into each of a block's input rows. The block may be null.
+typedef struct {
+    const Block *block;
+    int64_t at;
+} Inputs;
+
+// Some steps of a panel.
+typedef struct {
+    int64_t panel;
+    bool last;         // it completes the panel's sums
+    const char *at;    // where it lies
+    const char *next;  // is fetched meanwhile, at the tile's `ahead_stride` for each step
+    Inputs wanted;     // and so are these
+} Piece;
+
+// All of a block's rows, which `tile` holds, times one piece. After the last, it writes their outputs.
+void multiply_piece(const Product *a, const Block *block, Tile tile, Piece piece);
 
 // Computes a block's outputs in panels `first` to `end`.
 typedef void Multiply(const Product *a, const Block *block, int64_t first, int64_t end);

@@ -13,11 +13,14 @@ typedef struct {
     int position;
     Span seen;
     char *out;
+    int64_t token, head;
 } Row;
 
 // Pages `first` to `end` of the sequence, and the keys that will be wanted after them.
 typedef struct {
     int64_t first, end;
+    bool fetches_head; int64_t kv_head, group;
+    bool cold;  // its values have yet to be fetched, and the next keys too
     const char *keys[BLOCK_PAGES], *values[BLOCK_PAGES], *next_keys[BLOCK_PAGES];
 } Block;
 
@@ -38,6 +41,16 @@ static void read_block(const Attention *a, const Task *task, const Task *followi
     }
 }
 
+static void fill_block(const Attention *a, const Task *task, Block *block, float *spare) {
+    int64_t page_size = PAGE * padded_head_size(&a->cache);
+    for (int64_t index = block->first, i = 0; index < block->end; index++, i++, spare += 2 * page_size) {
+        fill_page(a, task->head, a->starts[task->sequence] + index * PAGE, MIN(PAGE, task->end_key - index * PAGE),
+                  spare, spare + page_size);
+        block->keys[i] = block->next_keys[i] = (const char *)spare;
+        block->values[i] = (const char *)(spare + page_size);
+    }
+}
+
 INLINE Tile attention_tile(const Cache *c, int rows, const LeftRow *left, const Run *runs) {
     int vectors = rows <= WIDE_ROWS ? 4 : 2;
     return (Tile){.dtype = tile_dtype(c), .rows = rows, .vectors = vectors, .left = left, .runs = runs};
@@ -50,7 +63,7 @@ static void score(const Cache *c, const Block *block, Span pages, int rows, cons
     Tile tile = attention_tile(c, rows, queries, &run);
     int64_t column = column_bytes(tile.dtype), count = (pages.end - pages.first) * PAGE;
     tile.run_count = 1, tile.steps = c->head_size / values_per_step(tile.dtype);
-    tile.stride = tile.ahead_stride = PAGE * column, tile.sums_stride = BLOCK_KEYS;
+    tile.stride = PAGE * column, tile.ahead_stride = block->cold * tile.stride, tile.sums_stride = BLOCK_KEYS;
     for (int64_t start = 0; start < count; start += tile.vectors * LANES) {
         if (count - start <= 2 * LANES) tile.vectors = 2;
         for (int v = 0; v < tile.vectors; v++) {
@@ -70,7 +83,8 @@ static void gather(const Cache *c, const Block *block, Span pages, int rows, con
     Tile tile = attention_tile(c, rows, weights, runs);
     int64_t column = column_bytes(tile.dtype), width = padded_head_size(c);
     tile.run_count = pages.end - pages.first, tile.steps = PAGE / values_per_step(tile.dtype);
-    tile.stride = tile.ahead_stride = width * column, tile.sums_stride = sums_stride, tile.resume = true;
+    tile.stride = width * column, tile.ahead_stride = block->cold * tile.stride;
+    tile.sums_stride = sums_stride, tile.resume = true;
     for (int64_t start = 0; start < width; start += tile.vectors * LANES) {
         if (width - start <= 2 * LANES) tile.vectors = 2;
         for (int v = 0; v < tile.vectors; v++) {
@@ -85,21 +99,26 @@ static void gather(const Cache *c, const Block *block, Span pages, int rows, con
     }
 }
 
-// Scales, caps, biases and masks a row's scores for `count` keys from `first` on. Returns the largest.
-INLINE float adjust(const Attention *a, const Row *row, int first, int count, float *scores) {
+// Scales a row's scores for `count` keys from `first` on, and then caps and biases them unless `plain`, and
+// masks them. Returns the largest.
+INLINE float adjust(bool plain, const Attention *a, const Row *row, int first, int count, float *scores) {
     float scale = a->scale * (a->cache.dtype == FP8 ? a->cache.scales[0] : 1), cap = a->soft_cap;
     const float slope = row->slope;
     const int seen_first = row->seen.first - first, seen_end = row->seen.end - first;
     const int distance = first - row->position;
     vec tops = splat(row->top);
-    for (int at = 0; at < count; at += LANES) {
+    int at = 0;
+    for (; plain && seen_first <= 0 && at + LANES <= MIN(count, seen_end); at += LANES) {
         vec x = load(F32, scores, at) * scale;
-        if (cap != 0) x = hyperbolic_tangent(x / cap) * cap;
-        if (slope != 0) x += slope * __builtin_convertvector(lane_numbers() + (at + distance), vec);
-        if (at < seen_first || at + LANES > seen_end) {
-            ivec keys = lane_numbers() + at;
-            x = choose(keys < seen_first, splat(-INFINITY), choose(keys < seen_end, x, splat(-INFINITY)));
-        }
+        store(F32, scores, at, x);
+        tops = larger(x, tops);
+    }
+    for (; at < count; at += LANES) {
+        vec x = load(F32, scores, at) * scale;
+        ivec keys = lane_numbers() + at;
+        if (!plain && cap != 0) x = hyperbolic_tangent(x / cap) * cap;
+        if (!plain && slope != 0) x += slope * __builtin_convertvector(keys + distance, vec);
+        x = choose(keys < seen_first, splat(-INFINITY), choose(keys < seen_end, x, splat(-INFINITY)));
         store(F32, scores, at, x);
         tops = larger(x, tops);
     }
@@ -107,8 +126,8 @@ INLINE float adjust(const Attention *a, const Row *row, int first, int count, fl
 }
 
 // Turns scores into weights relative to `top`, and brings the row's earlier sums to the same footing.
-INLINE void weigh(const Cache *c, Row *row, float top, int count, const float *scores, LeftRow *weights,
-                  float *sums) {
+INLINE void weigh(int dtype, const Cache *c, Row *row, float top, int count, const float *scores,
+                  LeftRow *weights, float *sums) {
     vec total = row->weights;
     if (top > row->top && row->top > -FLT_MAX) {
         vec factor = exp_negative(splat(row->top - top));
@@ -116,13 +135,20 @@ INLINE void weigh(const Cache *c, Row *row, float top, int count, const float *s
         for (int64_t at = 0; at < padded_head_size(c); at += LANES)
             store(F32, sums, at, load(F32, sums, at) * factor);
     }
-    int dtype = left_dtype(tile_dtype(c));
     for (int at = 0; at < count; at += LANES) {
         vec weight = exp_negative(load(F32, scores, at) - top);
         total += weight;
         store(dtype, weights->values, at, weight);
     }
     row->top = top, row->weights = total;
+}
+
+// Whole sequences go a KV head at a time, in pieces of their rows that the processor would not fetch by itself.
+INLINE void fetch_next_head(const Attention *a, const Row *row, int64_t kv_head, int64_t group) {
+    int64_t bytes = a->cache.head_size * size_of(a->q.dtype);
+    const char *q = row_at(&a->q, row->token, row->head + group), *k = row_at(&a->k, row->token, kv_head + 1),
+               *v = row_at(&a->v, row->token, kv_head + 1), *out = row->out + group * bytes;
+    for (int64_t at = 0; at < bytes; at += 64) fetch(q + at), fetch(k + at), fetch(v + at), fetch(out + at);
 }
 
 // One tile of rows meets those pages of a block that it sees.
@@ -137,9 +163,15 @@ static void attend(const Attention *a, const Block *block, int count, Row *rows,
     float scores[TILE_ROWS][BLOCK_KEYS] ALIGNED, tops[TILE_ROWS];
     LeftRow weights[TILE_ROWS];
     score(&a->cache, block, pages, count, queries, scores);
-    for (int r = 0; r < count; r++) tops[r] = adjust(a, rows + r, first, keys, scores[r]);
+    bool plain = a->soft_cap == 0 && !a->slopes, pairs = left_dtype(tile_dtype(&a->cache)) == BF16;
     for (int r = 0; r < count; r++)
-        weigh(&a->cache, rows + r, tops[r], keys, scores[r], weights + r, sums + r * sums_stride);
+        tops[r] = plain ? adjust(true, a, rows + r, first, keys, scores[r])
+                        : adjust(false, a, rows + r, first, keys, scores[r]);
+    for (int r = 0; r < count; r++) {
+        if (block->fetches_head) fetch_next_head(a, rows + r, block->kv_head, block->group);
+        if (pairs) weigh(BF16, &a->cache, rows + r, tops[r], keys, scores[r], weights + r, sums + r * sums_stride);
+        else weigh(F32, &a->cache, rows + r, tops[r], keys, scores[r], weights + r, sums + r * sums_stride);
+    }
     gather(&a->cache, block, pages, count, weights, sums, sums_stride);
 }
 
@@ -158,25 +190,30 @@ void run_task(const Attention *a, const Task *task, const Task *following) {
     LeftRow queries[task->rows];
     float sums[task->rows][sums_stride] ALIGNED, spare[2 * BLOCK_KEYS * width] ALIGNED;
     memset(sums, 0, sizeof sums);
+    int64_t query = task->first_row / group, member = task->first_row % group;
     for (int64_t r = 0; r < task->rows; r++) {
-        int64_t query = (task->first_row + r) / group,
-                head = task->head * group + (task->first_row + r) % group;
+        int64_t token = a->starts[s] + query, head = task->head * group + member;
         rows[r] = (Row){.top = -FLT_MAX,
                         .slope = a->slopes ? a->slopes[head] : 0,
                         .position = position_of(a, s, query),
                         .seen = keys_seen(a, s, query),
-                        .out = output_of(a, task, r)};
-        fetch_bytes(rows[r].out, c->head_size * size_of(a->q.dtype));
-        fill_left(tile_dtype(c), queries + r, a->q.dtype, row_at(&a->q, a->starts[s] + query, head),
-                  c->head_size);
+                        .out = output_at(a, token, head), .token = token, .head = head};
+        if (a->tables) fetch_bytes(rows[r].out, c->head_size * size_of(a->q.dtype));
+        fill_left(tile_dtype(c), queries + r, a->q.dtype, row_at(&a->q, token, head), c->head_size);
+        if (++member == group) member = 0, query++;
     }
     Block block;
+    block.kv_head = task->head, block.group = group;
     int64_t end = ceil_div(task->end_key, PAGE);
     for (block.first = task->first_key / PAGE; block.first < end; block.first = block.end) {
         block.end = MIN((block.first / BLOCK_PAGES + 1) * BLOCK_PAGES, end);
-        read_block(a, task, following, &block, spare);
-        for (int64_t r = 0; r < task->rows; r += TILE_ROWS)
+        if (a->tables) read_block(a, task, following, &block, spare);
+        else fill_block(a, task, &block, spare);
+        block.fetches_head = !a->tables && end <= BLOCK_PAGES && task->head + 1 < c->heads;
+        for (int64_t r = 0; r < task->rows; r += TILE_ROWS) {
+            block.cold = a->tables && r == 0;
             attend(a, &block, MIN(TILE_ROWS, task->rows - r), rows + r, queries + r, sums[r], sums_stride);
+        }
     }
     for (int64_t r = 0; r < task->rows; r++) {
         if (task->parts == 1) {

@@ -11,7 +11,8 @@ from parallel.native import Argument
 from zoo.kernels.attention import PAGE, AttentionSpec, LayerCache, Sequences
 from zoo.kernels.cpu.capture import Buffers, capture
 from zoo.kernels.cpu.library import Library, array, dtype_code, operand
-from zoo.kernels.cpu.matrix import PackedMatrix, WeightMemory, packed_bytes
+from zoo.kernels.cpu.matrix import PackedMatrix, packed_bytes
+from zoo.kernels.cpu.memory import ResultMemory, WeightMemory
 from zoo.kernels.reference import Kernels
 
 _SCALE, _SOFT_CAP = 0, 1  # the functions of rows.c
@@ -26,11 +27,11 @@ class CpuKernels(Kernels):
     def __init__(self, level: str) -> None:
         self.library = Library(level)
         self._run = self.library.run
-        self.memory = WeightMemory()
+        self.memory, self.results = WeightMemory(), ResultMemory()
         self._buffers: Buffers = {}
 
     def pack(self, weight: Tensor) -> Matrix:
-        return PackedMatrix(self.library, self.memory, weight)
+        return PackedMatrix(self.library, self.memory, self.results, weight)
 
     def packed_bytes(self, shape: tuple[int, ...], dtype: torch.dtype) -> int:
         return packed_bytes(self.library, shape, dtype)
@@ -77,7 +78,7 @@ class CpuKernels(Kernels):
     def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
         tokens, k, width = outputs.shape
         data, dtype, token_stride, choice_stride = operand(outputs, outputs.shape)
-        out = outputs.new_empty((tokens, width))
+        out = self.results.empty((tokens, width), outputs.dtype)
         rows = (1, tokens, width, out, data, dtype, 0, token_stride)
         self._run("combine", *rows, k, choice_stride, array(weights, torch.float32, tokens, k))
         return out
@@ -88,12 +89,12 @@ class CpuKernels(Kernels):
     def packed_attention(
         self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sequences: Sequences
     ) -> Tensor:
-        tokens = q.shape[0]
-        pages = (tokens // PAGE + sequences.starts.numel(), spec.kv_heads, PAGE * spec.head_size)
-        scratch = LayerCache(q.new_empty(pages), q.new_empty(pages), _constant((1.0, 1.0)))
-        shape = (tokens, spec.kv_heads, spec.head_size)
-        rest = (None, None, 0, 0, *operand(k, shape), *operand(v, shape))
-        return self._attend("packed_attention", q, scratch, spec, sequences, *rest)
+        shape = (q.shape[0], spec.kv_heads, spec.head_size)
+        # Pages of float16 would be widened again for each tile of queries.
+        page_dtype = torch.float32 if q.dtype == torch.float16 else q.dtype
+        pages = (None, None, None, dtype_code(page_dtype), 0, spec.kv_heads, spec.head_size)
+        rest = (None, None, 0, 0, *operand(k.to(q.dtype), shape), *operand(v.to(q.dtype), shape))
+        return self._attend("packed_attention", q, pages, spec, sequences, *rest)
 
     def write_cache(self, k: Tensor, v: Tensor, cache: LayerCache, slots: Tensor) -> None:
         tokens, heads, head_size = shape = k.shape
@@ -107,7 +108,9 @@ class CpuKernels(Kernels):
         if tables.dtype != torch.int32 or tables.stride(1) != 1 or count != sequences.starts.numel() - 1:
             tables = array(tables, torch.int32, sequences.starts.numel() - 1, width)
         rest = (array(sequences.lengths, torch.int32, count), tables, tables.stride(0), width)
-        return self._attend("paged_attention", q, cache, spec, sequences, *rest)
+        pages = _cache_arguments(cache, spec.kv_heads, spec.head_size)
+        no_keys = operand(None, ())
+        return self._attend("paged_attention", q, pages, spec, sequences, *rest, *no_keys, *no_keys)
 
     def captured_rows(self, rows: int) -> int | None:
         if rows > _MOST_CAPTURED_ROWS:
@@ -121,7 +124,7 @@ class CpuKernels(Kernels):
         shape = x.shape if width is None else (*x.shape[:-1], width)
         if len(shape) > 3:
             raise ValueError(f"the CPU kernels take up to three axes, not shape {tuple(x.shape)}")
-        out = x.new_empty(shape)
+        out = self.results.empty(shape, x.dtype)
         self._run(name, *(1, 1, *shape)[-3:], out, *operand(x, x.shape), *rest)
         return out
 
@@ -139,17 +142,19 @@ class CpuKernels(Kernels):
         self,
         name: str,
         q: Tensor,
-        cache: LayerCache,
+        pages: tuple[Argument, ...],
         spec: AttentionSpec,
         sequences: Sequences,
         *rest: Argument,
     ) -> Tensor:
+        if spec.head_size > _LARGEST_HEAD:
+            raise ValueError(f"the CPU kernels take heads of up to {_LARGEST_HEAD} values, not {spec.head_size}")
         tokens, count = q.shape[0], sequences.starts.numel() - 1
         shape = (tokens, spec.heads, spec.head_size)
-        out = q.new_empty(shape)
+        out = self.results.empty(shape, q.dtype)
         self._run(
             name,
-            *_cache_arguments(cache, spec.kv_heads, spec.head_size),
+            *pages,
             *(*operand(q, shape), out, tokens, spec.heads),
             *(float(spec.scale), float(spec.soft_cap or 0), spec.window, spec.causal),
             array(_constant(spec.slopes), torch.float32, spec.heads) if spec.slopes else None,
@@ -167,8 +172,6 @@ def _constant(values: tuple[float, ...]) -> Tensor:
 
 def _cache_arguments(cache: LayerCache, heads: int, head_size: int) -> tuple[Argument, ...]:
     """The `Cache` of cache.h."""
-    if head_size > _LARGEST_HEAD:
-        raise ValueError(f"the CPU kernels take heads of up to {_LARGEST_HEAD} values, not {head_size}")
     dtype, pages = cache.keys.dtype, cache.keys.shape[0]
     keys, values = (array(part, dtype, pages, heads, PAGE * head_size) for part in (cache.keys, cache.values))
     return keys, values, array(cache.scales, torch.float32, 2), dtype_code(dtype), pages, heads, head_size

@@ -1,38 +1,12 @@
 """Weights in the packed form of packed.h."""
 
-import contextlib
-import mmap
-
 import torch
 from torch import Tensor
 
 from parallel.matrix import Matrix
 from parallel.native import Argument
 from zoo.kernels.cpu.library import Library, array, dtype_code, operand
-
-_SMALL = 256 << 10
-_CHUNK = 64 << 20
-
-
-class WeightMemory:
-    """Lays weights end to end on huge pages, which few of them would fill alone.
-
-    A chunk is freed with the last weight in it. Its unused end is never touched, so it takes no memory.
-    """
-
-    def __init__(self) -> None:
-        self._rest = memoryview(b"")
-
-    def take(self, nbytes: int) -> Tensor:
-        if nbytes < _SMALL:
-            return torch.empty(nbytes, dtype=torch.uint8)
-        if nbytes > len(self._rest):
-            chunk = mmap.mmap(-1, max(nbytes, _CHUNK), flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(AttributeError, OSError):  # not every system has them
-                chunk.madvise(mmap.MADV_HUGEPAGE)
-            self._rest = memoryview(chunk)
-        taken, self._rest = self._rest[:nbytes], self._rest[nbytes + -nbytes % 64 :]
-        return torch.frombuffer(taken, dtype=torch.uint8)
+from zoo.kernels.cpu.memory import ResultMemory, WeightMemory
 
 
 def packed_bytes(library: Library, shape: tuple[int, ...], dtype: torch.dtype) -> int:
@@ -45,8 +19,8 @@ def packed_bytes(library: Library, shape: tuple[int, ...], dtype: torch.dtype) -
 class PackedMatrix(Matrix):
     """The one copy of a weight, which serves products of any number of rows, and lookups."""
 
-    def __init__(self, library: Library, memory: WeightMemory, weight: Tensor) -> None:
-        self._run = library.run
+    def __init__(self, library: Library, memory: WeightMemory, results: ResultMemory, weight: Tensor) -> None:
+        self._run, self._empty = library.run, results.empty
         self.shape, self.dtype = weight.shape, weight.dtype
         self._data = memory.take(packed_bytes(library, self.shape, self.dtype))
         self._packed: tuple[Argument, ...] = (self._data, dtype_code(self.dtype), *(1, *self.shape)[-3:])
@@ -71,14 +45,14 @@ class PackedMatrix(Matrix):
         outputs, inputs = self.shape
         tokens, _ = self._checked(x).shape
         data, dtype, _, stride = operand(x, (tokens, inputs))
-        out = x.new_empty((tokens, outputs), dtype=torch.float32 if precise else x.dtype)
+        out = self._empty((tokens, outputs), torch.float32 if precise else x.dtype)
         result = (*operand(bias, (outputs,))[:2], out, dtype_code(out.dtype))
         self._run("product", *self._packed, data, dtype, stride, 0, tokens, 1, None, *result)
         return out
 
     def rows(self, ids: Tensor, first: int = 0) -> Tensor:
         count = ids.numel()
-        out = torch.empty((count, self.shape[1]), dtype=self.dtype)
+        out = self._empty((count, self.shape[1]), self.dtype)
         self._run("look_up", *self._packed, out, array(ids, torch.int64, count), count, first)
         return out
 
@@ -87,7 +61,7 @@ class PackedMatrix(Matrix):
         tokens, k = experts.shape
         rows = operand(self._checked(x[:, None] if x.dim() == 2 else x), (tokens, k, inputs))
         experts = array(experts, torch.int64, tokens, k)
-        out = x.new_empty((tokens, k, outputs))
+        out = self._empty((tokens, k, outputs), x.dtype)
         self._run(
             "routed_product", *self._packed, *rows, tokens, k, experts, None, 0, out, dtype_code(x.dtype)
         )

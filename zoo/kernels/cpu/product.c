@@ -5,7 +5,7 @@
 static void read_inputs(const Product *a, const Block *block, int64_t start, LeftRow *left) {
     int dtype = a->weight.dtype;
     for (int64_t row = 0; row < block->rows; row++) {
-        const char *x = input_row(a, block, row);
+        const char *x = block->inputs[row];
         fill_left(dtype, left + row, a->x.dtype, x + start * size_of(a->x.dtype),
                   MIN(left_capacity(dtype), a->weight.inputs - start));
     }
@@ -56,6 +56,14 @@ static void stream_panels(const Product *a, const Block *block, int64_t first, i
     }
 }
 
+// What to fetch of a piece of inputs while `panels` are left until it is read: as late as can be, or the
+// weights would push it out again.
+static Inputs inputs_to_fetch(const Product *a, const Block *block, int64_t piece, int64_t panels) {
+    int64_t capacity = left_capacity(a->weight.dtype), size = size_of(a->x.dtype);
+    int64_t at = piece * capacity * size + (panels - 1) * WANTED_BYTES;
+    return (Inputs){at < MIN((piece + 1) * capacity, a->weight.inputs) * size ? block : NULL, at};
+}
+
 static void multiply_panels(const Product *a, const Block *block, int64_t first, int64_t end) {
     const Packed *w = &a->weight;
     int64_t pieces = piece_count(w), group = pieces > 1 ? GROUP_COLUMNS / PANEL : 1;
@@ -66,15 +74,18 @@ static void multiply_panels(const Product *a, const Block *block, int64_t first,
         for (int64_t piece = 0; piece < pieces; piece++) {
             if (pieces > 1 || start == first) read_inputs(a, block, piece * left_capacity(w->dtype), left);
             bool last = piece == pieces - 1;
+            const Block *reads_next = last && (stop == end || pieces == 1) ? block->following : block;
             for (int64_t panel = start; panel < stop; panel++) {
                 const char *next = panel + 1 < stop ? piece_at(w, block->expert, panel + 1, piece)
-                                   : last           ? piece_at(w, block->expert, stop, 0)
-                                                    : piece_at(w, block->expert, start, piece + 1);
+                                   : !last          ? piece_at(w, block->expert, start, piece + 1)
+                                   : stop == end && reads_next ? piece_at(w, reads_next->expert, 0, 0)
+                                                               : piece_at(w, block->expert, stop, 0);
+                Inputs wanted =
+                    inputs_to_fetch(a, reads_next, last ? 0 : piece + 1, (pieces > 1 ? stop : end) - panel);
                 Tile tile = piece_tile(w, piece, NULL);
-                tile.rows = block->rows, tile.left = left, tile.sums = sums[panel - start];
-                if (last) fetch_outputs(a, block, panel);
-                multiply_piece(tile, piece_at(w, block->expert, panel, piece), next);
-                if (last) write_outputs(a, block, panel, sums[panel - start], PANEL);
+                tile.left = left, tile.sums = sums[panel - start];
+                multiply_piece(a, block, tile,
+                               (Piece){panel, last, piece_at(w, block->expert, panel, piece), next, wanted});
             }
         }
     }

@@ -4,7 +4,6 @@
 // the micro-kernel. Both sum in the order of the slots. With BF16 instructions, integers have a quicker way.
 #include "blocks.h"
 
-#define EACH(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < count; i++)
 #define PIECE_STEPS 192  // that are decoded at once
 #define WORD_BYTES (4 * PANEL)
 #define MOST_INPUT_BYTES (512 << 10)  // that a few rows keep on the stack
@@ -91,7 +90,7 @@ INLINE vec weights(int code, const Reader *r, int v, int k) {
 // Writes a row's inputs for `count` slots from `first` on, as `dtype`. Padding gets zeros.
 static void read_slots(const Coded *a, const Block *block, int64_t row, int64_t first, int64_t count,
                        int dtype, char *target) {
-    const char *x = input_row(&a->product, block, row);
+    const char *x = block->inputs[row];
     int64_t from = a->product.x.dtype, inputs = a->product.weight.inputs;
     if (!a->order) {
         int64_t given = MIN(count, inputs - first);
@@ -176,7 +175,7 @@ static void multiply_panels(const Coded *a, const Block *block, int64_t first, i
     LeftRow left[block->rows];
     vec right[2 * PIECE_STEPS];
     float sums[GROUP_COLUMNS / PANEL][block->rows * PANEL] ALIGNED;
-    Tile tile = {.dtype = dtype, .rows = block->rows, .left = left, .stride = 2 * sizeof(vec)};
+    Tile tile = {.dtype = dtype, .left = left, .stride = 2 * sizeof(vec)};
     tile.ahead_stride = WORD_BYTES * values_per_step(dtype) / fields;
     for (int64_t start = first; start < end; start += GROUP_COLUMNS / PANEL) {
         int64_t stop = MIN(start + GROUP_COLUMNS / PANEL, end);
@@ -191,10 +190,8 @@ static void multiply_panels(const Coded *a, const Block *block, int64_t first, i
                                    : last           ? word_at(a, expert, stop, 0)
                                                     : word_at(a, expert, start, word + words);
                 FOR_CODE(a->code, decode, dtype, a, expert, panel, word, word + words, right);
-                if (last) fetch_outputs(&a->product, block, panel);
                 tile.sums = sums[panel - start];
-                multiply_piece(tile, (const char *)right, next);
-                if (last) write_outputs(&a->product, block, panel, tile.sums, PANEL);
+                multiply_piece(&a->product, block, tile, (Piece){panel, last, (const char *)right, next});
             }
         }
     }

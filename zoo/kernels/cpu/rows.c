@@ -1,5 +1,6 @@
 // Operations that make each row of the result from the same row of their inputs.
 #include "entry.h"
+#include "functions.h"
 
 typedef struct {
     Shape shape;
@@ -8,20 +9,21 @@ typedef struct {
 } Rows;
 
 // Defines entry point `name`, whose body sees its arguments `a`, and a row's `x`, `out`, `dtype` and `width`.
-#define ROW_ENTRY(name, Arguments)                                                                      \
-    INLINE void name##_body(const Arguments *, int64_t, int64_t, const char *, char *, int, int64_t);   \
-    static void name##_row(const void *arguments, int64_t outer, int64_t inner) {                       \
-        const Arguments a = *(const Arguments *)arguments;                                              \
-        const Rows *r = &a.rows;                                                                        \
-        char *out = r->out + (outer * r->shape.inner + inner) * r->shape.width * size_of(r->x.dtype);   \
-        name##_body(&a, outer, inner, row_at(&r->x, outer, inner), out, r->x.dtype, r->shape.width);    \
-    }                                                                                                   \
-    ENTRY name(const Arguments *a) {                                                                    \
-        share_rows(name##_row, a, a->rows.shape);                                                       \
-        return OK;                                                                                      \
-    }                                                                                                   \
-    INLINE void name##_body(const Arguments *a, int64_t outer, int64_t inner, const char *x, char *out, \
-                            int dtype, int64_t width)
+// It is compiled for each dtype.
+#define ROW_ENTRY(name, Arguments) \
+    INLINE void name##_body(int, const Arguments *, int64_t, int64_t, const char *, char *, int64_t); \
+    static void name##_row(const void *arguments, int64_t outer, int64_t inner) { \
+        const Arguments a = *(const Arguments *)arguments; \
+        const Rows *r = &a.rows; \
+        char *out = r->out + (outer * r->shape.inner + inner) * r->shape.width * size_of(r->x.dtype); \
+        FOR_DTYPE(r->x.dtype, name##_body, &a, outer, inner, row_at(&r->x, outer, inner), out, r->shape.width); \
+    } \
+    ENTRY name(const Arguments *a) { \
+        share_rows(name##_row, a, a->rows.shape); \
+        return OK; \
+    } \
+    INLINE void name##_body(int dtype, const Arguments *a, int64_t outer, int64_t inner, const char *x, \
+                            char *out, int64_t width)
 
 #define EACH_VECTOR(at, width) for (int64_t at = 0; at < width; at += LANES)
 
@@ -67,28 +69,6 @@ ROW_ENTRY(add, Add) {
     }
 }
 
-enum { SCALE, SOFT_CAP, SILU, GELU, GELU_TANH, RELU, QUICK_GELU };  // as in kernels.py
-
-// The normal distribution function, by Abramowitz and Stegun's 7.1.26, to within 1e-7.
-INLINE vec normal_cdf(vec x) {
-    vec t = 1 / (1 + 0.3275911f * (float)M_SQRT1_2 * magnitude(x));
-    vec series = -0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f));
-    vec tail = 0.5f * t * (0.254829592f + t * series) * exp_negative(-0.5f * x * x);
-    return choose(x < 0, tail, 1 - tail);
-}
-
-INLINE vec apply(int function, vec x, float constant) {
-    switch (function) {
-        case SCALE: return x * constant;
-        case SOFT_CAP: return hyperbolic_tangent(x / constant) * constant;
-        case SILU: return x * sigmoid(x);
-        case GELU: return x * normal_cdf(x);
-        case GELU_TANH: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
-        case RELU: return larger(splat(0), x);
-        default: return x * sigmoid(1.702f * x);
-    }
-}
-
 typedef struct {
     Rows rows;
     int64_t function;
@@ -96,12 +76,20 @@ typedef struct {
     int64_t gated;  // x's rows are twice as wide, and their second half multiplies the result
 } Map;
 
-ROW_ENTRY(map, Map) {
+INLINE void map_values(int dtype, int function, const Map *a, const char *x, char *out, int64_t width) {
     const char *up = x + width * size_of(dtype);
     EACH_VECTOR(at, width) {
-        vec y = apply(a->function, load_until(dtype, x, at, width), a->constant);
+        fetch(x + at * size_of(dtype) + 2048);
+        vec y = apply(function, load_until(dtype, x, at, width), a->constant);
         store_until(dtype, out, at, width, a->gated ? y * load_until(dtype, up, at, width) : y);
     }
+}
+
+ROW_ENTRY(map, Map) {
+    // The commonest have loops of their own, which keep their constants in registers.
+    if (a->function == GELU) map_values(dtype, GELU, a, x, out, width);
+    else if (a->function == SILU) map_values(dtype, SILU, a, x, out, width);
+    else map_values(dtype, a->function, a, x, out, width);
 }
 
 typedef struct {

@@ -9,6 +9,7 @@
 #define TILE_ROWS (LANES == 16 ? 12 : 6)  // as many as the registers hold, at two vectors each
 #define WIDE_ROWS (TILE_ROWS / 3)         // up to this many rows may take four vectors
 #define LEFT_BYTES 3072                   // the most that a row of the left side holds
+#define WANTED_BYTES 256
 
 // Rows lie an odd number of cache lines apart, so that they fall in different sets.
 typedef struct {
@@ -27,7 +28,9 @@ typedef struct {
     const Run *runs;      // taken in turn, as the left side reads on
     int64_t run_count, steps;
     int64_t stride, ahead_stride;  // bytes from a step to the next
-    float *sums;                   // [rows, vectors * LANES]
+    const char *const *wanted;     // more places to fetch meanwhile, WANTED_BYTES at each
+    int64_t wanted_count;
+    float *sums;  // [rows, vectors * LANES]
     int64_t sums_stride;
     bool resume;  // add to the sums, rather than start from zero
 } Tile;

@@ -15,6 +15,7 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < count; i++)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
@@ -25,6 +26,12 @@ typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
 typedef uint8_t bvec __attribute__((vector_size(LANES)));
 
 enum { F32, BF16, F16, FP8 };  // as in library.py
+
+// Calls an inline function with a constant dtype, other than FP8, which leaves no branch in its loops.
+#define FOR_DTYPE(dtype, function, ...)            \
+    (dtype == F32    ? function(F32, __VA_ARGS__)  \
+     : dtype == BF16 ? function(BF16, __VA_ARGS__) \
+                     : function(F16, __VA_ARGS__))
 
 INLINE int64_t size_of(int dtype) { return dtype == F32 ? 4 : dtype == FP8 ? 1 : 2; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -172,12 +179,23 @@ INLINE vec permute(vec x, ivec lanes) {
 #endif
 }
 
+// As `permute`, where the lanes of `y` are numbered after those of `x`.
+INLINE vec permute_two(vec x, vec y, ivec lanes) {
+#ifdef __clang__
+    return choose(lanes < LANES, permute(x, lanes % LANES), permute(y, lanes % LANES));
+#else
+    return __builtin_shuffle(x, y, lanes);
+#endif
+}
+
 INLINE float lane_sum(vec x) {
+#pragma GCC unroll 4
     for (int distance = LANES / 2; distance; distance /= 2) x += permute(x, lane_numbers() ^ distance);
     return x[0];
 }
 
 INLINE float lane_max(vec x) {
+#pragma GCC unroll 4
     for (int distance = LANES / 2; distance; distance /= 2)
         x = larger(x, permute(x, lane_numbers() ^ distance));
     return x[0];

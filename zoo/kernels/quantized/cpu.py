@@ -27,7 +27,7 @@ class CpuQuantizedMatrix(QuantizedMatrix):
         kernels: CpuKernels,
     ) -> None:
         super().__init__(experts, routed, dtype, device, cpu_panel(kernels))
-        self._run, code = kernels.library.run, self.code
+        self._run, self._empty, code = kernels.library.run, kernels.results.empty, self.code
         self.words = (
             kernels.memory.take(self.words.nbytes).view(torch.int32).view_as(self.words).copy_(self.words)
         )
@@ -37,12 +37,12 @@ class CpuQuantizedMatrix(QuantizedMatrix):
         self._coding = (kind, *sizes, code.table_on(device), self.groups, self.order, self.scales, self.zeros)
 
     def product(self, x: Tensor, bias: Tensor | None = None, *, precise: bool = False) -> Tensor:
-        out = x.new_empty((x.shape[0], self.outputs), dtype=torch.float32 if precise else x.dtype)
+        out = self._empty((x.shape[0], self.outputs), torch.float32 if precise else x.dtype)
         return self._multiply(x, 1, None, bias, out)
 
     def routed_product(self, x: Tensor, experts: Tensor) -> Tensor:
         tokens, k = experts.shape
-        out = x.new_empty((tokens, k, self.outputs))
+        out = self._empty((tokens, k, self.outputs), x.dtype)
         return self._multiply(x, k, array(experts, torch.int64, tokens, k), None, out)
 
     def _multiply(
