@@ -15,6 +15,8 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 class Settings:
     devices: tuple[str, ...]  # for each rank
     max_length: int
+    width: int  # of the model's hidden states
+    stages: int
     kernels: str = "auto"
     trainable: bool = False
     cache_bytes: int | None = None
@@ -31,9 +33,11 @@ class Settings:
         """The most tokens in one step of generation."""
         return self.chunk_tokens or (4096 if self.on_gpu else 512)
 
-    def pass_tokens(self, stages: int) -> int:
+    @property
+    def pass_tokens(self) -> int:
         """The most in a pass without a cache. Large passes spare Python, and small ones fill a pipeline."""
-        return self.chunk_tokens or max(self.step_tokens, 2048 // stages)
+        tokens = min(max(2**21 // self.width, 2048), 8192)  # Python weighs most on a narrow model
+        return self.chunk_tokens or max(self.step_tokens, tokens // self.stages)
 
 
 def whole_number(name: str, value: Any, least: float = 1, most: float = math.inf) -> int:

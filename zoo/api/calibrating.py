@@ -46,7 +46,7 @@ def _peaks(runtime: Runtime, prompts: Sequence[Prompt]) -> list[tuple[int, int, 
 
     hooks = [layer.register_forward_pre_hook(note) for layer in cached_layers(stage.network).values()]
     try:
-        run_passes(stage, prompts, runtime.settings.pass_tokens(runtime.mesh.pp.size), None, ())
+        run_passes(stage, prompts, runtime.settings.pass_tokens, None, ())
     finally:
         for hook in hooks:
             hook.remove()

@@ -172,7 +172,7 @@ class Handle:
     def _portions(self, prompts: Sequence[Prompt]) -> Iterator[Sequence[Prompt]]:
         """The prompts, a call's worth at a time, with a progress bar."""
         layout = self._loaded.blueprint.layout
-        budget = self._loaded.settings.pass_tokens(layout.pp) * _PASSES_IN_A_CALL * layout.pp * layout.dp
+        budget = self._loaded.settings.pass_tokens * _PASSES_IN_A_CALL * layout.pp * layout.dp
         with self._progress("Prompts", len(prompts)) as report:
             for run in runs([len(prompt.ids) for prompt in prompts], budget):
                 yield prompts[run.start : run.stop]
@@ -182,5 +182,4 @@ class Handle:
 def _run_passes(
     runtime: Runtime, prompts: Sequence[Prompt], reader: Reader | None, layers: Sequence[int]
 ) -> Results:
-    budget = runtime.settings.pass_tokens(runtime.mesh.pp.size)
-    return run_passes(runtime.serving(), prompts, budget, reader, layers)
+    return run_passes(runtime.serving(), prompts, runtime.settings.pass_tokens, reader, layers)

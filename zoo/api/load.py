@@ -91,6 +91,8 @@ def load(
             longest
             if max_length is None
             else whole_number("max_length", max_length, 1, blueprint.family.length_limit),
+            blueprint.family.width,
+            layout.pp,
             kernels,
             bool(trainable),
             None if cache_bytes is None else whole_number("cache_bytes", cache_bytes),

@@ -109,6 +109,8 @@ class PromptReader:
     def _ids(self, item: Any, name: str) -> list[int]:
         ids, vocabulary = _one_row(item, name), self.family.input_vocabulary
         self._check_length(len(ids), name)
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocabulary:
+            return list(ids)
         for token in ids:
             if type(token) is not int and (isinstance(token, bool) or not isinstance(token, Integral)):
                 raise ValueError(f"{name} holds {token!r:.40}, which is not a token id")

@@ -60,12 +60,14 @@ class Batch:
         pad = [0] * padding
         counts = [len(chunk.ids) for chunk in chunks] + [1] * padding
         ids = [token for chunk in chunks for token in chunk.ids] + pad
-        places = [(chunk, position) for chunk in chunks for position in range(chunk.start, chunk.stop)]
-        positions = [position for _, position in places] + pad
-        horizons = [max(chunk.horizon, position + 1) for chunk, position in places] + pad
+        spans = [(chunk, range(chunk.start, chunk.stop)) for chunk in chunks]
+        positions = np.array([position for _, span in spans for position in span] + pad, np.int64)
+        horizons = np.repeat([chunk.horizon for chunk in chunks] + pad, counts)
+        real = len(positions) - padding
+        horizons[:real] = np.maximum(horizons[:real], positions[:real] + 1)
         reach = None
         if any(chunk.prompt.reach and chunk.start < len(chunk.prompt.reach) for chunk in chunks):
-            reach = tensor([chunk.prompt.cut_at(position + 1) - 1 for chunk, position in places] + pad)
+            reach = tensor([chunk.prompt.cut_at(p + 1) - 1 for chunk, span in spans for p in span] + pad)
         starts, lengths = [0, *accumulate(counts)], [chunk.stop for chunk in chunks] + pad
         batch = cls(
             tensor(ids, np.int64),
@@ -75,10 +77,10 @@ class Batch:
             chunks=chunks,
         )
         if any(chunk.prompt.axes for chunk in chunks):
-            axes = [chunk.prompt.axes_at(position) for chunk, position in places]
+            axes = [chunk.prompt.axes_at(position) for chunk, span in spans for position in span]
             batch.axes = tensor(axes + [[0, 0, 0]] * padding, np.int64)
         if groups := range(len(chunks[0].tables)):
-            slots = [[c.tables[g][p // PAGE] * PAGE + p % PAGE for c, p in places] for g in groups]
+            slots = [[c.tables[g][p // PAGE] * PAGE + p % PAGE for c, span in spans for p in span] for g in groups]
             tables = np.zeros((len(groups), len(counts), -(-max(lengths) // PAGE)), np.int32)
             for row, chunk in enumerate(chunks):
                 tables[:, row, : len(chunk.tables[0])] = chunk.tables

@@ -4,22 +4,27 @@
 
 enum { SCALE, SOFT_CAP, SILU, GELU, GELU_TANH, RELU, QUICK_GELU };  // as in kernels.py
 
-// The normal distribution function, by Abramowitz and Stegun's 7.1.26, to within 1e-7.
-INLINE vec normal_cdf(vec x) {
-    vec t = 1 / (1 + 0.3275911f * (float)M_SQRT1_2 * magnitude(x));
-    vec series = -0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f));
-    vec tail = 0.5f * t * (0.254829592f + t * series) * exp_negative(-0.5f * x * x);
-    return choose(x < 0, tail, 1 - tail);
+// The logarithm of the normal distribution's tail beyond `s`, from 0 to 14. It is a minimax fit for GELU, which
+// it gives to within 2e-7.
+INLINE vec log_tail(vec s) {
+    vec series = -0.0368137036f + s * (0.00546646021f + s * (-0.000492545935f + s * 1.83482957e-5f));
+    return -0.693146807f + s * (-0.797904196f + s * (-0.318149641f + s * series));
 }
 
-INLINE vec apply(int function, vec x, float constant) {
+// Replaces `count` vectors. They go stage by stage, so that the processor overlaps their long chains.
+INLINE void apply(int function, int count, vec *x, float constant) {
+    vec s[count], t[count];
     switch (function) {
-        case SCALE: return x * constant;
-        case SOFT_CAP: return hyperbolic_tangent(x / constant) * constant;
-        case SILU: return x * sigmoid(x);
-        case GELU: return x * normal_cdf(x);
-        case GELU_TANH: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
-        case RELU: return larger(splat(0), x);
-        default: return x * sigmoid(1.702f * x);
+        case SCALE: EACH(i, count) x[i] *= constant; break;
+        case SOFT_CAP: EACH(i, count) x[i] = hyperbolic_tangent(x[i] / constant) * constant; break;
+        case SILU: EACH(i, count) x[i] *= sigmoid(x[i]); break;
+        case GELU:
+            EACH(i, count) s[i] = smaller(splat(14), magnitude(x[i])), t[i] = log_tail(s[i]);
+            EACH(i, count) t[i] = exp_negative(t[i]);
+            EACH(i, count) x[i] = larger(splat(0), x[i]) - s[i] * t[i];
+            break;
+        case GELU_TANH: EACH(i, count) x[i] *= sigmoid(1.59576912f * (x[i] + 0.044715f * x[i] * x[i] * x[i])); break;
+        case RELU: EACH(i, count) x[i] = larger(splat(0), x[i]); break;
+        default: EACH(i, count) x[i] *= sigmoid(1.702f * x[i]);
     }
 }

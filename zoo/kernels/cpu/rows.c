@@ -8,22 +8,34 @@ typedef struct {
     Operand x;
 } Rows;
 
-// Defines entry point `name`, whose body sees its arguments `a`, and a row's `x`, `out`, `dtype` and `width`.
-// It is compiled for each dtype.
+// A row of x, and its place in the result.
+typedef struct {
+    int64_t outer, inner, width;
+    const char *x;
+    char *out;
+} Row;
+
+#define NO_END INT64_MAX
+#define ROWS_AHEAD 3072  // bytes
+#define AT_ONCE 4
+
+// Defines entry point `name`, whose body sees its arguments `a`, a `row`, its `dtype`, and the `end` at which
+// a vector is cut. Rows of whole vectors get a copy for each dtype, whose loops have nothing to check.
 #define ROW_ENTRY(name, Arguments) \
-    INLINE void name##_body(int, const Arguments *, int64_t, int64_t, const char *, char *, int64_t); \
+    INLINE void name##_body(int, int64_t, const Arguments *, Row); \
     static void name##_row(const void *arguments, int64_t outer, int64_t inner) { \
-        const Arguments a = *(const Arguments *)arguments; \
-        const Rows *r = &a.rows; \
-        char *out = r->out + (outer * r->shape.inner + inner) * r->shape.width * size_of(r->x.dtype); \
-        FOR_DTYPE(r->x.dtype, name##_body, &a, outer, inner, row_at(&r->x, outer, inner), out, r->shape.width); \
+        const Arguments *a = arguments; \
+        const Rows *r = &a->rows; \
+        Row row = {outer, inner, r->shape.width, row_at(&r->x, outer, inner), r->out}; \
+        row.out += (outer * r->shape.inner + inner) * row.width * size_of(r->x.dtype); \
+        if (row.width % LANES) name##_body(r->x.dtype, row.width, a, row); \
+        else FOR_DTYPE(r->x.dtype, name##_body, NO_END, a, row); \
     } \
     ENTRY name(const Arguments *a) { \
         share_rows(name##_row, a, a->rows.shape); \
         return OK; \
     } \
-    INLINE void name##_body(int dtype, const Arguments *a, int64_t outer, int64_t inner, const char *x, \
-                            char *out, int64_t width)
+    INLINE void name##_body(int dtype, int64_t end, const Arguments *a, Row row)
 
 #define EACH_VECTOR(at, width) for (int64_t at = 0; at < width; at += LANES)
 
@@ -37,20 +49,22 @@ typedef struct {
 ROW_ENTRY(norm, Norm) {
     vec sum = {0}, squares = {0};
     if (a->centered)
-        EACH_VECTOR(at, width) sum += load_until(dtype, x, at, width);
-    float mean = lane_sum(sum) / width;
-    EACH_VECTOR(at, width) {
-        vec centered = load_until(dtype, x, at, width) - mean;
-        if (at + LANES > width) centered = choose(lane_numbers() < (int)(width - at), centered, splat(0));
+        EACH_VECTOR(at, row.width) sum += load_until(dtype, row.x, at, end);
+    float mean = lane_sum(sum) / row.width;
+    EACH_VECTOR(at, row.width) {
+        vec centered = load_until(dtype, row.x, at, end) - mean;
+        if (at + LANES > end) centered = choose(lane_numbers() < (int)(end - at), centered, splat(0));
         squares += centered * centered;
     }
-    float factor = 1 / sqrtf(lane_sum(squares) / width + (float)a->eps), offset = a->offset;
-    const char *weight = row_at(&a->weight, outer, inner), *bias = row_at(&a->bias, outer, inner);
-    EACH_VECTOR(at, width) {
-        vec y = (load_until(dtype, x, at, width) - mean) * factor;
-        if (a->weight.data) y *= load_until(a->weight.dtype, weight, at, width) + offset;
-        if (a->bias.data) y += load_until(a->bias.dtype, bias, at, width);
-        store_until(dtype, out, at, width, y);
+    const float factor = 1 / sqrtf(lane_sum(squares) / row.width + (float)a->eps), offset = a->offset;
+    const Operand w = a->weight, b = a->bias;
+    const char *weight = row_at(&w, row.outer, row.inner), *bias = row_at(&b, row.outer, row.inner);
+    EACH_VECTOR(at, row.width) {
+        fetch(row.x + at * size_of(dtype) + ROWS_AHEAD);
+        vec y = (load_until(dtype, row.x, at, end) - mean) * factor;
+        if (w.data) y *= load_until(w.dtype, weight, at, end) + offset;
+        if (b.data) y += load_until(b.dtype, bias, at, end);
+        store_until(dtype, row.out, at, end, y);
     }
 }
 
@@ -61,11 +75,13 @@ typedef struct {
 } Add;
 
 ROW_ENTRY(add, Add) {
-    const char *y = row_at(&a->y, outer, inner);
-    float scale = a->scale;
-    EACH_VECTOR(at, width) {
-        vec sum = load_until(dtype, x, at, width) + scale * load_until(a->y.dtype, y, at, width);
-        store_until(dtype, out, at, width, sum);
+    const char *y = row_at(&a->y, row.outer, row.inner);
+    const int y_dtype = a->y.dtype;
+    const float scale = a->scale;
+    EACH_VECTOR(at, row.width) {
+        fetch(row.x + at * size_of(dtype) + ROWS_AHEAD), fetch(y + at * size_of(dtype) + ROWS_AHEAD);
+        vec sum = load_until(dtype, row.x, at, end) + scale * load_until(y_dtype, y, at, end);
+        store_until(dtype, row.out, at, end, sum);
     }
 }
 
@@ -76,20 +92,26 @@ typedef struct {
     int64_t gated;  // x's rows are twice as wide, and their second half multiplies the result
 } Map;
 
-INLINE void map_values(int dtype, int function, const Map *a, const char *x, char *out, int64_t width) {
-    const char *up = x + width * size_of(dtype);
-    EACH_VECTOR(at, width) {
-        fetch(x + at * size_of(dtype) + 2048);
-        vec y = apply(function, load_until(dtype, x, at, width), a->constant);
-        store_until(dtype, out, at, width, a->gated ? y * load_until(dtype, up, at, width) : y);
+// Maps `count` vectors at a time from `at` on, while that many are left, and returns where it stopped.
+INLINE int64_t map_vectors(int dtype, int64_t end, int function, int count, const Map *a, Row row, int64_t at) {
+    const char *up = a->gated ? row.x + row.width * size_of(dtype) : NULL;
+    const float constant = a->constant;
+    for (; at + (count - 1) * LANES < row.width; at += count * LANES) {
+        vec y[count];
+        EACH(i, count) fetch(row.x + (at + i * LANES) * size_of(dtype) + ROWS_AHEAD);
+        EACH(i, count) y[i] = load_until(dtype, row.x, at + i * LANES, end);
+        apply(function, count, y, constant);
+        if (up) EACH(i, count) y[i] *= load_until(dtype, up, at + i * LANES, end);
+        EACH(i, count) store_until(dtype, row.out, at + i * LANES, end, y[i]);
     }
+    return at;
 }
 
 ROW_ENTRY(map, Map) {
-    // The commonest have loops of their own, which keep their constants in registers.
-    if (a->function == GELU) map_values(dtype, GELU, a, x, out, width);
-    else if (a->function == SILU) map_values(dtype, SILU, a, x, out, width);
-    else map_values(dtype, a->function, a, x, out, width);
+    int64_t at = 0;
+    if (end == NO_END && a->function == GELU) at = map_vectors(dtype, NO_END, GELU, AT_ONCE, a, row, 0);
+    if (end == NO_END && a->function == SILU) at = map_vectors(dtype, NO_END, SILU, AT_ONCE, a, row, 0);
+    map_vectors(dtype, end, a->function, 1, a, row, at);
 }
 
 typedef struct {
@@ -99,8 +121,10 @@ typedef struct {
 } Rotation;
 
 ROW_ENTRY(rotate, Rotation) {
+    const char *x = row.x;
+    char *out = row.out;
     int64_t pairs = a->pairs, half = pairs * size_of(dtype);
-    const float *cos = a->cos + outer * pairs, *sin = a->sin + outer * pairs;
+    const float *cos = a->cos + row.outer * pairs, *sin = a->sin + row.outer * pairs;
     if (a->interleaved) {
         ivec lanes = lane_numbers();
         EACH_VECTOR(at, 2 * pairs) {
@@ -118,7 +142,7 @@ ROW_ENTRY(rotate, Rotation) {
             store_until(dtype, out + half, at, pairs, second * c + first * s);
         }
     }
-    if (width > 2 * pairs) memcpy(out + 2 * half, x + 2 * half, (width - 2 * pairs) * size_of(dtype));
+    if (row.width > 2 * pairs) memcpy(out + 2 * half, x + 2 * half, (row.width - 2 * pairs) * size_of(dtype));
 }
 
 typedef struct {
@@ -128,12 +152,12 @@ typedef struct {
 } Combination;
 
 ROW_ENTRY(combine, Combination) {
-    EACH_VECTOR(at, width) {
+    EACH_VECTOR(at, row.width) {
         vec sum = {0};
         for (int64_t choice = 0; choice < a->choices; choice++) {
-            const char *output = x + choice * a->choice_stride * size_of(dtype);
-            sum += a->weights[inner * a->choices + choice] * load_until(dtype, output, at, width);
+            const char *output = row.x + choice * a->choice_stride * size_of(dtype);
+            sum += a->weights[row.inner * a->choices + choice] * load_until(dtype, output, at, end);
         }
-        store_until(dtype, out, at, width, sum);
+        store_until(dtype, row.out, at, end, sum);
     }
 }

@@ -24,7 +24,7 @@ INLINE vec add_word(bool pairs, bool direct, vec sum, const char *left, vec righ
 // Adds the product of the rows' words at `left` and one step's columns.
 INLINE void add_words(bool pairs, int rows, int vectors, vec sums[][4], const char *left, const vec *right) {
     EACH(r, rows) EACH(v, vectors) {
-        bool direct = rows == TILE_ROWS && r % 2;
+        bool direct = rows == TILE_ROWS && r % 3 == 2;
         sums[r][v] = add_word(pairs, direct, sums[r][v], left + r * sizeof(LeftRow), right[v]);
     }
 }

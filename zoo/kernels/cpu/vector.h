@@ -76,10 +76,16 @@ INLINE vec larger(vec a, vec b) {
     __asm__("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
     return a;
 }
+
+INLINE vec smaller(vec a, vec b) {
+    __asm__("vminps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+    return a;
+}
 #else
 INLINE uvec widen(hvec x) { return __builtin_convertvector(x, uvec); }
 INLINE vec add_product(vec sum, vec a, vec b) { return sum + a * b; }
 INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+INLINE vec smaller(vec a, vec b) { return choose(a < b, a, b); }
 
 INLINE vec from_f16(hvec x) {
     uvec bits = widen(x), rest = (bits & 0x7fff) << 13;
@@ -116,7 +122,7 @@ INLINE vec from_fp8(bvec x) {
 
 // Rounds to the nearest e4m3 value, and saturates.
 INLINE bvec to_fp8(vec x) {
-    vec size = -larger(splat(-448), -magnitude(x));
+    vec size = smaller(splat(448), magnitude(x));
     uvec normal = ((uvec)size + 0x7ffff + ((uvec)size >> 20 & 1) - (120 << 23)) >> 20;
     uvec bits = (uvec)choose(size < 0x1p-6f, size + 0x1p14f, (vec)normal) | (uvec)(x != x);
     return __builtin_convertvector((bits & 0x7f) | sign_bit(x) >> 24, bvec);
