@@ -123,8 +123,28 @@ def test_results_do_not_depend_on_the_threads():
     for count in (1, 3):
         with threads(count):
             x = paged(best_kernels(), torch.float32, SPECS["grouped"], sequences).flatten(1)
-            results.append(torch.cat([matrix.product(x), matrix.product(x[:1])]))
+            heads = x.view(-1, 6, 64)
+            whole = sequences_of([1, 50, 21], [1, 50, 21])
+            y = best_kernels().packed_attention(heads, heads[:, :2], heads[:, 4:], SPECS["grouped"], whole)
+            results.append(
+                torch.cat([matrix.product(x), matrix.product(x[:1]), matrix.product(y.flatten(1))])
+            )
     assert torch.equal(*results)
+
+
+@each_level
+@each_dtype
+@pytest.mark.parametrize("name", ["grouped", "odd"])
+def test_a_sequence_takes_nothing_from_its_neighbours(level, dtype, name):
+    spec, lengths = replace(SPECS[name], causal=False), [5, 19, 7]
+    qkv = Values(dtype)(sum(lengths), spec.heads + 2 * spec.kv_heads, spec.head_size)
+    qkv[:5] = qkv[24:] = torch.nan
+
+    def attend(rows, lengths):
+        parts = rows.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
+        return kernels_at(level).packed_attention(*parts, spec, sequences_of(lengths, lengths))
+
+    assert torch.equal(attend(qkv, lengths)[5:24], attend(qkv[5:24], [19]))
 
 
 def test_indices_out_of_range_are_refused():

@@ -9,6 +9,7 @@ from tests.kernels.cpu_support import (
     each_dtype,
     each_level,
     kernels_at,
+    threads,
 )
 
 
@@ -49,6 +50,18 @@ def test_a_row_does_not_depend_on_its_batch(level, dtype):
 
 @each_level
 @each_dtype
+@pytest.mark.parametrize(("outputs", "inputs"), [(5, 40), (100, 2), (70, 41), (40, 1602)])
+def test_many_blocks_give_each_row_as_it_is_alone(level, dtype, outputs, inputs):
+    values = Values(dtype)
+    matrix, x, bias = kernels_at(level).pack(values(outputs, inputs)), values(965, inputs), values(outputs)
+    apart = torch.cat([matrix.product(rows, bias) for rows in x.split(5)])
+    for count in (1, 2, 3):
+        with threads(count):
+            assert torch.equal(matrix.product(x, bias), apart)
+
+
+@each_level
+@each_dtype
 @pytest.mark.parametrize("shape", [(0, 8), (1, 1), (70, 259), (64, 512), (3, 33, 7), (300, 601)])
 def test_packing_keeps_the_weight(level, dtype, shape):
     kernels, values = kernels_at(level), Values(dtype)
@@ -79,7 +92,7 @@ def test_rows(level, dtype, width):
 
 @each_level
 @each_dtype
-@pytest.mark.parametrize(("tokens", "k", "experts"), [(1, 2, 8), (9, 3, 5), (150, 2, 2)])
+@pytest.mark.parametrize(("tokens", "k", "experts"), [(1, 2, 8), (9, 3, 5), (150, 2, 2), (400, 2, 7)])
 def test_routed_product(level, dtype, tokens, k, experts):
     values = Values(dtype)
     weight, chosen = values(experts, 75, 41, scale=0.15), values.integers(experts, tokens, k)

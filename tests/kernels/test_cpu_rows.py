@@ -45,9 +45,18 @@ def test_activations(level, dtype, name):
     values = Values(dtype)
     extremes = torch.tensor([-6e4, -100, 0, 100, 6e4])
     check(level, "activate", torch.cat([torch.linspace(-12, 12, 999), extremes]).to(dtype)[None], name)
-    for width in (1, 32, 45):
+    check(level, "activate", torch.linspace(-20, 20, 4016).to(dtype)[None], name)  # whole vectors
+    for width in (1, 32, 45, 80):
         check(level, "gated", values.strided(5, 2 * width, scale=2), name)
     assert kernels_at(level).activate(torch.full((1, 20), torch.nan, dtype=dtype), name).isnan().all()
+
+
+@each_level
+def test_gelu_is_within_its_stated_error(level):
+    x = torch.cat([torch.linspace(-16, 16, 64000), torch.tensor([-3e38, -1e4, 1e4, 3e38] * 16)])
+    found, exact = kernels_at(level).activate(x, "gelu").double(), x * torch.special.ndtr(x.double())
+    torch.testing.assert_close(found, exact, rtol=2**-24, atol=2e-7)
+    assert not found[x <= -14].any()
 
 
 @each_level

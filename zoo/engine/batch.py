@@ -80,7 +80,9 @@ class Batch:
             axes = [chunk.prompt.axes_at(position) for chunk, span in spans for position in span]
             batch.axes = tensor(axes + [[0, 0, 0]] * padding, np.int64)
         if groups := range(len(chunks[0].tables)):
-            slots = [[c.tables[g][p // PAGE] * PAGE + p % PAGE for c, span in spans for p in span] for g in groups]
+            slots = [
+                [c.tables[g][p // PAGE] * PAGE + p % PAGE for c, span in spans for p in span] for g in groups
+            ]
             tables = np.zeros((len(groups), len(counts), -(-max(lengths) // PAGE)), np.int32)
             for row, chunk in enumerate(chunks):
                 tables[:, row, : len(chunk.tables[0])] = chunk.tables

@@ -26,7 +26,7 @@ void multiply_piece(const Product *a, const Block *block, Tile tile, Piece piece
     // A panel's outputs are a line or two of each row, which the processor would not fetch by itself.
     const int64_t out_at = piece.panel * PANEL * size_of(a->out_dtype);
     const int output_rows = piece.last && out_at % WANTED_BYTES == 0 ? rows : 0;
-    tile.runs = &run, tile.run_count = 1, tile.vectors = 2, tile.sums_stride = PANEL, tile.wanted = wanted;
+    tile.runs = &run, tile.run_count = 1, tile.vectors = 2, tile.sums_stride = PANEL;
     tile.ahead_stride = ((int)tile.ahead_stride + tiles - 1) / tiles;  // the tiles share out the fetching
     for (int i = 0, row = 0; i < tiles; i++, row += tile.rows) {
         tile.rows = (rows - row) / (tiles - i);
@@ -36,10 +36,10 @@ void multiply_piece(const Product *a, const Block *block, Tile tile, Piece piece
         for (int r = row; r < MIN(end, output_rows); r++) wanted[count++] = block->outputs[r] + out_at;
         for (int r = row; r < MIN(end, input_rows); r++)
             wanted[count++] = piece.wanted.block->inputs[r] + piece.wanted.at;
-        tile.wanted_count = count;
-        multiply_tile(&tile);
+        multiply_panel_tile(&tile, wanted, count);
         if (piece.last)
-            FOR_DTYPE(a->out_dtype, write_rows, a, block->outputs + row, tile.rows, piece.panel, tile.sums, PANEL);
+            FOR_DTYPE(a->out_dtype, write_rows, a, block->outputs + row, tile.rows, piece.panel, tile.sums,
+                      PANEL);
         tile.left += tile.rows, tile.sums += tile.rows * PANEL;
     }
 }
@@ -84,7 +84,8 @@ typedef struct {
 
 static void find_block(const Plan *plan, int64_t item, Block *block) {
     const Product *a = plan->product;
-    const Span span = plan->blocks[item < plan->whole ? item : plan->whole + (item - plan->whole) / plan->parts];
+    const Span span =
+        plan->blocks[item < plan->whole ? item : plan->whole + (item - plan->whole) / plan->parts];
     block->expert = span.expert, block->rows = span.rows, block->following = NULL;
     for (int64_t row = 0; row < span.rows; row++) {
         int64_t number = span.order ? span.order[span.first + row] : span.first + row;
@@ -107,7 +108,9 @@ static void multiply_items(const void *arguments, int64_t item) {
         } else {
             int64_t part = (item - plan->whole) % parts;
             plan->multiply(plan->product, &block, panels * part / parts, panels * (part + 1) / parts);
-            item = plan->items > parts ? (*plan->taken)++ : plan->items;
+            if (plan->items == parts)
+                return;  // as in decoding, where the counter would only add a cache miss
+            item = (*plan->taken)++;
         }
     }
 }
@@ -122,8 +125,9 @@ int multiply_blocks(const Product *a, Multiply *multiply) {
     int status = blocks && (order || !a->experts) ? OK : NO_MEMORY;
     if (status == OK) {
         Span *end = order ? add_routed_blocks(blocks, a, order) : add_blocks(blocks, (Span){.rows = rows});
-        int64_t whole = MAX(0, (end - blocks) / threads - 1) * threads, parts = MIN(threads, panel_count(w));
-        int64_t items = parts ? whole + (end - blocks - whole) * parts : 0, starts = MIN(threads, items);
+        int64_t count = w->outputs ? end - blocks : 0, parts = MIN(threads, panel_count(w));
+        int64_t whole = MAX(0, count / threads - 1) * threads;
+        int64_t items = whole + (count - whole) * parts, starts = MIN(threads, items);
         _Atomic int64_t taken ALIGNED = starts;
         Plan plan = {a, multiply, blocks, whole, parts, items, &taken};
         share(multiply_items, &plan, starts, rows * w->outputs * w->inputs / 4);

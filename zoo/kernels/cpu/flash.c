@@ -13,14 +13,14 @@ typedef struct {
     int position;
     Span seen;
     char *out;
-    int64_t token, head;
+    const char *next_head[4];  // its token's query, key, value and result at the next KV head
 } Row;
 
 // Pages `first` to `end` of the sequence, and the keys that will be wanted after them.
 typedef struct {
     int64_t first, end;
-    bool fetches_head; int64_t kv_head, group;
-    bool cold;  // its values have yet to be fetched, and the next keys too
+    bool cold;          // its values have yet to be fetched, and the next keys too
+    bool fetches_head;  // each row's `next_head` is to be fetched
     const char *keys[BLOCK_PAGES], *values[BLOCK_PAGES], *next_keys[BLOCK_PAGES];
 } Block;
 
@@ -41,11 +41,12 @@ static void read_block(const Attention *a, const Task *task, const Task *followi
     }
 }
 
+// For a whole sequence, whose pages are made in `spare`.
 static void fill_block(const Attention *a, const Task *task, Block *block, float *spare) {
     int64_t page_size = PAGE * padded_head_size(&a->cache);
     for (int64_t index = block->first, i = 0; index < block->end; index++, i++, spare += 2 * page_size) {
-        fill_page(a, task->head, a->starts[task->sequence] + index * PAGE, MIN(PAGE, task->end_key - index * PAGE),
-                  spare, spare + page_size);
+        fill_page(a, task->head, a->starts[task->sequence] + index * PAGE,
+                  MIN(PAGE, task->end_key - index * PAGE), spare, spare + page_size);
         block->keys[i] = block->next_keys[i] = (const char *)spare;
         block->values[i] = (const char *)(spare + page_size);
     }
@@ -143,12 +144,10 @@ INLINE void weigh(int dtype, const Cache *c, Row *row, float top, int count, con
     row->top = top, row->weights = total;
 }
 
-// Whole sequences go a KV head at a time, in pieces of their rows that the processor would not fetch by itself.
-INLINE void fetch_next_head(const Attention *a, const Row *row, int64_t kv_head, int64_t group) {
-    int64_t bytes = a->cache.head_size * size_of(a->q.dtype);
-    const char *q = row_at(&a->q, row->token, row->head + group), *k = row_at(&a->k, row->token, kv_head + 1),
-               *v = row_at(&a->v, row->token, kv_head + 1), *out = row->out + group * bytes;
-    for (int64_t at = 0; at < bytes; at += 64) fetch(q + at), fetch(k + at), fetch(v + at), fetch(out + at);
+// Whole sequences go a head at a time, in pieces of rows that the processor would not fetch by itself.
+INLINE void find_next_head(const Attention *a, Row *row, int64_t token, int64_t head, int64_t kv_head) {
+    row->next_head[0] = row_at(&a->q, token, head), row->next_head[1] = row_at(&a->k, token, kv_head);
+    row->next_head[2] = row_at(&a->v, token, kv_head), row->next_head[3] = output_at(a, token, head);
 }
 
 // One tile of rows meets those pages of a block that it sees.
@@ -168,9 +167,11 @@ static void attend(const Attention *a, const Block *block, int count, Row *rows,
         tops[r] = plain ? adjust(true, a, rows + r, first, keys, scores[r])
                         : adjust(false, a, rows + r, first, keys, scores[r]);
     for (int r = 0; r < count; r++) {
-        if (block->fetches_head) fetch_next_head(a, rows + r, block->kv_head, block->group);
-        if (pairs) weigh(BF16, &a->cache, rows + r, tops[r], keys, scores[r], weights + r, sums + r * sums_stride);
-        else weigh(F32, &a->cache, rows + r, tops[r], keys, scores[r], weights + r, sums + r * sums_stride);
+        if (block->fetches_head)
+            EACH(i, 4) fetch_bytes(rows[r].next_head[i], a->cache.head_size * size_of(a->q.dtype));
+        float *own = sums + r * sums_stride;
+        if (pairs) weigh(BF16, &a->cache, rows + r, tops[r], keys, scores[r], weights + r, own);
+        else weigh(F32, &a->cache, rows + r, tops[r], keys, scores[r], weights + r, own);
     }
     gather(&a->cache, block, pages, count, weights, sums, sums_stride);
 }
@@ -190,26 +191,25 @@ void run_task(const Attention *a, const Task *task, const Task *following) {
     LeftRow queries[task->rows];
     float sums[task->rows][sums_stride] ALIGNED, spare[2 * BLOCK_KEYS * width] ALIGNED;
     memset(sums, 0, sizeof sums);
+    int64_t end = ceil_div(task->end_key, PAGE);
+    Block block;
+    block.fetches_head = !a->tables && end <= BLOCK_PAGES && task->head + 1 < c->heads;
     int64_t query = task->first_row / group, member = task->first_row % group;
-    for (int64_t r = 0; r < task->rows; r++) {
+    for (Row *row = rows; row < rows + task->rows; row++) {
         int64_t token = a->starts[s] + query, head = task->head * group + member;
-        rows[r] = (Row){.top = -FLT_MAX,
-                        .slope = a->slopes ? a->slopes[head] : 0,
-                        .position = position_of(a, s, query),
-                        .seen = keys_seen(a, s, query),
-                        .out = output_at(a, token, head), .token = token, .head = head};
-        if (a->tables) fetch_bytes(rows[r].out, c->head_size * size_of(a->q.dtype));
-        fill_left(tile_dtype(c), queries + r, a->q.dtype, row_at(&a->q, token, head), c->head_size);
+        row->weights = splat(0), row->top = -FLT_MAX, row->slope = a->slopes ? a->slopes[head] : 0;
+        row->position = position_of(a, s, query), row->seen = keys_seen(a, s, query);
+        row->out = output_at(a, token, head);
+        if (a->tables) fetch_bytes(row->out, c->head_size * size_of(a->q.dtype));
+        if (block.fetches_head) find_next_head(a, row, token, head + group, task->head + 1);
+        fill_left(tile_dtype(c), queries + (row - rows), a->q.dtype, row_at(&a->q, token, head),
+                  c->head_size);
         if (++member == group) member = 0, query++;
     }
-    Block block;
-    block.kv_head = task->head, block.group = group;
-    int64_t end = ceil_div(task->end_key, PAGE);
     for (block.first = task->first_key / PAGE; block.first < end; block.first = block.end) {
         block.end = MIN((block.first / BLOCK_PAGES + 1) * BLOCK_PAGES, end);
         if (a->tables) read_block(a, task, following, &block, spare);
         else fill_block(a, task, &block, spare);
-        block.fetches_head = !a->tables && end <= BLOCK_PAGES && task->head + 1 < c->heads;
         for (int64_t r = 0; r < task->rows; r += TILE_ROWS) {
             block.cold = a->tables && r == 0;
             attend(a, &block, MIN(TILE_ROWS, task->rows - r), rows + r, queries + r, sums[r], sums_stride);

@@ -148,7 +148,9 @@ class CpuKernels(Kernels):
         *rest: Argument,
     ) -> Tensor:
         if spec.head_size > _LARGEST_HEAD:
-            raise ValueError(f"the CPU kernels take heads of up to {_LARGEST_HEAD} values, not {spec.head_size}")
+            raise ValueError(
+                f"the CPU kernels take heads of up to {_LARGEST_HEAD} values, not {spec.head_size}"
+            )
         tokens, count = q.shape[0], sequences.starts.numel() - 1
         shape = (tokens, spec.heads, spec.head_size)
         out = self.results.empty(shape, q.dtype)

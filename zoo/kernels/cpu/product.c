@@ -76,8 +76,8 @@ static void multiply_panels(const Product *a, const Block *block, int64_t first,
             bool last = piece == pieces - 1;
             const Block *reads_next = last && (stop == end || pieces == 1) ? block->following : block;
             for (int64_t panel = start; panel < stop; panel++) {
-                const char *next = panel + 1 < stop ? piece_at(w, block->expert, panel + 1, piece)
-                                   : !last          ? piece_at(w, block->expert, start, piece + 1)
+                const char *next = panel + 1 < stop            ? piece_at(w, block->expert, panel + 1, piece)
+                                   : !last                     ? piece_at(w, block->expert, start, piece + 1)
                                    : stop == end && reads_next ? piece_at(w, reads_next->expert, 0, 0)
                                                                : piece_at(w, block->expert, stop, 0);
                 Inputs wanted =

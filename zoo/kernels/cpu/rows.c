@@ -17,24 +17,24 @@ typedef struct {
 
 #define NO_END INT64_MAX
 #define ROWS_AHEAD 3072  // bytes
-#define AT_ONCE 4
+#define AT_ONCE 4        // vectors of the commonest activations
 
 // Defines entry point `name`, whose body sees its arguments `a`, a `row`, its `dtype`, and the `end` at which
 // a vector is cut. Rows of whole vectors get a copy for each dtype, whose loops have nothing to check.
-#define ROW_ENTRY(name, Arguments) \
-    INLINE void name##_body(int, int64_t, const Arguments *, Row); \
-    static void name##_row(const void *arguments, int64_t outer, int64_t inner) { \
-        const Arguments *a = arguments; \
-        const Rows *r = &a->rows; \
+#define ROW_ENTRY(name, Arguments)                                                     \
+    INLINE void name##_body(int, int64_t, const Arguments *, Row);                     \
+    static void name##_row(const void *arguments, int64_t outer, int64_t inner) {      \
+        const Arguments *a = arguments;                                                \
+        const Rows *r = &a->rows;                                                      \
         Row row = {outer, inner, r->shape.width, row_at(&r->x, outer, inner), r->out}; \
         row.out += (outer * r->shape.inner + inner) * row.width * size_of(r->x.dtype); \
-        if (row.width % LANES) name##_body(r->x.dtype, row.width, a, row); \
-        else FOR_DTYPE(r->x.dtype, name##_body, NO_END, a, row); \
-    } \
-    ENTRY name(const Arguments *a) { \
-        share_rows(name##_row, a, a->rows.shape); \
-        return OK; \
-    } \
+        if (row.width % LANES) name##_body(r->x.dtype, row.width, a, row);             \
+        else FOR_DTYPE(r->x.dtype, name##_body, NO_END, a, row);                       \
+    }                                                                                  \
+    ENTRY name(const Arguments *a) {                                                   \
+        share_rows(name##_row, a, a->rows.shape);                                      \
+        return OK;                                                                     \
+    }                                                                                  \
     INLINE void name##_body(int dtype, int64_t end, const Arguments *a, Row row)
 
 #define EACH_VECTOR(at, width) for (int64_t at = 0; at < width; at += LANES)
@@ -48,8 +48,7 @@ typedef struct {
 
 ROW_ENTRY(norm, Norm) {
     vec sum = {0}, squares = {0};
-    if (a->centered)
-        EACH_VECTOR(at, row.width) sum += load_until(dtype, row.x, at, end);
+    if (a->centered) EACH_VECTOR(at, row.width) sum += load_until(dtype, row.x, at, end);
     float mean = lane_sum(sum) / row.width;
     EACH_VECTOR(at, row.width) {
         vec centered = load_until(dtype, row.x, at, end) - mean;
@@ -93,7 +92,8 @@ typedef struct {
 } Map;
 
 // Maps `count` vectors at a time from `at` on, while that many are left, and returns where it stopped.
-INLINE int64_t map_vectors(int dtype, int64_t end, int function, int count, const Map *a, Row row, int64_t at) {
+INLINE int64_t map_vectors(int dtype, int64_t end, int function, int count, const Map *a, Row row,
+                           int64_t at) {
     const char *up = a->gated ? row.x + row.width * size_of(dtype) : NULL;
     const float constant = a->constant;
     for (; at + (count - 1) * LANES < row.width; at += count * LANES) {

@@ -28,9 +28,7 @@ typedef struct {
     const Run *runs;      // taken in turn, as the left side reads on
     int64_t run_count, steps;
     int64_t stride, ahead_stride;  // bytes from a step to the next
-    const char *const *wanted;     // more places to fetch meanwhile, WANTED_BYTES at each
-    int64_t wanted_count;
-    float *sums;  // [rows, vectors * LANES]
+    float *sums;                   // [rows, vectors * LANES]
     int64_t sums_stride;
     bool resume;  // add to the sums, rather than start from zero
 } Tile;
@@ -48,3 +46,7 @@ INLINE void fill_left(int dtype, LeftRow *row, int from, const void *source, int
 }
 
 void multiply_tile(const Tile *tile);
+
+// The same for one run of two vectors that lie side by side, step after step. It also fetches WANTED_BYTES at
+// each of `count` places.
+void multiply_panel_tile(const Tile *tile, const char *const *wanted, int64_t count);

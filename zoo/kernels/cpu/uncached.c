@@ -9,6 +9,7 @@ INLINE void interleave(const vec *from, vec *to) {
     }
 }
 
+// Interleaving the two halves log2(LANES) times transposes a square.
 INLINE void transpose(vec square[LANES]) {
     vec other[LANES];
     interleave(square, other), interleave(other, square);
@@ -23,7 +24,8 @@ INLINE void fill_keys(int dtype, float *page, const char *rows, int64_t stride, 
     for (int slot = 0; slot < PAGE; slot += LANES) {
         for (int64_t step = 0; step < steps; step += LANES) {
             vec square[LANES];
-            EACH(i, LANES) square[i] = load_until(dtype, rows + MIN(slot + i, count - 1) * stride, step, steps);
+            EACH(i, LANES)
+            square[i] = load_until(dtype, rows + MIN(slot + i, count - 1) * stride, step, steps);
             transpose(square);
             EACH(i, LANES) store(F32, page, (step + i) * PAGE + slot, square[i]);
         }
@@ -48,8 +50,8 @@ INLINE void fill_values(int dtype, bool pairs, float *page, const char *rows, in
 void fill_page(const Attention *a, int64_t head, int64_t token, int count, float *keys, float *values) {
     bool pairs = tile_dtype(&a->cache) == BF16;  // a pair moves as if it were one float32
     int64_t width = a->cache.head_size, size = size_of(a->q.dtype);
-    FOR_DTYPE((pairs ? F32 : a->q.dtype), fill_keys, keys, row_at(&a->k, token, head), a->k.outer_stride * size,
-              count, width / (1 + pairs));
-    FOR_DTYPE(a->q.dtype, fill_values, pairs, values, row_at(&a->v, token, head), a->v.outer_stride * size, count,
-              width);
+    FOR_DTYPE((pairs ? F32 : a->q.dtype), fill_keys, keys, row_at(&a->k, token, head),
+              a->k.outer_stride * size, count, width / (1 + pairs));
+    FOR_DTYPE(a->q.dtype, fill_values, pairs, values, row_at(&a->v, token, head), a->v.outer_stride * size,
+              count, width);
 }
