@@ -2,13 +2,13 @@
 
 import itertools
 import pkgutil
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import optim
 
 from parallel.layers import Product
+from parallel.mesh import Layout
 from parallel.placement import placed_weights
 
 
@@ -67,13 +67,9 @@ def plant(rank, victim, method_name, blow, clock):
         setattr(owner, name, doomed)
 
 
-def reset_peak(rank):
-    Path("/proc/self/clear_refs").write_text("5")
-
-
-def status_bytes(field):
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
-    return int(line.split()[1]) * 1024
+def from_each_rank(rank, function):
+    """What `function()` gives on each of four ranks."""
+    return rank.mesh(Layout(2, 2), "cpu").world.collect(function())
 
 
 def holdings(runtime):

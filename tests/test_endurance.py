@@ -13,10 +13,10 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import zoo
+from benchmarks.memory import peak, reset_peak
 from parallel.launch import Workers
-from parallel.mesh import Layout
 from tests.families import LLAMA
-from tests.on_ranks import pages_held, reset_peak, status_bytes
+from tests.on_ranks import from_each_rank, pages_held
 from tests.tiny import random_model, randomize, saved
 
 MB = 2**20
@@ -103,14 +103,9 @@ def test_fifty_loads_and_closes_leave_nothing_behind(worded, workers):
 
 def _peak_growth(pool, action):
     """How far each rank's peak memory rose above what it held before `action`."""
-
-    def gathered(rank, field):
-        return rank.mesh(Layout(2, 2), "cpu").world.collect(status_bytes(field))
-
-    pool.call(reset_peak)
-    before = pool.call(gathered, "VmRSS")
+    before = pool.call(from_each_rank, reset_peak)
     result = action()
-    return result, [peak - held for peak, held in zip(pool.call(gathered, "VmHWM"), before, strict=True)]
+    return result, [most - held for most, held in zip(pool.call(from_each_rank, peak), before, strict=True)]
 
 
 @pytest.mark.parametrize("pickled", [False, True])
@@ -140,7 +135,7 @@ def test_scoring_a_long_prompt_never_holds_all_its_logits(load):
     sizes = {"hidden_size": 16, "num_attention_heads": 1, "num_hidden_layers": 1, "vocab_size": 100_000}
     with pytest.warns(UserWarning, match="random"):
         model = load("llama", config=sizes)
-    reset_peak(None)
-    before = status_bytes("VmRSS")
-    assert model.logprobs([list(range(2000))])[0].isfinite().all()
-    assert status_bytes("VmHWM") - before < 2000 * 100_000 * 4 / 4
+    for temperature in (1, 1, 0.7):  # `malloc` keeps large blocks on its heap only once it has freed one
+        before = reset_peak()
+        assert model.logprobs([list(range(2000))], temperature=temperature)[0].isfinite().all()
+        assert peak() - before < 2000 * 100_000 * 4 / 4

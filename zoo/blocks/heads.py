@@ -47,9 +47,11 @@ class _UnitRows(VocabularyTable):
     def write(self, name: str, value: Tensor) -> None:
         super().write(name, value)
         if not self.at.trainable:
-            gains = torch.cat([_inverse_lengths(rows) for rows in value.split(_ROWS_AT_ONCE)])
+            if self.gains is None:
+                self.gains = value.new_empty(len(value), dtype=torch.float32)
             # In place, so that captured steps see the new values.
-            self.gains = gains if self.gains is None else self.gains.copy_(gains)
+            for gains, rows in zip(self.gains.split(_ROWS_AT_ONCE), value.split(_ROWS_AT_ONCE), strict=True):
+                gains.copy_(_inverse_lengths(rows))
 
     def logits(self, x: Tensor) -> Tensor:
         tp, matrix = self.at.tp, self.matrix

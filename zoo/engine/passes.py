@@ -82,5 +82,11 @@ def read_logprobs(
     targets = batch.ids.roll(-1)
     given = targets >= vocabulary  # an image's placeholder, which the head cannot predict
     blocks = zip(hidden.split(rows), targets.masked_fill(given, 0)[:, None].split(rows), strict=True)
-    chosen = [tempered(head(states), temperature).log_softmax(-1).gather(-1, ids) for states, ids in blocks]
-    return [values[:-1] for values in by_prompt(torch.cat(chosen).flatten().masked_fill(given, 0), batch)]
+    # Nothing made in the loop outlives it. Small results between the logits would keep `malloc` from reusing
+    # their room, and memory would grow as if all were held.
+    chosen = hidden.new_empty((len(hidden), 1), dtype=torch.float32)
+    scratch = chosen.new_empty(0)
+    for (states, ids), out in zip(blocks, chosen.split(rows), strict=True):
+        logits = tempered(head(states), temperature, out=scratch.resize_(0))
+        out.copy_(logits.gather(-1, ids)).sub_(logits.exp_().sum(-1, keepdim=True).log_())
+    return [values[:-1] for values in by_prompt(chosen.flatten().masked_fill(given, 0), batch)]

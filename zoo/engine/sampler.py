@@ -43,9 +43,10 @@ def sample(
     return ids.flatten().tolist(), logprobs.flatten().tolist()
 
 
-def tempered(logits: Tensor, temperature: float) -> Tensor:
+def tempered(logits: Tensor, temperature: float, out: Tensor | None = None) -> Tensor:
     # Shifted first, so that a tiny temperature cannot overflow.
-    return (logits - logits.amax(-1, keepdim=True)) / max(temperature, torch.finfo(logits.dtype).tiny)
+    shifted = torch.sub(logits, logits.amax(-1, keepdim=True), out=out)
+    return shifted.div_(max(temperature, torch.finfo(logits.dtype).tiny))
 
 
 def _penalized(logits: Tensor, sampling: Sampling, draws: Sequence[Draw]) -> Tensor:

@@ -65,7 +65,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, reach: Tensor |
     elif reach is None:
         reach = queries
     k, v = k.float(), v.float()
-    blocks = []
+    out = q.new_empty(q.shape)  # a list of blocks would keep `malloc` from reusing the scores' room
     for start in range(0, len(q), _QUERY_BLOCK):
         block = slice(start, start + _QUERY_BLOCK)
         grouped = q[block].float().unflatten(1, (spec.kv_heads, -1))
@@ -79,5 +79,5 @@ def attend(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, reach: Tensor |
         if spec.window:
             unseen |= distance <= -spec.window
         weights = scores.masked_fill(unseen, -torch.inf).softmax(-1)
-        blocks.append(torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2))
-    return torch.cat(blocks).to(q.dtype)
+        out[block] = torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
+    return out
