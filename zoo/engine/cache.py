@@ -1,7 +1,5 @@
 """A rank's KV cache, and the attention back end that uses it."""
 
-import mmap
-from contextlib import suppress
 from math import prod
 
 import torch
@@ -11,6 +9,7 @@ from zoo.blocks.scope import Scope
 from zoo.engine.batch import Batch
 from zoo.engine.groups import CacheGroups
 from zoo.kernels.attention import FP8, PAGE, AttentionSpec, LayerCache, to_fp8
+from zoo.kernels.cpu.memory import huge_pages
 
 
 class CachedAttention(nn.Module):
@@ -61,10 +60,7 @@ class KVCache:
         shape = (self.depth, 2, pages, *self.shape)
         if device.type == "cpu":
             # A map of its own goes back to the system when released, which the heap does not promise.
-            memory = mmap.mmap(-1, pages * self.page_bytes, mmap.MAP_PRIVATE)
-            with suppress(AttributeError, OSError):  # only some systems have huge pages
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            self.storage = torch.frombuffer(memory, dtype=self.dtype).view(shape)
+            self.storage = torch.frombuffer(huge_pages(pages * self.page_bytes), dtype=self.dtype).view(shape)
         else:
             self.storage = torch.empty(shape, dtype=self.dtype, device=device)
         unit = torch.ones(2, device=device)

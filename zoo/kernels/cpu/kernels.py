@@ -15,7 +15,7 @@ from zoo.kernels.cpu.matrix import PackedMatrix, packed_bytes
 from zoo.kernels.cpu.memory import ResultMemory, WeightMemory
 from zoo.kernels.reference import Kernels
 
-_SCALE, _SOFT_CAP = 0, 1  # the functions of rows.c
+_SCALE, _SOFT_CAP = 0, 1  # as in functions.h
 _ACTIVATIONS = {"silu": 2, "gelu": 3, "gelu_tanh": 4, "relu": 5, "quick_gelu": 6}
 _LARGEST_HEAD = 768  # float32 values in a `LeftRow` of tile.h
 _MOST_CAPTURED_ROWS = 64

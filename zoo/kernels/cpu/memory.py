@@ -1,4 +1,4 @@
-"""Memory on huge pages, for weights and for large results."""
+"""Memory on huge pages, for weights, the KV cache and large results."""
 
 import contextlib
 import math
@@ -17,7 +17,7 @@ _REUSED_RESULTS = range((1 << 20) + 1, (64 << 20) + 1)  # bytes
 _IDLE_BLOCKS = 4  # of each size: as many as a layer holds at once
 
 
-def _huge_pages(nbytes: int) -> memoryview:
+def huge_pages(nbytes: int) -> memoryview:
     block = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # not every system has them
         block.madvise(mmap.MADV_HUGEPAGE)
@@ -37,7 +37,7 @@ class WeightMemory:
         if nbytes < _SMALL_WEIGHT:
             return torch.empty(nbytes, dtype=torch.uint8)
         if nbytes > len(self._rest):
-            self._rest = _huge_pages(max(nbytes, _CHUNK))
+            self._rest = huge_pages(max(nbytes, _CHUNK))
         taken, self._rest = self._rest[:nbytes], self._rest[nbytes + -nbytes % 64 :]
         return torch.frombuffer(taken, dtype=torch.uint8)
 
@@ -58,7 +58,7 @@ class ResultMemory:
         try:
             block = idle.pop()
         except IndexError:
-            block = _huge_pages(size)
+            block = huge_pages(size)
         loan = block[:nbytes]  # lives as long as the tensor's storage
         weakref.finalize(loan, idle.append, block)
         return torch.frombuffer(loan, dtype=dtype).view(shape)
