@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, Self
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from loaders.kv_scales import Scales
 from loaders.names import unwrapped
@@ -78,6 +78,14 @@ class Loaded:
         return set(self.keys) - set(self.stored_names) if self.blueprint.quantization else self.coded
 
 
+@dataclass(frozen=True, eq=False)
+class Prompting:
+    """How a model is spoken to, which a live adapter may have changed. It lives as long as the adapter."""
+
+    reader: PromptReader  # with the tokenizer and its chat template
+    generation: dict[str, Any]  # the generation config, with the stop tokens
+
+
 class AdapterSlot(NamedTuple):
     slot: int
     salt: bytes  # for the prefix cache, since a later adapter may get the same slot
@@ -88,6 +96,7 @@ class Handle:
         self._loaded = loaded
         self._family = loaded.blueprint.family
         self._reader = PromptReader(self._family, loaded.tokenizer, self.max_length)
+        self._own_prompting = Prompting(self._reader, loaded.generation)
         self._client = Client(loaded.ranks, loaded.key, loaded.options.max_requests)
         self._adapters: dict[str, AdapterSlot] = {}
         self._adapters_lock = threading.RLock()
@@ -105,14 +114,6 @@ class Handle:
     def pids(self) -> list[int]:
         """The process of each rank."""
         return list(self._loaded.ranks.pids)
-
-    @property
-    def module(self) -> nn.Module:
-        """This rank's part of the model, where the caller is itself a rank."""
-        self._require_open()
-        if (rank := self._loaded.ranks.local) is None:
-            raise RuntimeError("the model's ranks are worker processes; `module` needs one rank, or torchrun")
-        return rank.state[self._loaded.key].module
 
     @property
     def tokenizer(self) -> Any:
@@ -178,6 +179,10 @@ class Handle:
                 f"there is no adapter {name!r:.80}; add_adapter has added {list(self._adapters)}"
             )
         return self._adapters[name]
+
+    def _prompting(self, adapter: AdapterName) -> Prompting:
+        """The tokenizer, template and generation config for a call with `adapter=`."""
+        return self._own_prompting
 
     def _adapter_slot(self, adapter: AdapterName) -> AdapterSlot:
         if adapter is None or adapter is True:

@@ -20,6 +20,7 @@ from zoo.api.saving import Saving
 from zoo.api.scoring import Scoring
 from zoo.api.serving import Serving
 from zoo.api.training import Training
+from zoo.api.training_data import TrainingData
 from zoo.api.weights import Weights
 from zoo.core.checks import number, one_of, whole_number
 from zoo.core.defaults import calls_with_usual_defaults, with_usual_defaults
@@ -38,7 +39,18 @@ _EARLY_WORKERS = 8
 
 
 @calls_with_usual_defaults
-class Model(Serving, Generating, Scoring, EmbeddingCalls, Adapters, Weights, Saving, Calibrating, Training):
+class Model(
+    Serving,
+    Generating,
+    Scoring,
+    EmbeddingCalls,
+    Adapters,
+    Weights,
+    Saving,
+    Calibrating,
+    Training,
+    TrainingData,
+):
     """A loaded model, wherever its ranks run. `zoo.load` makes one."""
 
 

@@ -1,17 +1,48 @@
-"""The config that is saved with a model's weights."""
+"""The files that are saved with the weights of a model or an adapter."""
 
 import copy
+import json
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from loaders.formats import transformers
+from loaders.folder import HeldFiles
+from loaders.formats import peft, transformers
+from loaders.lora import Lora
+from zoo.api.handle import Loaded
 from zoo.definition.family import transformers_config
 from zoo.definition.network import Task
 from zoo.loading.tasks import with_ending
+
+
+def model_files(loaded: Loaded, dtype: torch.dtype, quantization: Any) -> HeldFiles:
+    """Every file of a whole model but its weights, which are saved in `dtype`."""
+    checkpoint, task = loaded.checkpoint, loaded.blueprint.task
+    fields = dict(checkpoint.fields if checkpoint.folder else checkpoint.kind.complete(checkpoint.fields))
+    fields.setdefault("model_type", checkpoint.model_type)
+    fields.pop("quantization_config", None)
+    fields |= {"quantization_config": quantization} if quantization else {}
+    architecture = checkpoint.architecture if task.name == "value" else checkpoint.base_architecture
+    decoder = "generate" in loaded.blueprint.family.tasks
+    documents = {"config.json": saved_config(fields, architecture, task, dtype, decoder)}
+    if task.name == "generate":
+        documents["generation_config.json"] = loaded.generation
+    written = {name: _json_bytes(document) for name, document in documents.items()}
+    return HeldFiles(Path(), {**(checkpoint.root.contents if checkpoint.root else {}), **written})
+
+
+def adapter_files(loaded: Loaded, lora: Lora) -> HeldFiles:
+    """Every file of an adapter but its weights."""
+    fields = {**lora.fields, "base_model_name_or_path": loaded.checkpoint.base_name}
+    return HeldFiles(Path(), {peft.CONFIG: _json_bytes(fields)})
+
+
+def _json_bytes(document: Mapping[str, Any]) -> bytes:
+    return f"{json.dumps(document, indent=2, default=str)}\n".encode()
 
 
 def saved_config(

@@ -1,6 +1,5 @@
 """Saving a loaded model."""
 
-import json
 import os
 import re
 import warnings
@@ -11,7 +10,6 @@ from typing import Any
 import torch
 
 from loaders.export import SHARD_BYTES
-from loaders.folder import HeldFiles
 from loaders.formats import peft
 from loaders.lora import Lora
 from loaders.names import listing
@@ -79,36 +77,18 @@ class Saving(Handle):
             "carried": None if quantized else re.compile("|".join(tasks.unused(self._family, self.task))),
             "dequantizes": bool(loaded.blueprint.quantization and not quantized),
             "others": loaded.scale_tensors,
-            "files": self._saved_files(dtype, config if quantized else None),
+            "files": saved_files.model_files(loaded, dtype, config if quantized else None),
             "precise": loaded.blueprint.inventory.precise,
             "indices": list(loaded.blueprint.inventory.index_bounds),
             "turned": loaded.turned,
         }
 
     def _adapter_parts(self, lora: Lora) -> dict[str, Any]:
-        fields = {**lora.fields, "base_model_name_or_path": self._loaded.checkpoint.base_name}
         return {
             "gathered": {key: peft.PREFIX + name for key, name in lora.names.items()},
             "carried": re.compile("(?!)"),
             "dequantizes": False,
             "others": lora.others,
-            "files": HeldFiles(Path(), {peft.CONFIG: f"{json.dumps(fields, indent=2)}\n".encode()}),
+            "files": saved_files.adapter_files(self._loaded, lora),
             "is_adapter": True,
         }
-
-    def _saved_files(self, dtype: torch.dtype, quantization: Any) -> HeldFiles:
-        """Every file but the weights."""
-        checkpoint, task = self._loaded.checkpoint, self._loaded.blueprint.task
-        fields = dict(checkpoint.fields if checkpoint.folder else checkpoint.kind.complete(checkpoint.fields))
-        fields.setdefault("model_type", checkpoint.model_type)
-        fields.pop("quantization_config", None)
-        fields |= {"quantization_config": quantization} if quantization else {}
-        architecture = checkpoint.architecture if task.name == "value" else checkpoint.base_architecture
-        decoder = "generate" in self._family.tasks
-        documents = {"config.json": saved_files.saved_config(fields, architecture, task, dtype, decoder)}
-        if task.name == "generate":
-            documents["generation_config.json"] = self._loaded.generation
-        written = {
-            name: f"{json.dumps(each, indent=2, default=str)}\n".encode() for name, each in documents.items()
-        }
-        return HeldFiles(Path(), {**(checkpoint.root.contents if checkpoint.root else {}), **written})

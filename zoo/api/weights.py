@@ -25,6 +25,14 @@ class Weights(Changing):
         """What the model computes in."""
         return self._loaded.blueprint.dtype
 
+    @property
+    def module(self) -> nn.Module:
+        """This rank's part of the model, where the caller is itself a rank."""
+        self._require_open()
+        if (rank := self._loaded.ranks.local) is None:
+            raise RuntimeError("the model's ranks are worker processes; `module` needs one rank, or torchrun")
+        return rank.state[self._loaded.key].module
+
     def get_weight(self, name: str) -> Tensor:
         """The whole tensor, under the name and in the shape that it has in the checkpoint."""
         tensor = self._as_stored(name, self._call(weights.get_weight, key := self._key(name)))
