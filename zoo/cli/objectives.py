@@ -19,7 +19,8 @@ class Supervised:
 
     samples: list[list[Any]]
 
-    def __init__(self, records: Mapping[str, Any]) -> None:
+    def __init__(self, records: Mapping[str, Any], ignore: Sequence[str] = ()) -> None:
+        self.ignore = ignore
         self.names = list(records)
         self.parts = [self._parts(record, name) for name, record in records.items()]
         for name, parts in zip(self.names, self.parts, strict=True):  # most mistakes show without the model
@@ -43,8 +44,8 @@ class Supervised:
 class Preference(Supervised):
     """DPO's loss, as a mean over the pairs."""
 
-    def __init__(self, records: Mapping[str, Any], beta: float) -> None:
-        super().__init__(records)
+    def __init__(self, records: Mapping[str, Any], beta: float, ignore: Sequence[str] = ()) -> None:
+        super().__init__(records, ignore)
         self.loss = partial(_dpo_loss, beta)
 
     def tokenize(self, model: Model) -> None:
