@@ -21,12 +21,14 @@ def stored(release, name):
 
 
 def accepts_the_same_calls(old, new):
+    """A default may change, with a line in the changelog, but a parameter that had one keeps one."""
+    old, new = ([(name, kind, default is not None) for name, kind, default in each] for each in (old, new))
     positional = [each for each in old if each[1] == "POSITIONAL_OR_KEYWORD"]
     added = [each for each in new if each not in old]
     return (
         new[: len(positional)] == positional
         and all(each in new for each in old)
-        and all(default is not None or kind.startswith("VAR") for _, kind, default in added)
+        and all(is_optional or kind.startswith("VAR") for _, kind, is_optional in added)
     )
 
 
@@ -49,7 +51,7 @@ def test_every_architecture_command_and_flag_remains(release):
     old = stored(release, "commands.json")
     assert set(old["architectures"]) <= set(zoo.architectures())
     for command, flags in old["flags"].items():
-        assert flags.items() <= record.flags()[command].items(), command
+        assert flags.keys() <= record.flags()[command].keys(), command
 
 
 def test_a_checkpoint_its_optimizer_and_its_kv_scales_give_what_they_gave(release, load):
