@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Unpack
+from weakref import WeakKeyDictionary
 
 from zoo.api.chats import ChatOptions, read_chat_options, without_chat_options
-from zoo.api.handle import Handle, Loaded
+from zoo.api.handle import Handle, Loaded, Prompting
 from zoo.api.output import Output, OutputBuilder
 from zoo.api.prompts import Prompts, conversations
 from zoo.api.requests import Request, deltas
@@ -19,20 +20,22 @@ from zoo.engine.request import EngineRequest
 from zoo.rank import generation
 from zoo.text.grammars import TokenTable
 from zoo.text.replies import Turn
-from zoo.text.tokenizer import Messages
+from zoo.text.tokenizer import Messages, Tokenizer
 
 
 class Generating(Handle):
     def __init__(self, loaded: Loaded) -> None:
         super().__init__(loaded)
         self._ranks_have_token_table = False
+        self._special_ids: WeakKeyDictionary[Tokenizer, dict[str, int]] = WeakKeyDictionary()
         if self.task == "generate":
             self._rules = self._call(generation.engine_rules)
 
     def generate(self, prompts: Prompts, **options: Unpack[SamplingOptions]) -> list[Output]:
         """`n` outputs for each prompt in turn. Options default to the checkpoint's generation config."""
         self._require_task("generate", "generate")
-        return self._complete(self._requests(self._reader.read(prompts), options))
+        prompting = self._prompting(options.get("adapter"))
+        return self._complete(self._requests(prompting, prompting.reader.read(prompts), options))
 
     def chat(self, messages: Messages | Sequence[Messages], **options: Unpack[ChatOptions]) -> list[Output]:
         """The assistant's next turn, for one conversation or for each of a list of them."""
@@ -42,7 +45,7 @@ class Generating(Handle):
     def stream(self, prompt: Any, **options: Unpack[ChatOptions]) -> Iterator[str]:
         """Pieces of text as they come, for one prompt or one conversation."""
         tracked = self._one_request("stream", prompt, options)
-        tracked.builder.decode = self._reader.tokenizer.decode  # refuses a model that has none
+        _ = self._prompting(options.get("adapter")).reader.tokenizer  # refuses a model that has none
         return self._pieces(tracked)
 
     def submit(self, prompt: Any, **options: Unpack[ChatOptions]) -> Request:
@@ -77,19 +80,22 @@ class Generating(Handle):
         """Give back the KV cache's memory until it is next needed."""
         self._call(generation.release_cache)
 
-    @cached_property
-    def _special_tokens(self) -> Mapping[str, int]:
-        added = self._reader.tokenizer.backend.added_tokens_decoder
-        return {token.content: number for number, token in added.items() if token.special}
+    def _special_tokens(self, prompting: Prompting) -> Mapping[str, int]:
+        tokenizer = prompting.reader.tokenizer
+        if tokenizer not in self._special_ids:
+            added = tokenizer.backend.added_tokens_decoder.items()
+            self._special_ids[tokenizer] = {token.content: number for number, token in added if token.special}
+        return self._special_ids[tokenizer]
 
-    @property
-    def _eos_ids(self) -> list[int]:
-        more = self._reader.tokenizer.stop_ids if self._reader.has_tokenizer else []
-        return eos_ids(self._loaded.generation, more)
+    def _eos_ids(self, prompting: Prompting) -> list[int]:
+        more = prompting.reader.tokenizer.stop_ids if prompting.reader.has_tokenizer else []
+        return eos_ids(prompting.generation, more)
 
     @cached_property
     def _token_table(self) -> TokenTable:
-        ends = [token for token in self._eos_ids if 0 <= token < self._family.vocabulary]
+        ends = [
+            token for token in self._eos_ids(self._prompting(None)) if 0 <= token < self._family.vocabulary
+        ]
         return TokenTable.of(self._reader.tokenizer, self._family.vocabulary, ends)
 
     def _one_request(self, call: str, prompt: Any, options: ChatOptions) -> TrackedRequest:
@@ -98,7 +104,8 @@ class Generating(Handle):
             tracked, *others = self._chat_requests(prompt, options, live=True)
         else:
             sampling = without_chat_options(options)
-            tracked, *others = self._requests(self._reader.read([prompt]), sampling, live=True)
+            prompting = self._prompting(options.get("adapter"))
+            tracked, *others = self._requests(prompting, prompting.reader.read([prompt]), sampling, live=True)
         if others:
             raise ValueError(f"{call} gives one output, so n cannot be {len(others) + 1}")
         return tracked
@@ -106,9 +113,12 @@ class Generating(Handle):
     def _chat_requests(
         self, messages: Messages | Sequence[Messages], given: ChatOptions, live: bool = False
     ) -> list[TrackedRequest]:
-        chats, tokenizer = conversations(messages), self._reader.tokenizer
+        chats = conversations(messages)
+        prompting = self._prompting(given.get("adapter"))
+        tokenizer = prompting.reader.tokenizer
         settings, sampling = read_chat_options(given, tokenizer)
-        requests = self._requests(self._reader.read_chats(chats, **settings.variables), sampling, live)
+        prompts = prompting.reader.read_chats(chats, **settings.variables)
+        requests = self._requests(prompting, prompts, sampling, live)
         for index, tracked in enumerate(requests):
             builder, begun = tracked.builder, settings.begun(chats[index * len(chats) // len(requests)])
             stops = (tracked.request.stop_ids, builder.stop_texts, builder.sampling.min_tokens)
@@ -117,12 +127,16 @@ class Generating(Handle):
         return requests
 
     def _requests(
-        self, prompts: Sequence[Prompt], given: SamplingOptions, live: bool = False
+        self, prompting: Prompting, prompts: Sequence[Prompt], given: SamplingOptions, live: bool = False
     ) -> list[TrackedRequest]:
-        tokenizer = self._reader.tokenizer if self._reader.has_tokenizer else None
-        decode, stored = tokenizer.decode if tokenizer else None, self._loaded.generation
+        decode = prompting.reader.tokenizer.decode if prompting.reader.has_tokenizer else None
         options = read_options(
-            given, stored, len(prompts), self._family.vocabulary, self._eos_ids, lambda: self._special_tokens
+            given,
+            prompting.generation,
+            len(prompts),
+            self._family.vocabulary,
+            partial(self._eos_ids, prompting),
+            partial(self._special_tokens, prompting),
         )
         prompts = self._adapted(prompts, given.get("adapter"))
         if options.constraint and options.sampling.grammar:

@@ -58,10 +58,13 @@ def read_options(
     stored: Mapping[str, Any],
     prompts: int,
     vocabulary: int,
-    eos: Iterable[int],
+    eos: Callable[[], Iterable[int]],
     special_tokens: Callable[[], Mapping[str, int]],
 ) -> CallOptions:
-    """`stored` is the generation config. `special_tokens` gives the ids of those that text leaves out."""
+    """`stored` is the generation config. `special_tokens` gives the ids of those that text leaves out.
+
+    It and `eos` may have to read the tokenizer's files, so each is called only if the options need it.
+    """
     if unknown := set(options) - set(SamplingOptions.__annotations__):
         known = ", ".join(SamplingOptions.__annotations__)
         raise ValueError(f"{', '.join(sorted(unknown))} is no sampling option; these are: {known}")
@@ -76,7 +79,7 @@ def read_options(
         ids += _special_stops(texts, special_tokens())
     constraint, grammar = read_grammar(given) or (None, None)
     if not one_of("ignore_eos", given.get("ignore_eos", False), (False, True)):
-        ids += eos
+        ids += eos()
     elif constraint:
         raise ValueError(f"ignore_eos cannot go with {constraint}, whose output ends when it is complete")
     sampling = _sampling(given, stored, vocabulary)._replace(grammar=grammar)

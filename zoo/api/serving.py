@@ -5,7 +5,6 @@ import copy
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
 from importlib import import_module
 from typing import Any
 
@@ -58,11 +57,25 @@ class Serving(Generating, Scoring, EmbeddingCalls, Adapters):
 
 
 class ServedModel:
-    def __init__(self, model: Serving) -> None:
-        self.model, self._reader, self._client = model, model._reader, model._client
-        # Where the checkpoint gives none, it is 1, as clients expect.
-        stored = model._loaded.generation.get("temperature")
-        self.temperature = 1.0 if stored is None else stored
+    """The model under one of its live adapters, or under none."""
+
+    def __init__(self, model: Serving, adapter: str | None = None) -> None:
+        self.model = model
+        self.adapter = adapter
+        self.prompting = model._prompting(adapter)
+        self._reader = self.prompting.reader
+        self._client = model._client
+
+    @property
+    def temperature(self) -> float:
+        """Where the checkpoint gives none, it is 1, as clients expect."""
+        stored = self.prompting.generation.get("temperature")
+        return 1.0 if stored is None else stored
+
+    @property
+    def tokenizer(self) -> Any:
+        """transformers' tokenizer, or None."""
+        return self._reader.tokenizer.backend if self._reader.has_tokenizer else None
 
     @property
     def failure(self) -> str | None:
@@ -81,13 +94,13 @@ class ServedModel:
     def require_tokenizer(self) -> None:
         _ = self._reader.tokenizer
 
-    @cached_property
+    @property
     def template(self) -> str:
         return self._reader.tokenizer.template_text
 
     def default_max_tokens(self, messages: Messages, options: Any) -> int:
         """The checkpoint's, or else enough to fill the context, or the cache if that is smaller."""
-        if stored := self.model._loaded.generation.get("max_new_tokens"):
+        if stored := self.prompting.generation.get("max_new_tokens"):
             return stored
         rules, longest = self.model._rules, self.model.max_length
         held = bisect.bisect_right(
@@ -114,31 +127,30 @@ class ServedModel:
         inputs: Sequence[Any],
         prompt_name: str | None,
         truncate: int | None,
-        adapter: str | None,
         dimensions: int | None = None,
     ) -> tuple[Tensor, int]:
         """The vectors, and the number of tokens that went into them."""
         options: dict[str, Any] = {"prompt_name": prompt_name, "truncate": truncate}
         read = TextReader(self._reader, self.model._embedding_recipe, **options).read(inputs)
-        vectors = self.model.embed(inputs, dimensions=dimensions, adapter=adapter, **options)
+        vectors = self.model.embed(inputs, dimensions=dimensions, adapter=self.adapter, **options)
         return vectors, sum(len(each.ids) for each in read)
 
     def relevance(
-        self, query: str, documents: Sequence[str], truncate: int | None, adapter: str | None
+        self, query: str, documents: Sequence[str], truncate: int | None
     ) -> tuple[list[float], int]:
         """A cross-encoder's probability or an embedder's cosine for each document, and the tokens read."""
         model = self.model
         if model.task == "embed":
             prefixes = model._embedding_recipe.prefixes
             names = [name if prefixes.get(name) else None for name in ("query", "document", "passage")]
-            asked, query_tokens = self.embed([query], names[0], truncate, adapter)
-            vectors, tokens = self.embed(documents, names[1] or names[2], truncate, adapter)
+            asked, query_tokens = self.embed([query], names[0], truncate)
+            vectors, tokens = self.embed(documents, names[1] or names[2], truncate)
             return torch.cosine_similarity(asked, vectors).tolist(), query_tokens + tokens
         if model.task != "value" or model._loaded.blueprint.task.labels != 1:
             raise ValueError("reranking needs an embedding model, or a cross-encoder with one label")
         pairs = [(query, document) for document in documents]
         read = TextReader(self._reader, model._scoring_recipe, truncate=truncate).read(pairs)
-        scores = model.score(pairs, truncate=truncate, adapter=adapter)[:, 0]
+        scores = model.score(pairs, truncate=truncate, adapter=self.adapter)[:, 0]
         return scores.sigmoid().tolist(), sum(len(each.ids) for each in read)
 
 

@@ -5,41 +5,42 @@ from collections.abc import Iterable
 
 from zoo.api.output import Delta, Output
 from zoo.api.requests import Request
+from zoo.api.serving import ServedModel
 from zoo.server.bodies import ChatBody, Json
 from zoo.server.conversations import chat_options, with_conversation
 from zoo.server.errors import refused
 from zoo.server.exchange import Exchange
 from zoo.server.generation import Answer, Choice, alternatives, constraint, sampling_options, submit_samples
-from zoo.server.service import Service
 from zoo.server.token_texts import TokenTexts
 from zoo.server.tool_choice import ForcedCalls, forced_schema
 from zoo.text.reply_parsers import CALLS, CONTENT, REASONING, Piece
 
 
 async def chat(exchange: Exchange) -> None:
-    service, body = exchange.service, await exchange.read(ChatBody)
-    service.served.require_generator("/v1/chat/completions")
-    sampling = sampling_options(body, service.served.temperature)
+    body = await exchange.read(ChatBody)
+    served = exchange.served
+    served.require_generator("/v1/chat/completions")
+    sampling = sampling_options(body, served.temperature)
     exchange.take_places(body.n)
 
     def start() -> list[ChatChoice]:
         forced = forced_schema(body)
-        options = sampling | _options(service, body, forced)
+        options = sampling | _options(served, body, forced)
 
         def submit(chat: list[Json]) -> list[Request]:
             length = body.max_completion_tokens or body.max_tokens
-            length = length or service.served.default_max_tokens(chat, options)
+            length = length or served.default_max_tokens(chat, options)
             return submit_samples(exchange, body, chat, options | {"max_tokens": length})
 
-        requests = with_conversation(body.messages, service.served.template, submit)
-        return [ChatChoice(request, body, service.texts, forced is not None) for request in requests]
+        requests = with_conversation(body.messages, served.template, submit)
+        return [ChatChoice(request, body, exchange.texts, forced is not None) for request in requests]
 
     choices = await exchange.prepare(start)
     await Answer(exchange, body, choices, ("chatcmpl", "chat.completion", "chat.completion.chunk")).send()
 
 
-def _options(service: Service, body: ChatBody, forced: Json | None) -> Json:
-    options, held = chat_options(body, service.served.template), constraint(body)
+def _options(served: ServedModel, body: ChatBody, forced: Json | None) -> Json:
+    options, held = chat_options(body, served.template), constraint(body)
     if body.tool_choice == "none":
         options["tools"] = []
     if forced is not None:

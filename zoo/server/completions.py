@@ -26,20 +26,22 @@ class Echo:
 
 
 async def completions(exchange: Exchange) -> None:
-    service, body = exchange.service, await exchange.read(CompletionBody)
-    service.served.require_generator("/v1/completions")
+    body = await exchange.read(CompletionBody)
+    served = exchange.served
+    served.require_generator("/v1/completions")
     if body.best_of not in (None, body.n):
         raise refused("best_of", "is followed only where it equals n")
     if not body.max_tokens and not body.echo:
         raise refused("max_tokens", "can be 0 only with echo")
-    body.return_token_ids |= service.model.tokenizer is None
-    options = sampling_options(body, service.served.temperature) | constraint(body)
+    texts = await exchange.prepare(lambda: exchange.texts)
+    body.return_token_ids |= served.tokenizer is None
+    options = sampling_options(body, served.temperature) | constraint(body)
     options |= {"max_tokens": body.max_tokens, "top_logprobs": body.logprobs}
     given = await exchange.prepare(prompts_in, body.prompt, "prompt")
     exchange.take_places(len(given) * body.n)
 
     def start() -> tuple[list[list[int]], list[Sequence[Request | None]]]:
-        prompts = service.served.prompt_ids(given)
+        prompts = served.prompt_ids(given)
         if body.echo and body.logprobs is not None:
             limits.require_at_most(sum(map(len, prompts)), limits.SCORED_TOKENS, "tokens to score", "prompt")
         if not body.max_tokens:
@@ -52,7 +54,7 @@ async def completions(exchange: Exchange) -> None:
         run = exchange.prepare if body.logprobs is None else exchange.score
         echoes = await run(_echoes, exchange, given, prompts, body.logprobs)
     choices = [
-        TextChoice(request, prompt, echo, None if body.logprobs is None else service.texts)
+        TextChoice(request, prompt, echo, None if body.logprobs is None else texts)
         for prompt, echo, samples in zip(prompts, echoes, requests, strict=True)
         for request in samples
     ]
@@ -60,12 +62,12 @@ async def completions(exchange: Exchange) -> None:
 
 
 def _echoes(exchange: Exchange, given: list[Any], prompts: list[list[int]], top: int | None) -> list[Echo]:
-    service = exchange.service
-    texts = service.texts
+    served = exchange.served
+    texts = exchange.texts
     echoes = [Echo(each if isinstance(each, str) else texts.decode(each)) for each in given]
     if top is None:
         return echoes
-    scored = service.model.logprobs(prompts, top=top, adapter=exchange.adapter)
+    scored = served.model.logprobs(prompts, top=top, adapter=served.adapter)
     for echo, ids, found in zip(echoes, prompts, scored, strict=True):
         rows = zip(found.top_ids.tolist(), found.top_logprobs.tolist(), strict=True)
         best = [dict(zip(*row, strict=True)) for row in rows]

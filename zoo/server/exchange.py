@@ -11,10 +11,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from zoo.api.requests import Request
+from zoo.api.serving import ServedModel
 from zoo.server import limits
 from zoo.server.bodies import Body
 from zoo.server.errors import ApiError
 from zoo.server.service import Service
+from zoo.server.token_texts import TokenTexts
 
 Result = TypeVar("Result")
 AnyBody = TypeVar("AnyBody", bound=Body)
@@ -35,7 +37,7 @@ class Exchange(Response):
         super().__init__()
         self.service, self.arrival = service, time.monotonic()
         self._handler = handler
-        self.adapter: str | None = None  # that the body names
+        self.served = service.served  # once the body is read, under the adapter that it names
         self._data = b""
         self._requests: list[Request] = []
         self._places = 0
@@ -65,8 +67,16 @@ class Exchange(Response):
     async def read(self, kind: type[AnyBody]) -> AnyBody:
         data, self._data = self._data, b""
         body = await self.prepare(kind.read, data)
-        self.adapter = self.service.adapter(body.model)
+        self.served = ServedModel(self.service.model, self.service.adapter(body.model))
         return body
+
+    @property
+    def model_name(self) -> str:
+        return self.served.adapter or self.service.name
+
+    @property
+    def texts(self) -> TokenTexts:
+        return self.service.texts(self.served)
 
     def take_places(self, total: int) -> None:
         """Hold `total` places in the queue: one for each output."""
@@ -84,7 +94,7 @@ class Exchange(Response):
 
     def submit(self, prompt: Any, options: Mapping[str, Any]) -> Request:
         """For `prepare`, whose thread may outlast the client."""
-        request = self.service.model.submit(prompt, adapter=self.adapter, **options)
+        request = self.service.model.submit(prompt, adapter=self.served.adapter, **options)
         self._requests.append(request)
         if self._ended:
             request.abort()

@@ -94,7 +94,7 @@ class Answer:
             "id": f"{kinds[0]}-{secrets.token_hex(12)}",
             "object": kinds[2 if body.stream else 1],
             "created": int(time.time()),
-            "model": exchange.adapter or exchange.service.name,
+            "model": exchange.model_name,
         }
         self._chunk_head = to_json(self._head)[:-1]
 

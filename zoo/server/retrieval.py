@@ -12,8 +12,8 @@ async def embeddings(exchange: Exchange) -> None:
     body = await exchange.read(EmbeddingBody)
     inputs = await exchange.prepare(prompts_in, body.input, "input")
     limits.require_at_most(len(inputs), limits.INPUTS, "inputs", "input")
-    service, options = exchange.service, (body.prompt_name, body.truncate, exchange.adapter, body.dimensions)
-    vectors, tokens = await exchange.score(service.served.embed, inputs, *options)
+    options = (body.prompt_name, body.truncate, body.dimensions)
+    vectors, tokens = await exchange.score(exchange.served.embed, inputs, *options)
 
     def text() -> str:
         rows = vectors.numpy().astype("<f4")
@@ -26,12 +26,10 @@ async def embeddings(exchange: Exchange) -> None:
 
 
 async def rerank(exchange: Exchange) -> None:
-    service, body = exchange.service, await exchange.read(RerankBody)
+    body = await exchange.read(RerankBody)
     limits.require_at_most(len(body.documents), limits.INPUTS, "documents", "documents")
     documents = [each if isinstance(each, str) else each.text for each in body.documents]
-    scores, tokens = await exchange.score(
-        service.served.relevance, body.query, documents, body.truncate, exchange.adapter
-    )
+    scores, tokens = await exchange.score(exchange.served.relevance, body.query, documents, body.truncate)
     results = [
         {"index": index, "relevance_score": scores[index]}
         | ({"document": {"text": documents[index]}} if body.return_documents else {})
@@ -44,6 +42,6 @@ async def rerank(exchange: Exchange) -> None:
 def _ending(exchange: Exchange, tokens: int) -> Json:
     exchange.service.metrics.prompt_tokens.inc(tokens)
     return {
-        "model": exchange.adapter or exchange.service.name,
+        "model": exchange.model_name,
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }

@@ -4,8 +4,10 @@ import hmac
 import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
+from weakref import WeakKeyDictionary
 
 from zoo.api.client import QueueFull
+from zoo.api.handle import Prompting
 from zoo.api.serving import ServedModel
 from zoo.server.errors import ApiError
 from zoo.server.metrics import Metrics
@@ -19,7 +21,8 @@ class Service:
     def __init__(self, served: ServedModel, name: str, api_key: str, max_queue: int) -> None:
         self.served, self.model, self.name, self.max_queue = served, served.model, name, max_queue
         self.created = int(time.time())
-        self.texts = TokenTexts(self.model.tokenizer)
+        self._texts: WeakKeyDictionary[Prompting, TokenTexts] = WeakKeyDictionary()
+        self.texts(served)  # a damaged tokenizer is found before the first request
         self.queued = 0  # only the event loop changes it
         self.metrics = Metrics(self.model.stats)
         self.metrics.queue.set_function(lambda: self.queued)
@@ -33,6 +36,12 @@ class Service:
         if self._key and not (scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), self._key)):
             message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
             raise ApiError(401, message, code="invalid_api_key")
+
+    def texts(self, served: ServedModel) -> TokenTexts:
+        """How the model or the adapter spells its tokens. The first call for each reads its tokenizer."""
+        if served.prompting not in self._texts:
+            self._texts[served.prompting] = TokenTexts(served.tokenizer)
+        return self._texts[served.prompting]
 
     @property
     def names(self) -> list[str]:

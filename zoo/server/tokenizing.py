@@ -9,7 +9,8 @@ from zoo.server.exchange import Exchange, to_json
 
 
 async def tokenize(exchange: Exchange) -> None:
-    served, body = exchange.service.served, await exchange.read(TokenizeBody)
+    body = await exchange.read(TokenizeBody)
+    served = exchange.served
     if (body.prompt is None) == (body.messages is None):
         raise refused("prompt", "or messages must be given, and not both")
     others = ConversationFields.model_fields.keys() if body.messages is None else {"add_special_tokens"}
@@ -30,11 +31,11 @@ async def tokenize(exchange: Exchange) -> None:
 
 
 async def detokenize(exchange: Exchange) -> None:
-    service, body = exchange.service, await exchange.read(DetokenizeBody)
-    service.served.require_tokenizer()
+    body = await exchange.read(DetokenizeBody)
+    exchange.served.require_tokenizer()
 
     def text() -> str:
-        ids = service.served.prompt_ids([body.tokens])[0] if body.tokens else []
-        return to_json({"prompt": service.texts.decode(ids)})
+        ids = exchange.served.prompt_ids([body.tokens])[0] if body.tokens else []
+        return to_json({"prompt": exchange.texts.decode(ids)})
 
     await exchange.answer(await exchange.prepare(text))
