@@ -1,11 +1,10 @@
 """A Hub repository as a folder, from which only the files that are read are fetched."""
 
 import glob
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-from huggingface_hub import errors, get_cached_repo_tree
+from huggingface_hub import errors, get_cached_repo_tree, try_to_load_from_cache
 
 from loaders.files import download
 from loaders.folder import Folder, View, matching
@@ -24,8 +23,10 @@ class HubError(FileNotFoundError):
     """The Hub's own error is its cause."""
 
     @property
-    def repository_exists(self) -> bool:
-        return isinstance(self.__cause__, errors.GatedRepoError | errors.RevisionNotFoundError)
+    def may_be_misnamed(self) -> bool:
+        """False if the repository exists, or if something else stood in the way."""
+        unknown = errors.RepositoryNotFoundError | errors.HFValidationError | errors.LocalEntryNotFoundError
+        return isinstance(self.__cause__, unknown) and not isinstance(self.__cause__, errors.GatedRepoError)
 
 
 class Repository(Folder):
@@ -35,6 +36,10 @@ class Repository(Folder):
         super().__init__(snapshot / prefix, view)
         self.name, self.snapshot, self.listed, self.prefix = name, snapshot, listed, prefix
         self.names = {file.removeprefix(prefix) for file in listed if file.startswith(prefix)}
+
+    @property
+    def commit(self) -> str:
+        return self.snapshot.name
 
     def sub(self, name: str) -> "Repository":
         prefix = f"{self.prefix}{name}/" if name else self.prefix
@@ -48,7 +53,7 @@ class Repository(Folder):
 
     def fetch(self, names: Iterable[str]) -> None:
         if absent := self._absent(names):
-            _download(self.name, self.snapshot.name, [self.prefix + name for name in absent])
+            _download(self.name, self.commit, [self.prefix + name for name in absent])
 
     def obtainable(self, names: Iterable[str]) -> list[str]:
         names = list(names)
@@ -57,10 +62,6 @@ class Repository(Folder):
         except HubError as error:
             if not isinstance(error.__cause__, errors.LocalEntryNotFoundError):
                 raise
-            warnings.warn(
-                f"the Hub cannot be reached, so {self.name} is loaded without {listing(self._absent(names))}",
-                stacklevel=1,
-            )
         return [name for name in names if (self.path / name).is_file()]
 
     def newest(self, *names: str) -> str:
@@ -70,7 +71,7 @@ class Repository(Folder):
         return [name for name in names if self.has(name) and not (self.path / name).is_file()]
 
 
-def open_repository(name: str, revision: str | None, subfolder: str, view: View) -> Folder:
+def open_repository(name: str, revision: str | None, subfolder: str, view: View) -> Repository:
     """Offline, it is the commit that the cache has."""
     configs = [Path(subfolder, config).as_posix() for config in ("config.json", "adapter_config.json")]
     snapshot = _download(name, revision, configs)
@@ -79,20 +80,31 @@ def open_repository(name: str, revision: str | None, subfolder: str, view: View)
     except (
         errors.CachedRepoTreeNotFoundError
     ):  # the files were cached one by one, and the Hub is out of reach
-        return Folder(snapshot / subfolder, view)
+        listed = _known_to_the_cache(name, snapshot, subfolder)
     return Repository(name, snapshot, listed, view).sub(subfolder)
+
+
+def _known_to_the_cache(name: str, snapshot: Path, subfolder: str) -> set[str]:
+    """The cached files, and those that nearly every model has, unless the cache knows otherwise."""
+    cached = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
+    usual = [Path(subfolder, file).as_posix() for file in ("generation_config.json", "tokenizer_config.json")]
+    if Path(subfolder, "adapter_config.json").as_posix() in cached:
+        return cached
+    return cached | {
+        file for file in usual if try_to_load_from_cache(name, file, revision=snapshot.name) is None
+    }
 
 
 def _download(name: str, revision: str | None, files: list[str]) -> Path:
     try:
         return download(name, revision, [glob.escape(file) for file in files])
-    except (OSError, ValueError) as error:
+    except Exception as error:  # those of the HTTP client and of Xet have no common base
         known = (
             reason.format(revision=revision, files=listing(files))
             for kind, reason in _REASONS.items()
             if isinstance(error, kind)
         )
-        reason = next(known, " ".join(str(error).split()))
+        reason = next(known, " ".join(f"{type(error).__name__}: {error}".split()))
         if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
             reason += f" ({' '.join(str(error.__cause__).split())})"
         raise HubError(f"{name} is no folder, and the Hub did not give it: {reason}") from error

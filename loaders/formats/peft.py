@@ -1,12 +1,12 @@
 """A PEFT LoRA adapter: its files, and which of a model's tensors its own are for."""
 
 import re
-import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from loaders.files import CheckpointError
 from loaders.folder import Folder
+from loaders.formats import peft_base
 from loaders.formats.peft_config import AdapterConfig
 from loaders.merging import (
     Place,
@@ -28,7 +28,7 @@ def detect(folder: Folder) -> bool:
 
 
 def own_files(folder: Folder) -> list[str]:
-    return [CONFIG, *_WEIGHTS] if detect(folder) else []
+    return [CONFIG, *_WEIGHTS, peft_base.FILE] if detect(folder) else []
 
 
 def _open_weights(folder: Folder) -> Source:
@@ -42,7 +42,13 @@ class Adapter:
 
     def __init__(self, folder: Any, stored: Source | None = None) -> None:
         self.folder, self.config = folder, AdapterConfig(folder.fields(CONFIG))
+        self.trained_base = peft_base.TrainedBase.read(folder)
         self.stored = stored or _open_weights(folder)
+        if not self.stored.tensors:
+            raise CheckpointError(
+                f"the adapter in {folder.path} holds no tensors, as when a sharded model is saved without "
+                "gathering them; save it again, or load the base alone"
+            )
         self.originals: dict[str, str] = {}  # the base's own tensors, resized or trained in place
         self.copies: dict[str, str] = {}  # of `modules_to_save`
         self.token_rows: dict[str, str] = {}
@@ -108,12 +114,10 @@ class Targets:
             else:
                 skipped.append(layer)
         if skipped:
-            message = (
-                f"{CONFIG} does not target {listing(skipped)}, so their tensors are left out, as in PEFT"
+            raise CheckpointError(
+                f"{self.config.fields.where} does not target {listing(skipped)}, though the adapter has "
+                "tensors for them; mend its target_modules, or remove the tensors that are not to be used"
             )
-            warnings.warn(message, stacklevel=1)
-        if not self.adapter.stored.tensors:
-            warnings.warn(f"the adapter in {self.adapter.folder.path} holds no tensors", stacklevel=1)
 
     def factors(
         self, layer: str, parts: Mapping[str, str], outputs: int, inputs: int, experts: int = 1

@@ -33,6 +33,9 @@ class AdapterConfig:
         self.revision: str | None = fields.text("revision", "") or None
         self.dora, self.lora_bias = bool(fields.get("use_dora")), bool(fields.get("lora_bias"))
         self.stabilized, self.ties = bool(fields.get("use_rslora")), bool(fields.get("ensure_weight_tying"))
+        for name in ("r", "lora_alpha"):
+            if fields.fields.get(name, 0) is None:  # unlike an absent field, this has no default in PEFT
+                raise fields.wrong(name, "the number that the adapter was trained with")
         self.usual_rank, self.usual_alpha = fields.number("r", 8), fields.number("lora_alpha", 8)
         self.ranks, self.alphas = fields.section("rank_pattern"), fields.section("alpha_pattern")
         self.parameters, self.copied = fields.listed("target_parameters"), fields.listed("modules_to_save")

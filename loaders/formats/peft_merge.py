@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 
 import torch
+from torch import Tensor
 
 from loaders.files import CheckpointError
 from loaders.formats.peft import Adapter, Targets
@@ -16,8 +17,10 @@ from loaders.merging import (
     TransposedLoraWeight,
 )
 from loaders.names import Inventory, unwrapped
+from loaders.quantized.layer import Scheme
+from loaders.quantized.rounding import rounded
 from loaders.sources import InMemory, Joined, Sliced, Source, Stored, Turned
-from parallel.placement import as_index
+from parallel.placement import Index, as_index
 
 
 def merged(
@@ -29,14 +32,18 @@ def merged(
     tied: Collection[str] = (),
     new_biases: Collection[str] = (),
     loras: bool = True,
+    base_schemes: Mapping[str, Scheme] | None = None,
 ) -> Joined:
     """`source` with `adapter` merged into it, tensors that the model does not build included.
 
     The adapter may change a tensor that neither has only if that matches a pattern in `unused`. The keys
     `tied` are one weight in `source` and two in the model. `new_biases` are keys that start at zero.
-    Without `loras`, only the adapter's whole tensors are taken.
+    Without `loras`, only the adapter's whole tensors are taken. If it was trained on weights that were
+    quantised while loading, `base_schemes` gives the base those values again.
     """
     merge = _Merge(source, adapter, inventory, list(unused), tied)
+    if base_schemes:
+        merge.round_base(base_schemes)
     zeros = InMemory({key: torch.zeros(inventory.shapes[key]) for key in new_biases})
     merge.places |= {key: (zeros, key) for key in new_biases}
     merge.replace_whole()
@@ -44,6 +51,16 @@ def merged(
     if loras:
         merge.add_loras()
     return Joined({merge.names.get(key, key): place for key, place in merge.places.items()})
+
+
+class _Values(Source):
+    """Quantised tensors as plain ones, so that they are not kept packed."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.tensors = source, source.tensors
+
+    def read(self, name: str, index: Index = ()) -> Tensor:
+        return self.source.read(name, index)
 
 
 class _Merge(Targets):
@@ -66,6 +83,10 @@ class _Merge(Targets):
             self.places = dict.fromkeys(tied, place) | self.places
         for key in inventory.turned({key: source.tensors[name].shape for key, name in self.names.items()}):
             self.places[key] = (Turned(source, self.names[key]), self.names[key])
+
+    def round_base(self, schemes: Mapping[str, Scheme]) -> None:
+        values = _Values(rounded(Joined(self.places), schemes, self.inventory))
+        self.places |= {key: (values, key) for key in self.places.keys() & schemes.keys()}
 
     def replace_whole(self) -> None:
         for tensors, shared in (self.adapter.originals, True), (self.adapter.copies, self.config.ties):

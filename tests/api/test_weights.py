@@ -115,7 +115,7 @@ def test_a_saved_config_has_rotary_in_the_old_spelling_too(load, tmp_path):
 @pytest.mark.filterwarnings("ignore:.*weights are random")
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3_text"])
 def test_random_weights_save_as_a_checkpoint(load, tmp_path, name):
-    model = load(name)
+    model = load(name, config={})
     model.save(tmp_path)
     opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
     assert_close(model.logits([IDS])[0], opened(torch.tensor([IDS])).logits[0])

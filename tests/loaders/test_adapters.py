@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import re
 import shutil
 from functools import cache
 
@@ -12,6 +13,7 @@ import transformers
 from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file, save_file
 
+import zoo
 from loaders.fields import Fields
 from loaders.formats import peft_config
 from tests.models.vision import support as vision
@@ -137,6 +139,8 @@ def test_on_a_quantised_base_only_the_merged_layers_become_dense(load):
         ({"a_future_switch": True}, "a_future_switch"),
         ({"r": 4}, r"lora_A.weight is torch.float32 of shape \[3, 48\]"),
         ({"lora_alpha": "8"}, "lora_alpha='8'"),
+        ({"lora_alpha": None}, "lora_alpha=None"),
+        ({"r": None}, "r=None"),
         ({"rank_pattern": {"(": 2}}, "bad rank_pattern"),
         ({"use_dora": True}, "magnitude_vector"),
     ],
@@ -179,12 +183,25 @@ def test_every_field_of_pefts_config_is_read_or_harmless_or_known_to_be_refused(
         {"layers_to_transform": [1]},
     ],
 )
-def test_tensors_that_the_config_does_not_target_are_left_out_as_in_peft(load, settings):
+def test_an_adapter_whose_config_leaves_out_some_of_its_tensors_is_refused(load, settings):
     folder = adapted(base("llama"), target_modules=["q_proj", "v_proj"]).folder
     reconfigure(folder, **settings)
-    reference = Tiny(folder, PeftModel.from_pretrained(copy.deepcopy(base("llama").model), folder).eval())
-    with pytest.warns(UserWarning, match="does not target .*v_proj"):
-        assert_close(load(folder).logits([IDS])[0], reference.logits(IDS))
+    in_peft = PeftModel.from_pretrained(copy.deepcopy(base("llama").model), folder)
+    left_out = [
+        name.removeprefix("base_model.model.")
+        for name, layer in in_peft.named_modules()
+        if name.endswith(("q_proj", "v_proj")) and not hasattr(layer, "lora_A")
+    ]
+    with pytest.raises(OSError, match="does not target") as refusal:
+        load(folder)
+    assert sorted(re.findall(r"model\.layers\.\S+_proj", str(refusal.value))) == sorted(left_out)
+
+
+def test_an_adapter_without_tensors_is_refused(load):
+    folder = adapted(base("llama"), target_modules=["q_proj"]).folder
+    save_file({}, folder / "adapter_model.safetensors")
+    with pytest.raises(OSError, match="holds no tensors"):
+        load(folder)
 
 
 @pytest.mark.parametrize(
@@ -319,9 +336,17 @@ def test_verify_compares_an_adapter_with_peft(case):
     assert (status, printed.splitlines()[-1]) == (0, "Everything matches transformers at tp=1, pp=1.")
 
 
-def test_training_a_merged_adapter_says_that_every_weight_trains(load):
-    with pytest.warns(UserWarning, match="every weight will train"):
-        load(adapted(base("llama"), target_modules=["q_proj"]).folder, trainable=True)
+def test_an_adapter_is_trainable_only_once_the_caller_says_how(load):
+    reference = adapted(base("llama"), target_modules=["q_proj"])
+    for call in (load, zoo.plan):
+        with pytest.raises(ValueError, match="name it as lora= too.*as adapter= too"):
+            call(reference.folder, trainable=True)
+    sample = {"input_ids": IDS, "labels": IDS}
+    for option, trains_the_base in {"adapter": True, "lora": False}.items():
+        model = load(reference.folder, trainable=True, **{option: reference.folder})
+        assert_close(model.logits([IDS])[0], reference.logits(IDS))
+        model.forward_backward([sample])
+        assert (model.get_gradient("model.norm.weight") is not None) == trains_the_base
 
 
 def test_two_adapters_are_never_merged_in_silence(load):
@@ -329,8 +354,8 @@ def test_two_adapters_are_never_merged_in_silence(load):
     with pytest.raises(OSError, match="itself an adapter"):
         load(first.folder, adapter=second.folder)
     shutil.copytree(base("llama").folder, first.folder, dirs_exist_ok=True)
-    with pytest.warns(UserWarning, match="is left out"):
-        assert_close(load(first.folder, adapter=second.folder).logits([IDS])[0], second.logits(IDS))
+    with pytest.raises(OSError, match="has an adapter of its own"):
+        load(first.folder, adapter=second.folder)
     reconfigure(second.folder, base_model_name_or_path=None)
     with pytest.raises(OSError, match="names no base model"):
         load(second.folder)

@@ -1,3 +1,4 @@
+import json
 import re
 from math import prod
 
@@ -6,6 +7,7 @@ import pytest
 import zoo
 from parallel.mesh import Layout, Mesh
 from parallel.placement import placed_weights
+from tests.support.command import run_zoo
 from tests.support.families import tiny
 from tests.support.on_ranks import holdings
 from zoo.kernels.interface import Kernels
@@ -56,3 +58,28 @@ def test_a_draft_must_fit_too(load):
     assert load(folder, memory=memory).task == "generate"
     with pytest.raises(ValueError, match="tp=1, pp=1 needs"):
         load(folder, memory=memory, draft=folder)
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "cause"),
+    [
+        ({"quantize": "int4", "trainable": True}, ["--quantize", "int4", "--train"], "trainable as a whole"),
+        ({"expert_parallel": True}, ["--expert-parallel"], "needs experts"),
+        ({"tp": 7}, ["--tp", 7], "heads"),
+    ],
+)
+def test_a_plan_refuses_what_a_load_refuses(load, options, flags, cause):
+    folder = tiny("llama").folder
+    for call in (load, zoo.plan):
+        with pytest.raises(ValueError, match=cause):
+            call(folder, **options)
+    status, _, complaint = run_zoo("plan", folder, *flags)
+    assert status == 1 and cause in complaint
+
+
+def test_the_json_recommends_no_layout_that_only_holds_the_weights():
+    folder = tiny("llama").folder
+    (rank,) = zoo.plan(folder, device="cuda").ranks
+    memory = (rank.held_bytes + rank.needed_bytes) // 2
+    found = json.loads(run_zoo("plan", folder, "--memory", f"{memory // 1000}kB", "--json")[1])
+    assert (found["recommended"], found["layouts"][0]["at_work"]["fits"]) == (None, False)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 
 import huggingface_hub
 import pytest
@@ -147,16 +148,88 @@ def test_offline_the_cache_needs_only_what_is_read(load, hub, monkeypatch, has_l
     assert_computes(load("us/model"))
 
 
-def test_offline_a_file_that_the_cache_lacks_is_named(load, hub, monkeypatch):
+def offline_without(hub, monkeypatch, pattern):
     hub.add("us/model", single())
-    hub.add("us/config", single())
-    huggingface_hub.snapshot_download("us/model", ignore_patterns="chat*")
-    huggingface_hub.snapshot_download("us/config", ignore_patterns="model*")
+    huggingface_hub.snapshot_download("us/model", ignore_patterns=pattern)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    with pytest.warns(UserWarning, match="without chat_template.jinja"):
-        assert_computes(load("us/model"))
+
+
+CALLS = {
+    "ids": lambda model: model.generate([IDS], max_tokens=1),
+    "text": lambda model: model.logits("a"),
+    "chat": lambda model: model.chat([{"role": "user", "content": "a"}], max_tokens=1),
+    "save": lambda model: model.save(new_folder()),
+}
+
+
+@pytest.mark.parametrize(
+    ("absent", "failing"),
+    [
+        ("chat_template.jinja", ["chat", "save"]),
+        ("generation_config.json", ["ids", "chat", "save"]),
+        ("tokenizer_config.json", ["ids", "text", "chat", "save"]),
+        ("tokenizer.json", ["text", "chat"]),
+    ],
+)
+def test_offline_the_calls_that_need_an_absent_file_fail(load, hub, monkeypatch, absent, failing):
+    offline_without(hub, monkeypatch, absent)
+    assert_computes(model := load("us/model"))
+    for name, call in CALLS.items():
+        with pytest.raises(FileNotFoundError, match=absent) if name in failing else nullcontext():
+            call(model)
+    if "save" in failing:
+        with pytest.raises(FileNotFoundError, match=absent):
+            load("us/model", trainable=True)
+
+
+def test_offline_the_caller_may_give_the_stop_tokens(load, hub, monkeypatch):
+    offline_without(hub, monkeypatch, "generation_config.json")
+    model = load("us/model", generation_config={"eos_token_id": 7})
+    assert model.generate([IDS], logit_bias={7: 100})[0].token_ids == [7]
+
+
+def test_offline_a_cache_without_a_listing_must_know_of_the_generation_config(load, hub, monkeypatch):
+    hub.add("us/model", tiny("llama").folder)
+    for name in ("config.json", "model.safetensors"):
+        huggingface_hub.hf_hub_download("us/model", name)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(FileNotFoundError, match="generation_config.json"):
+        CALLS["ids"](load("us/model"))
+
+
+def test_offline_absent_weights_are_named(load, hub, monkeypatch):
+    offline_without(hub, monkeypatch, "model*")
     with pytest.raises(FileNotFoundError, match="model.safetensors"):
-        load("us/config")
+        load("us/model")
+
+
+def test_a_download_that_keeps_breaking_off_is_an_os_error(load, hub, monkeypatch):
+    hub.add("us/model", tiny("llama").folder)
+    hub.breaking.add("model.safetensors")
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's attempts
+    with pytest.raises(FileNotFoundError, match="the Hub did not give it: RemoteProtocolError"):
+        load("us/model")
+
+
+@pytest.mark.parametrize("name", ["us/model", "model"])
+@pytest.mark.parametrize("kind", ["ProxyError", "XetDownloadError"])
+def test_any_failure_of_the_hubs_client_is_an_os_error(load, monkeypatch, name, kind):
+    def fail(*arguments, **options):
+        raise type(kind, (Exception,), {})("the way is shut")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
+    with pytest.raises(FileNotFoundError, match=f"{kind}: the way is shut"):
+        load(name)
+
+
+def test_gpt2_is_the_hubs_checkpoint_unless_a_config_sizes_a_random_one(load, hub):
+    hub.add("gpt2", tiny("gpt2").folder)
+    assert_computes(load("gpt2"), tiny("gpt2"))
+    for name, options in [("gpt2", {"config": {}}), ("GPT2LMHeadModel", {})]:
+        with pytest.warns(UserWarning, match="random"):
+            load(name, **options)
+    with pytest.raises(ValueError, match="has no subfolder, file or revision 'v1'"):
+        load("llama", revision="v1")
 
 
 @pytest.mark.parametrize(

@@ -99,8 +99,10 @@ def test_an_adapter_that_an_unversioned_save_left_behind_is_not_applied_twice(lo
         (folder / "config.json").write_text(json.dumps(config))
         return folder
 
-    with pytest.warns(UserWarning, match="may or may not have it merged in"):
-        models = [load(beside_the_adapter(load(reference.folder), versioned=False))]
+    merged = beside_the_adapter(load(reference.folder), versioned=False)
+    with pytest.raises(OSError, match="may or may not have it merged in.*adapter=False"):
+        load(merged)
+    models = [load(merged, adapter=False)]
     base = load(tiny("llama").folder)
     models.append(load(beside_the_adapter(base, versioned=True)))
     models.append(load(folder := beside_the_adapter(base, versioned=False), adapter=folder))

@@ -72,4 +72,7 @@ def test_a_training_run_resumes(release, tmp_path):
 
 def test_a_plan_has_every_field_and_figure_that_it_had(release):
     status, printed, _ = run_zoo("plan", release / "run", *record.PLANNING)
-    assert status == 0 and within(stored(release, "plan.json"), json.loads(printed))
+    old, new = stored(release, "plan.json"), json.loads(printed)
+    assert status == 0 and within(old["layouts"], new["layouts"]) and old.keys() <= new.keys()
+    assert (new["version"], new["memory"]) == (old["version"], old["memory"])
+    assert new["recommended"] is None  # no layout has room for the working memory

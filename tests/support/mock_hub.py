@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 from huggingface_hub import constants
 
-_ROUTE = re.compile(r"(?:/api/models)?/(\w+/\w+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?")
+_ROUTE = re.compile(r"(?:/api/models)?/(gpt2|\w+/\w+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?")
 
 
 def _hash(text):
@@ -21,6 +21,7 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repositories, self.gated, self.fetched = {}, set(), set()
+        self.breaking = set()  # files whose downloads end before their first byte
 
     def add(self, name, folder, revision="main"):
         self.repositories.setdefault(name, {}).update(dict.fromkeys([revision, _hash(str(folder))], folder))
@@ -52,7 +53,8 @@ class _Handler(BaseHTTPRequestHandler):
         if file not in files:
             return self._reply(404, **commit, **{"X-Error-Code": "EntryNotFound"})
         self.server.fetched.add(file)
-        return self._reply(200, files[file], ETag=f'"{_hash(files[file])}"', **commit)
+        headers = {"ETag": f'"{_hash(files[file])}"', "Content-Length": str(len(files[file])), **commit}
+        return self._reply(200, b"" if file in self.server.breaking else files[file], **headers)
 
     do_HEAD = do_GET
 

@@ -10,6 +10,7 @@ from zoo.core.adapters import OWN_ADAPTER
 from zoo.loading.checkpoint import Name
 from zoo.loading.locating import open_adapter
 from zoo.loading.loras import checked_lora
+from zoo.loading.trained_base import require_same_config
 from zoo.rank import adapters
 
 _MOST_ADAPTERS = 256
@@ -28,8 +29,12 @@ class Adapters(Changing):
         if not isinstance(folder, str | os.PathLike):
             raise ValueError(f"folder must be a path or a Hub id, not {folder!r:.80}")
         self._require_plain_base("add_adapter")
-        require_pairs_alone(adapter := open_adapter(os.fspath(folder), view := View()))
+        view = View()
+        adapter = open_adapter(os.fspath(folder), view)
+        require_pairs_alone(adapter)
+        require_same_config(adapter, self._loaded.checkpoint.fields)
         lora = checked_lora(adapter, self._loaded.blueprint)
+        prompt_files = self._base_prompt_files.with_adapter(adapter.folder, self._family)
         view.check()
         with self._adapters_lock:
             if name in self._adapters:
@@ -37,7 +42,7 @@ class Adapters(Changing):
             taken = {OWN_ADAPTER, *(own.slot for own in self._adapters.values())}
             if (slot := min(set(range(len(taken) + 1)) - taken)) > _MOST_ADAPTERS:
                 raise ValueError(f"the model has {_MOST_ADAPTERS} adapters, which is the limit")
-            added = AdapterSlot(slot, f"adapter {next(self._client.numbers)}".encode())
+            added = AdapterSlot(slot, f"adapter {next(self._client.numbers)}".encode(), prompt_files)
             self._change(adapters.add, slot, lora, record=lambda _: self._adapters.update({name: added}))
 
     def remove_adapter(self, name: str) -> None:

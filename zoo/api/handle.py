@@ -3,18 +3,20 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, Self
 
 from torch import Tensor
 
+from loaders.formats.peft_base import TrainedBase
 from loaders.kv_scales import Scales
 from loaders.names import unwrapped
 from loaders.quantized.writing import Compression
 from parallel.launch import Ranks
 from zoo.api.client import Client
 from zoo.api.progress import progress_bar
+from zoo.api.prompting import Prompting, Promptings
 from zoo.api.prompts import PromptReader, Prompts, listed
 from zoo.core.adapters import NO_ADAPTER, OWN_ADAPTER
 from zoo.core.prompt import Prompt
@@ -22,6 +24,7 @@ from zoo.definition.blueprint import Blueprint
 from zoo.engine.scoring import Reader, runs
 from zoo.loading.checkpoint import Checkpoint
 from zoo.loading.options import LoadOptions
+from zoo.loading.prompting import PromptFiles
 from zoo.rank import models
 from zoo.rank.runtime import Runtime
 from zoo.rank.scoring import read_prompts
@@ -48,8 +51,11 @@ class Loaded:
     kv_scales: Scales  # those that were given, not those that fell back to 1
     scale_tensors: dict[str, Tensor]  # those among them that are saved with the weights
     generation: dict[str, Any]
+    generation_changes: dict[str, Any]  # those of `generation_config=`, which hold for live adapters too
+    as_base: TrainedBase | None  # for `lora=`
     pooling: str | None
     progress: bool | None
+    updated_keys: set[str] = field(default_factory=set)  # those that `update_weights` has replaced
 
     @cached_property
     def stored_names(self) -> dict[str, str]:
@@ -78,17 +84,10 @@ class Loaded:
         return set(self.keys) - set(self.stored_names) if self.blueprint.quantization else self.coded
 
 
-@dataclass(frozen=True, eq=False)
-class Prompting:
-    """How a model is spoken to, which a live adapter may have changed. It lives as long as the adapter."""
-
-    reader: PromptReader  # with the tokenizer and its chat template
-    generation: dict[str, Any]  # the generation config, with the stop tokens
-
-
 class AdapterSlot(NamedTuple):
     slot: int
     salt: bytes  # for the prefix cache, since a later adapter may get the same slot
+    prompt_files: PromptFiles | None = None  # of a live adapter
 
 
 class Handle:
@@ -96,7 +95,8 @@ class Handle:
         self._loaded = loaded
         self._family = loaded.blueprint.family
         self._reader = PromptReader(self._family, loaded.tokenizer, self.max_length)
-        self._own_prompting = Prompting(self._reader, loaded.generation)
+        own_files = replace(loaded.checkpoint.prompt_files, generation=loaded.generation)
+        self._promptings = Promptings(self._reader, own_files, loaded.generation_changes)
         self._client = Client(loaded.ranks, loaded.key, loaded.options.max_requests)
         self._adapters: dict[str, AdapterSlot] = {}
         self._adapters_lock = threading.RLock()
@@ -182,7 +182,17 @@ class Handle:
 
     def _prompting(self, adapter: AdapterName) -> Prompting:
         """The tokenizer, template and generation config for a call with `adapter=`."""
-        return self._own_prompting
+        if adapter is None or adapter is True:
+            return self._promptings.own
+        return self._promptings.of(self._adapter_slot(adapter).prompt_files or self._base_prompt_files)
+
+    @property
+    def _base_prompt_files(self) -> PromptFiles:
+        """Those of the model that live adapters are added to, which includes a merged adapter."""
+        if not self._loaded.blueprint.lora:
+            return self._promptings.own.files
+        checkpoint = self._loaded.checkpoint
+        return checkpoint.prompt_files if checkpoint.has_merged_adapter else checkpoint.base_prompt_files
 
     def _adapter_slot(self, adapter: AdapterName) -> AdapterSlot:
         if adapter is None or adapter is True:
@@ -195,11 +205,10 @@ class Handle:
             return self._named_adapter(adapter)
         self._require_plain_base("adapter=False")
         loaded = self._loaded
-        if not (loaded.blueprint.lora or self._adapters) and (
-            loaded.checkpoint.adapter or loaded.options.trainable
-        ):
+        if not loaded.blueprint.lora and (loaded.checkpoint.adapter or loaded.options.trainable):
             raise ValueError(
-                "adapter=False gives the base model, but this one's weights are merged or trained"
+                "adapter=False gives the base model, but this one's weights are merged or trained; "
+                "leave adapter= out for the weights as they are now"
             )
         return AdapterSlot(NO_ADAPTER, b"")
 
@@ -210,7 +219,7 @@ class Handle:
             )
 
     def _adapted(self, prompts: Sequence[Prompt], adapter: AdapterName) -> Sequence[Prompt]:
-        slot, salt = self._adapter_slot(adapter)
+        slot, salt, _ = self._adapter_slot(adapter)
         return [replace(own, adapter=slot, salt=own.salt + salt) for own in prompts] if salt else prompts
 
     def _require_open(self) -> None:
@@ -233,7 +242,8 @@ class Handle:
 
     def _read(self, prompts: Prompts, reader: Reader, adapter: AdapterName = None) -> list[Tensor]:
         """What `reader` makes of each prompt."""
-        return [found[0] for found in self._passes(self._reader.read(prompts), reader, adapter=adapter)]
+        read = self._prompting(adapter).reader.read(prompts)
+        return [found[0] for found in self._passes(read, reader, adapter=adapter)]
 
     def _passes(
         self,

@@ -1,10 +1,9 @@
 """`zoo.load`."""
 
-import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -16,6 +15,7 @@ from zoo.api.calibrating import Calibrating
 from zoo.api.embedding import EmbeddingCalls
 from zoo.api.generating import Generating
 from zoo.api.handle import Loaded
+from zoo.api.saved_files import require_files_to_save
 from zoo.api.saving import Saving
 from zoo.api.scoring import Scoring
 from zoo.api.serving import Serving
@@ -85,7 +85,7 @@ def load(
     activations: str | None = None,
     draft: Name | None = None,
     weights: Name | None = None,
-    adapter: Name | None = None,
+    adapter: Name | Literal[False] | None = None,
     lora: Mapping[str, Any] | Name | None = None,
     config: Any = None,
     generation_config: Mapping[str, Any] | None = None,
@@ -134,6 +134,7 @@ def load(
             new_head,
             seed,
             quantize,
+            bool(trainable),
             expert_parallel=bool(expert_parallel),
             exact=bool(exact),
         )
@@ -159,20 +160,12 @@ def load(
         multiplies_integers(blueprint, activations, options.on_gpu, kernels)
         if exact:
             require_stable_positions(blueprint.rotaries, options.max_length)
-        if trainable and blueprint.is_quantized and lora is None:
-            raise ValueError(
-                "a quantised checkpoint cannot be trainable as a whole; "
-                "pass lora=, or save it with dtype= and train that"
-            )
         drafting = draft_model(draft, checkpoint, blueprint)
         memory = None if memory is None else whole_number("memory", memory)
         require_fit(blueprint, options, memory, drafting.blueprint if drafting else None)
-        if trainable and checkpoint.adapter and lora is None:
-            warnings.warn(
-                "the adapter is merged into the model, so with trainable=True every weight will train, "
-                "not only the adapter's; to go on with the adapter alone, pass its folder as lora=",
-                stacklevel=3,
-            )
+        generation_changes = dict(generation_config or {})
+        if trainable:  # refused now, since later the trained weights could not be saved
+            require_files_to_save(checkpoint, blueprint, generation_changes)
         source, carried = checkpoint.tensors(blueprint, seed)
         loaded = partial(
             Loaded,
@@ -185,7 +178,9 @@ def load(
             compressed=carried.compressed.summary if carried.compressed else None,
             kv_scales=checkpoint.kv_scales(blueprint, kv_scales, fp8_cache),
             scale_tensors=checkpoint.scale_tensors(),
-            generation=checkpoint.generation_fields() | dict(generation_config or {}),
+            generation=checkpoint.generation_fields() | generation_changes,
+            generation_changes=generation_changes,
+            as_base=checkpoint.as_base() if blueprint.lora else None,
             pooling=pooling,
             progress=progress,
         )

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loaders import companions
 from zoo.blocks.vision.inputs import tensor
 from zoo.core.prompt import Prompt
 from zoo.definition.family import Family
@@ -31,6 +32,8 @@ class PromptReader:
 
     @property
     def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is not None and not self._tokenizer.present:
+            self._tokenizer.files.require(companions.VOCABULARIES, "text")
         if self._tokenizer is None or not self._tokenizer.present:
             raise ValueError("this model has no tokenizer, so its prompts must be token ids")
         return self._tokenizer
@@ -46,6 +49,11 @@ class PromptReader:
         return [self.chat(chat, f"conversation {index}", reply, **variables) for index, chat in chats]
 
     def chat(self, messages: Messages, name: str, reply: bool = True, **variables: Any) -> Prompt:
+        checked = self.checked_messages(messages, name)
+        return self.one(self.tokenizer.chat(checked, reply, **variables), name)
+
+    def checked_messages(self, messages: Messages, name: str) -> Messages:
+        """A conversation in the form that the template takes."""
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise ValueError(f"{name} must be a list of messages, not {messages!r:.80}")
         for message in messages:
@@ -57,7 +65,7 @@ class PromptReader:
             self._check_content(message.get("content") or "", name)
         if not self.family.sees_images and not _READS_PARTS.search(self.tokenizer.template_text):
             messages = [_with_plain_content(message) for message in messages]
-        return self.one(self.tokenizer.chat(messages, reply, **variables), name)
+        return messages
 
     def _check_content(self, content: Any, name: str) -> None:
         kinds = ("text", "image") if self.family.sees_images else ("text",)

@@ -5,40 +5,112 @@ import json
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from loaders import companions
 from loaders.folder import HeldFiles
-from loaders.formats import peft, transformers
+from loaders.formats import peft, peft_base, transformers
 from loaders.lora import Lora
 from zoo.api.handle import Loaded
+from zoo.definition.blueprint import Blueprint
 from zoo.definition.family import transformers_config
 from zoo.definition.network import Task
+from zoo.loading import compute
+from zoo.loading.checkpoint import Checkpoint
+from zoo.loading.quantizing import multiplies_integers
 from zoo.loading.tasks import with_ending
+from zoo.text.saving import with_changes
 
 
-def model_files(loaded: Loaded, dtype: torch.dtype, quantization: Any) -> HeldFiles:
-    """Every file of a whole model but its weights, which are saved in `dtype`."""
+def require_files_to_save(
+    checkpoint: Checkpoint, blueprint: Blueprint, generation_changes: Mapping[str, Any]
+) -> None:
+    """A model that was loaded offline must not be saved with defaults in place of the files that it lacks."""
+    files, purpose = checkpoint.prompt_files, "training or saving"
+    if blueprint.task.name == "generate":
+        files.require_generation_config(generation_changes, purpose)
+    if files.text and companions.present(files.text, companions.VOCABULARIES):
+        files.text.require([*companions.TOKENIZER, *companions.TEMPLATES, *companions.PROCESSOR], purpose)
+
+
+def model_files(
+    loaded: Loaded, dtype: torch.dtype, quantization: Any, keeps_format: bool = True
+) -> HeldFiles:
+    """Every file of a whole model but its weights, which are saved in `dtype`.
+
+    Unless the caller has chosen that `dtype`, the model `keeps_format`, and will compute as it does now.
+    """
     checkpoint, task = loaded.checkpoint, loaded.blueprint.task
     fields = dict(checkpoint.fields if checkpoint.folder else checkpoint.kind.complete(checkpoint.fields))
     fields.setdefault("model_type", checkpoint.model_type)
     fields.pop("quantization_config", None)
-    fields |= {"quantization_config": quantization} if quantization else {}
+    fields.pop(compute.FIELD, None)
+    record = {}
+    if keeps_format and dtype != loaded.blueprint.dtype:
+        record["dtype"] = compute.dtype_name(loaded.blueprint.dtype)
+    if quantization:
+        fields["quantization_config"] = quantization
+        if _activations(loaded) == "int8":
+            record["activations"] = "int8"
+    if record:
+        fields[compute.FIELD] = record
     architecture = checkpoint.architecture if task.name == "value" else checkpoint.base_architecture
     decoder = "generate" in loaded.blueprint.family.tasks
-    documents = {"config.json": saved_config(fields, architecture, task, dtype, decoder)}
-    if task.name == "generate":
-        documents["generation_config.json"] = loaded.generation
-    written = {name: _json_bytes(document) for name, document in documents.items()}
-    return HeldFiles(Path(), {**(checkpoint.root.contents if checkpoint.root else {}), **written})
+    config = saved_config(fields, architecture, task, dtype, decoder)
+    return HeldFiles(Path(), _companion_files(loaded) | {transformers.CONFIG: _json_bytes(config)})
 
 
 def adapter_files(loaded: Loaded, lora: Lora) -> HeldFiles:
-    """Every file of an adapter but its weights."""
-    fields = {**lora.fields, "base_model_name_or_path": loaded.checkpoint.base_name}
-    return HeldFiles(Path(), {peft.CONFIG: _json_bytes(fields)})
+    """Every file of an adapter but its weights: all that it takes to run it as it was trained."""
+    blueprint, address = loaded.blueprint, loaded.checkpoint.address
+    assert loaded.as_base is not None
+    base = replace(
+        loaded.as_base,
+        dtype=compute.dtype_name(blueprint.dtype),
+        quantize=blueprint.rounds,
+        activations=_activations(loaded),
+    )
+    name = revision = None
+    # No address leads to weights that were changed after they were read, so each load must name the base.
+    is_changed = loaded.checkpoint.has_merged_adapter or loaded.updated_keys - lora.names.keys()
+    if address and not is_changed:
+        revision = address.revision
+        if address.subfolder or address.gguf_file:
+            base = replace(
+                base, repository=address.name, subfolder=address.subfolder, gguf_file=address.gguf_file
+            )
+        else:
+            name = address.name
+    files = _companion_files(loaded)
+    files.pop(transformers.CONFIG, None)
+    files[peft.CONFIG] = _json_bytes({**lora.fields, "base_model_name_or_path": name, "revision": revision})
+    files[peft_base.FILE] = _json_bytes(base.document())
+    return HeldFiles(Path(), files)
+
+
+def _activations(loaded: Loaded) -> str | None:
+    """What quantised weights are multiplied by, if the model has any."""
+    if not loaded.blueprint.is_quantized:
+        return None
+    options = loaded.options
+    is_integer = multiplies_integers(loaded.blueprint, options.activations, options.on_gpu, options.kernels)
+    return "int8" if is_integer else "float"
+
+
+def _companion_files(loaded: Loaded) -> dict[str, bytes]:
+    """The tokenizer, templates, processor, modules and generation config, as the model uses them now."""
+    checkpoint = loaded.checkpoint
+    require_files_to_save(checkpoint, loaded.blueprint, loaded.generation_changes)
+    files = dict(checkpoint.root.contents) if checkpoint.root else {}
+    if loaded.tokenizer:
+        files = with_changes(files, loaded.tokenizer)
+    if loaded.blueprint.task.name == "generate":
+        files[companions.GENERATION] = _json_bytes(loaded.generation)
+    return files
 
 
 def _json_bytes(document: Mapping[str, Any]) -> bytes:

@@ -1,6 +1,7 @@
 import json
 import re
 from dataclasses import asdict
+from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -49,24 +50,27 @@ def plan(
         gguf_file=gguf_file,
         config_only=True,
     )
-    blueprint = checkpoint.blueprint(
-        Layout(), "auto", dtype, quantize=quantize, expert_parallel=expert_parallel
+    trainable = train or lora is not None
+    blueprint_at = partial(
+        checkpoint.blueprint,
+        task="auto",
+        dtype=dtype,
+        quantize=quantize,
+        trainable=trainable,
+        expert_parallel=expert_parallel,
     )
-    planner = Planner(blueprint, True, "auto", train or lora is not None, is_fp8(kv_cache_dtype))
+    planner = Planner(blueprint_at(Layout()), True, "auto", trainable, is_fp8(kv_cache_dtype))
     if tp or pp:
         layout = Layout(tp or 1, pp or 1)
         gpus = layout.size if gpus == 1 else gpus
         if gpus % layout.size:
             raise ValueError(f"--gpus {gpus} is not a multiple of tp={layout.tp} x pp={layout.pp}")
-        # This says why, if the model cannot be split so.
-        checkpoint.blueprint(layout, "auto", dtype, expert_parallel=expert_parallel)
+        blueprint_at(layout)  # this says why, if the model cannot be split so
     plans = [each for each in planner.plans(gpus) if tp in (None, each.tp) and pp in (None, each.pp)]
     best, reason = recommend(plans, size) or (None, "no such layout fits" if tp or pp else "no layout fits")
     if best is None and (larger := smallest_fitting(planner, size)):
         reason += f"; tp={larger.tp}, pp={larger.pp} would, on {len(larger.ranks)} GPUs"
     if as_json:
-        if best is None:  # version 1 names a layout that holds the weights and the state, if there is one
-            best, reason = recommend([each.at_rest() for each in plans], size) or (best, reason)
         chosen = best and {"tp": best.tp, "pp": best.pp, "dp": best.dp}
         layouts = [_described(each, size) for each in plans]
         print(

@@ -35,7 +35,8 @@ _REBUILT = ("whole", "inventory", "held_inventory")
 class Blueprint:
     lora: Lora | None = None  # that of `lora=`
     schemes: Mapping[str, Scheme] = {}  # by key, for quantised weights that no config describes
-    rounds = False  # whether those are quantised while loading
+    rounds: str | None = None  # the value of `quantize=`, if those are quantised while loading
+    usual_activations: str | None = None  # those that a saved model or adapter ran with
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ from zoo.definition.blueprint import Blueprint
 from zoo.definition.family import Family
 from zoo.definition.network import Task
 from zoo.loading import tasks
+from zoo.loading.quantizing import schemes_by_key
 
 _BIAS_FLAGS = ("attention_bias", "mlp_bias")
 
@@ -20,7 +21,8 @@ _BIAS_FLAGS = ("attention_bias", "mlp_bias")
 class Adaptation:
     """`fields` is the config of the adapted model. `build` makes a family from a config.
 
-    If the LoRAs stay `apart`, only the adapter's whole tensors change the base.
+    If the LoRAs stay `apart`, only the adapter's whole tensors change the base. Otherwise they are merged,
+    into weights that are first rounded as `quantize` says.
     """
 
     def __init__(
@@ -29,7 +31,9 @@ class Adaptation:
         fields: dict[str, Any],
         build: Callable[[dict[str, Any]], Family],
         apart: bool,
+        quantize: str | None = None,
     ) -> None:
+        self._quantize = None if apart else quantize
         self.adapter, self.fields, self._build, self.apart = adapter, dict(fields), build, apart
         family = build(fields)
         ends = [f"{key}.weight" for key in (family.table_key, family.head_key)]
@@ -60,6 +64,7 @@ class Adaptation:
             tied=self.tied,
             new_biases=self.new_biases,
             loras=not self.apart,
+            base_schemes=schemes_by_key(blueprint, self._quantize) if self._quantize else None,
         )
 
     def _add_biases(self) -> list[str]:

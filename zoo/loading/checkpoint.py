@@ -7,15 +7,17 @@ from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from loaders import companions
+from loaders.companions import TextFiles
 from loaders.files import CheckpointError
 from loaders.folder import Folder, HeldFiles, View
 from loaders.formats import gguf, meta, sentence_transformers, transformers
 from loaders.formats.peft import Adapter
+from loaders.formats.peft_base import TrainedBase, weights_digest
 from loaders.kv_scales import SCALE_NAME, Scales, read_scale_file, stored_scales
 from loaders.names import listing, unwrapped
 from loaders.sources import Joined, RandomSource, Source, Stored
@@ -27,14 +29,19 @@ from zoo.definition.blueprint import Blueprint
 from zoo.definition.family import Family
 from zoo.loading import settings, tasks
 from zoo.loading.adapting import Adaptation
-from zoo.loading.locating import locate
+from zoo.loading.compute import dtype_name, recorded_activations, usual_dtype
+from zoo.loading.locating import Address, locate
 from zoo.loading.loras import checked_lora
 from zoo.loading.new_adapter import new_adapter
+from zoo.loading.prompting import PromptFiles
 from zoo.loading.quantizing import rounding_schemes
+from zoo.loading.settings.changes import given_fields
 from zoo.loading.tensors import Carried, divided
+from zoo.loading.trained_base import require_same_weights
 from zoo.text.tokenizer import Tokenizer
 
 Name = str | os.PathLike[str]
+_ALSO_ON_THE_HUB = ("gpt2",)  # the registered names for which transformers gives a checkpoint
 _FORMATS = (gguf, transformers, meta)  # the first that detects a folder reads it
 
 
@@ -52,7 +59,7 @@ class Checkpoint:
         config: Any = None,
         revision: str | None = None,
         subfolder: Name | None = None,
-        adapter: Name | None = None,
+        adapter: Name | Literal[False] | None = None,
         lora: Any = None,
         gguf_file: Name | None = None,
         vision: bool = True,
@@ -62,43 +69,47 @@ class Checkpoint:
             raise ValueError(f"arch must be a folder, a registered name or a Hub id, not {arch!r}")
         self.name = _text("weights", weights) or os.fspath(arch)
         self.config_only, self.vision, self.view = config_only, vision, View()
-        kind = None if os.path.isdir(arch) else registry.find(os.fspath(arch))
-        if weights is not None and kind is None:
+        kind = _named_family(os.fspath(arch), weights, config)
+        address = Address(self.name, revision, _text("subfolder", subfolder), _text("gguf_file", gguf_file))
+        is_random = kind is not None and weights is None
+        if is_random and (within := subfolder or gguf_file or revision):
             raise ValueError(
-                f"with weights=, {arch!r} must be a registered name. {registry.nearest(str(arch))}"
+                f"{arch!r} is a registered name, so it has no subfolder, file or revision {within!r}"
             )
-        random = kind is not None and weights is None
-        if random and (within := subfolder or gguf_file):
-            raise ValueError(f"{arch!r} is a registered name, so it has no subfolder or file {within!r}")
-        name, inner = None if random else self.name, _text("subfolder", subfolder) or ""
         self._lora, self._resumes_lora = lora, isinstance(lora, str | os.PathLike)
-        if self._resumes_lora and adapter is not None:
-            raise ValueError("give a folder as adapter= or as lora=, not as both")
-        if self._resumes_lora and os.fspath(lora) != self.name:  # an adapter that is `arch` names its base
-            adapter = lora
-        found = locate(
-            name, revision, inner, _text("adapter", adapter), self.view, _text("gguf_file", gguf_file)
-        )
+        self._is_adapter_named = bool(adapter)
+        found = locate(None if is_random else address, self._adapter_name(adapter), self.view)
         if self._resumes_lora and found.adapter is None:
             raise CheckpointError(f"{lora} has no adapter_config.json")
         self._root, self._backbone, self.adapter = found.root, found.backbone, found.adapter
+        self.address = found.address
         self.folder = self._backbone.path if self._backbone else None
         self.format = _format_of(self._backbone) if self._backbone else None
         self._stored_fields = self.format.read_config(self._backbone, config_only) if self.format else {}
-        self._changes = config
+        _require_known_version(self._stored_fields, self.folder)
+
+        # An adapter needs the config that it was trained with on any base. The rest of its record describes
+        # the base that it names, and gives way to one that the caller names.
+        recorded = self.adapter.trained_base if self.adapter else TrainedBase()
+        self._as_trained = recorded if found.is_named_by_adapter else TrainedBase()
+        self._changes = recorded.config | dict(given_fields(config))
+        self._forced_family = os.fspath(arch) if weights is not None else self._as_trained.family
         # The config as it would be saved: the stored one with the changes of the caller and of the adapter.
-        self.fields = settings.with_changes(self._stored_fields, config)
+        self.fields = settings.with_changes(self._stored_fields, self._changes)
         self.kind = kind or self._kind()
-        if random:
+        if is_random:
             self.fields = self.kind.small(self.fields)
         self.base_architecture = self.architecture
-        self.adaptation = (
-            Adaptation(self.adapter, self.fields, self._family, self._resumes_lora) if self.adapter else None
-        )
-        if self.adaptation:
+        self.adaptation = None
+        if self.adapter:
+            self.adaptation = Adaptation(
+                self.adapter, self.fields, self._family, self._resumes_lora, self._as_trained.quantize
+            )
             self.fields = self.adaptation.fields
             if (adapted := self.adaptation.architecture(self.base_architecture)) != self.base_architecture:
                 self.fields["architectures"] = [adapted]
+        if self.adapter and found.is_named_by_adapter and not config_only:
+            require_same_weights(self.adapter, self.stored)
 
     @cached_property
     def family(self) -> Family:
@@ -112,48 +123,64 @@ class Checkpoint:
         return self.format.open_weights(self._backbone, self.fields)
 
     @cached_property
-    def root(self) -> HeldFiles | None:
-        """Every file that goes with the weights, as a save would lay them out, with the adapter's own."""
-        if self._root is None or self._backbone is None:
-            return None
-        files = companions.text_files(self._backbone, self.adapter.folder if self.adapter else None)
+    def base_prompt_files(self) -> PromptFiles:
+        """Those of the model without its adapter."""
+        generation = settings.generation_fields(self._stored_generation, self.fields, self.family)
+        if self._backbone is None:
+            return PromptFiles(None, generation)
+        text = companions.text_files(self._backbone)
+        files = dict(text.contents)
         if self.format is transformers:
             files["config.json"] = self._backbone.read("config.json")  # it may name the tokenizer's class
         configs = [json.dumps(self.fields, default=str).encode()]
         configs += [data for name, data in files.items() if name.endswith("_config.json")]
         files |= companions.code_files(self._backbone, configs)
-        return HeldFiles(self._root.path, files | sentence_transformers.unnested_files(self._root))
+        return PromptFiles(TextFiles(text.path, files, text.absent), generation)
+
+    @cached_property
+    def prompt_files(self) -> PromptFiles:
+        if self.adapter is None:
+            return self.base_prompt_files
+        return self.base_prompt_files.with_adapter(self.adapter.folder, self.family)
+
+    @cached_property
+    def root(self) -> HeldFiles | None:
+        """Every file that goes with the weights, as a save would lay them out, with the adapter's own."""
+        text = self.prompt_files.text
+        if self._root is None or text is None:
+            return None
+        return HeldFiles(
+            self._root.path, {**text.contents, **sentence_transformers.unnested_files(self._root)}
+        )
 
     def tokenizer(self) -> Tokenizer | None:
         """The family's tokenizer, reading the files as they were at loading."""
-        if self.folder is None or self.root is None:
-            return None
-        own = self.adapter and companions.present(self.adapter.folder, companions.VOCABULARIES)
-        tokenizer = self.family.tokenizer(self.adapter.folder.path if self.adapter and own else self.folder)
-        if tokenizer.folder in (self.folder, self.adapter and self.adapter.folder.path):
-            tokenizer.files = HeldFiles(tokenizer.folder, self.root.contents)
-        return tokenizer
+        return self.prompt_files.tokenizer(self.family)
+
+    @property
+    def has_merged_adapter(self) -> bool:
+        return self.adapter is not None and not self._resumes_lora
 
     @property
     def architecture(self) -> str:
         names = self.fields.get("architectures")
         return str(names[0]) if isinstance(names, list) and names else self.kind.architectures[0]
 
-    @property
-    def base_name(self) -> str | None:
-        """What an adapter that is saved from this model calls its base, if any name would load that."""
-        if self.adapter and (not self._resumes_lora or self.folder is None):
-            return None
-        if self.adapter and os.fspath(self._lora) == self.name:
-            return self.adapter.config.base
-        return os.path.abspath(self.name) if os.path.exists(self.name) else self.name
+    def as_base(self) -> TrainedBase:
+        """What an adapter that is trained on this checkpoint records of it, besides its address."""
+        if self.address is None:
+            return TrainedBase()
+        stored = self._stored_fields
+        changes = {name: value for name, value in self._changes.items() if stored.get(name, ...) != value}
+        digest = weights_digest(self.stored) if self.address.is_local else None  # a commit never changes
+        return TrainedBase(digest=digest, family=self._forced_family, config=changes)
 
     @property
     def model_type(self) -> str:
         return self.fields.get("model_type", self.kind.model_type)
 
     def generation_fields(self) -> dict[str, Any]:
-        return settings.generation_fields(self._stored_generation, self.fields, self.family)
+        return dict(self.prompt_files.generation)
 
     def blueprint(
         self,
@@ -163,10 +190,11 @@ class Checkpoint:
         new_head: int | None = None,
         seed: int = 0,
         quantize: str | None = None,
+        trainable: bool = False,
         **options: Any,
     ) -> Blueprint:
-        """`options` are those of `Blueprint`."""
-        chosen = self._dtype() if dtype == "auto" else as_dtype(dtype)
+        """Makes every check that needs no weights, for a plan as for a load. `options` go to `Blueprint`."""
+        chosen = self._dtype(trainable) if dtype == "auto" else as_dtype(dtype)
         if task == "auto":
             has_modules = self._root is not None and sentence_transformers.detect(self._root)
             usual = tasks.usual_task(self.family, self.architecture, has_modules)
@@ -189,10 +217,15 @@ class Checkpoint:
         )
         if isinstance(self._backbone, gguf.GgufFolder):
             blueprint.schemes = self._backbone.schemes(blueprint.inventory)
+        if quantize is None and self._resumes_lora:
+            quantize = self._as_trained.quantize
         if quantize is not None:
-            blueprint.schemes, blueprint.rounds = rounding_schemes(blueprint, quantize), True
+            blueprint.schemes, blueprint.rounds = rounding_schemes(blueprint, quantize), quantize
+        blueprint.usual_activations = self._as_trained.activations or recorded_activations(self.fields)
         if self._lora is not None:
             blueprint.lora = checked_lora(self._lora_adapter(blueprint, seed), blueprint)
+        elif trainable:
+            self._require_trainable_as_a_whole(blueprint)
         return blueprint
 
     def tensors(self, blueprint: Blueprint, seed: int = 0) -> tuple[Source, Carried]:
@@ -232,6 +265,26 @@ class Checkpoint:
         folder, name = self._backbone, "generation_config.json"
         return folder.object(name) if folder and folder.has(name) and folder.obtainable([name]) else None
 
+    def _adapter_name(self, adapter: Name | Literal[False] | None) -> str | Literal[False] | None:
+        if not self._resumes_lora:
+            return False if adapter is False else _text("adapter", adapter)
+        if adapter:
+            raise ValueError("give a folder as adapter= or as lora=, not as both")
+        name = os.fspath(self._lora)
+        return None if name == self.name else name  # the revision and the subfolder are then the adapter's
+
+    def _require_trainable_as_a_whole(self, blueprint: Blueprint) -> None:
+        if self.adapter and not self._is_adapter_named:
+            raise ValueError(
+                f"{self.name} is an adapter, but trainable=True alone trains every weight. To go on training "
+                "the adapter, name it as lora= too; to merge it and train the whole model, as adapter= too"
+            )
+        if blueprint.is_quantized:
+            raise ValueError(
+                "a quantised checkpoint cannot be trainable as a whole; "
+                "pass lora=, or save it with dtype= and train that"
+            )
+
     def _lora_adapter(self, blueprint: Blueprint, seed: int) -> Adapter:
         if self._resumes_lora and self.adapter:
             return self.adapter
@@ -248,6 +301,8 @@ class Checkpoint:
     def _kind(self) -> type[Family]:
         listed = self.fields.get("architectures")
         given = [*(listed if isinstance(listed, list) else []), self.fields.get("model_type")]
+        if self._forced_family:
+            given = [self._forced_family]
         names = [name for name in given if isinstance(name, str)]
         if not names:
             raise CheckpointError(f"the config in {self.folder} names no architectures and no model_type")
@@ -255,12 +310,14 @@ class Checkpoint:
             return kind
         raise ValueError(f"the architecture {names[0]!r} is not registered. {registry.nearest(names[0])}")
 
-    def _dtype(self) -> torch.dtype:
-        named = str(self.fields.get("dtype") or self.fields.get("torch_dtype")).removeprefix("torch.")
-        stored = [
-            t.dtype for t in self.stored.tensors.values() if t.dtype in DTYPES.values() and len(t.shape) > 1
-        ]
-        return DTYPES.get(named) or max(stored, key=stored.count, default=torch.float32)
+    def _dtype(self, trainable: bool) -> torch.dtype:
+        named = self._changes.get("dtype") or self._changes.get("torch_dtype")
+        if self._as_trained.dtype:
+            dtype = as_dtype(self._as_trained.dtype)
+        else:
+            dtype = DTYPES.get(dtype_name(named)) or usual_dtype(self.fields, self.stored)
+        # Small gradients vanish in float16, and bfloat16 has the range of float32.
+        return torch.bfloat16 if trainable and dtype == torch.float16 else dtype
 
     def _head_tensors(self) -> dict[str, Stored] | None:
         """The tensors among which a value head would be, if any are known."""
@@ -273,6 +330,25 @@ def _text(option: str, value: Any) -> str | None:
     if not isinstance(value, str | os.PathLike | None):
         raise ValueError(f"{option} must be a name or a path, not {value!r:.80}")
     return None if value is None else os.fspath(value)
+
+
+def _named_family(arch: str, weights: Name | None, config: Any) -> type[Family] | None:
+    """The family that `arch` names, or None if it names a checkpoint."""
+    kind = None if os.path.isdir(arch) else registry.find(arch)
+    if weights is not None and kind is None:
+        raise ValueError(f"with weights=, {arch!r} must be a registered name. {registry.nearest(arch)}")
+    if arch in _ALSO_ON_THE_HUB and weights is None and config is None:
+        return None
+    return kind
+
+
+def _require_known_version(fields: Mapping[str, Any], folder: Path | None) -> None:
+    version = fields.get(transformers.VERSION_FIELD, transformers.VERSION)
+    if version != transformers.VERSION:
+        raise CheckpointError(
+            f"{folder} has {transformers.VERSION_FIELD} {version!r}, "
+            f"but this zoo reads version {transformers.VERSION}"
+        )
 
 
 def _format_of(folder: Folder) -> ModuleType:

@@ -1,9 +1,9 @@
 """From the names that a caller gives to the folders of a model and of its adapter."""
 
 import os
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from loaders.files import CheckpointError, inside
 from loaders.folder import Folder, View
@@ -13,65 +13,95 @@ from zoo.definition import registry
 
 
 @dataclass(frozen=True)
+class Address:
+    """Where a model is: in a folder, a GGUF file or a Hub repository, or within one of those."""
+
+    name: str
+    revision: str | None = None
+    subfolder: str | None = None
+    gguf_file: str | None = None
+
+    @property
+    def is_local(self) -> bool:
+        return os.path.isabs(self.name)
+
+
+@dataclass(frozen=True)
 class Located:
     """`backbone` has the config and the weights, and `root` any sentence-transformers files.
 
-    Both are None for a registered name.
+    They are None for a registered name, as is `address`, which leads to this very model from any directory.
     """
 
     root: Folder | None = None
     backbone: Folder | None = None
+    address: Address | None = None
     adapter: peft.Adapter | None = None
+    is_named_by_adapter: bool = False  # whether the caller named only the adapter, and that its base
 
 
-def locate(
-    name: str | None,
-    revision: str | None,
-    subfolder: str,
-    adapter: str | None,
-    view: View,
-    gguf_file: str | None = None,
-) -> Located:
-    """`name` may be a model, an adapter that names its base, or both in one folder."""
-    root = None if name is None else _open(name, revision, view, subfolder)
-    if root and gguf_file:
-        root = gguf.GgufFolder(root, inside(gguf_file, "gguf_file="))
-    adapter_root = None if adapter is None else _open(adapter, None, view)
-    if adapter_root is None and root and _has_unmerged_adapter(sentence_transformers.backbone(root)):
+def locate(given: Address | None, adapter: str | Literal[False] | None, view: View) -> Located:
+    """`given` may be a model, an adapter that names its base, or both in one folder.
+
+    With `adapter=False`, an adapter that lies beside the model is left out.
+    """
+    root, address = _open(given, view) if given else (None, None)
+    adapter_root = _open(Address(adapter), view)[0] if adapter else None
+    if root and adapter is None and _has_unmerged_adapter(sentence_transformers.backbone(root)):
         adapter_root = root
     found = peft.Adapter(_with_adapter(adapter_root)) if adapter_root else None
-    if root and found and adapter_root is root and not _has_model(found.folder):
-        if not found.config.base:
-            raise CheckpointError(f"the adapter in {name} names no base model; load the base with adapter=")
-        root = _open(found.config.base, found.config.revision, view)
-    backbone = root and sentence_transformers.backbone(root)
-    if backbone and found and peft.detect(backbone) and not backbone.path.samefile(found.folder.path):
+    if root is None:
+        return Located(adapter=found)
+    backbone = sentence_transformers.backbone(root)
+    is_named_by_adapter = bool(found and _is_same(backbone, found.folder) and not _has_model(backbone))
+    if found and is_named_by_adapter:
+        root, address = _open(_base_of(found), view)
+        backbone = sentence_transformers.backbone(root)
+    if peft.detect(backbone) and not (found and _is_same(backbone, found.folder)):
         if not _has_model(backbone):
-            raise CheckpointError(f"{backbone.path} is itself an adapter, and only one can be merged")
-        warnings.warn(
-            f"the adapter in {backbone.path} is left out, for that in {found.folder.path}", stacklevel=1
-        )
-    if root and adapter_root and sentence_transformers.detect(adapter_root):
+            raise CheckpointError(f"{backbone.path} is itself an adapter, and has no model of its own")
+        # A digest shows that the adapter was trained on the bare weights.
+        if found and not (is_named_by_adapter and found.trained_base.digest):
+            raise CheckpointError(
+                f"{backbone.path} has an adapter of its own, and only one can be merged, so that one or the "
+                f"one in {found.folder.path} would be left out. To use both, load the first and save it; to "
+                f"do without it, move its {peft.CONFIG} away"
+            )
+    if adapter_root and sentence_transformers.detect(adapter_root):
         root = adapter_root
-    return Located(root, backbone, found)
+    return Located(root, backbone, address, found, is_named_by_adapter)
 
 
 def open_adapter(name: str, view: View) -> peft.Adapter:
-    return peft.Adapter(_with_adapter(_open(name, None, view)))
+    root, _ = _open(Address(name), view)
+    return peft.Adapter(_with_adapter(root))
+
+
+def _base_of(adapter: peft.Adapter) -> Address:
+    config, trained = adapter.config, adapter.trained_base
+    if config.base:
+        return Address(config.base, config.revision)
+    if trained.repository:
+        return Address(trained.repository, config.revision, trained.subfolder, trained.gguf_file)
+    raise CheckpointError(
+        f"the adapter in {adapter.folder.path} names no base model; load the base with adapter="
+    )
+
+
+def _is_same(first: Folder, second: Folder) -> bool:
+    return first.path.resolve() == second.path.resolve()
 
 
 def _has_unmerged_adapter(folder: Folder) -> bool:
     if not peft.detect(folder):
         return False
-    if not (transformers.is_unversioned_save(folder) and transformers.has_weights(folder)):
-        return True
-    warnings.warn(
-        f"{folder.path} has an adapter beside weights that an earlier zoo saved, which may or may not "
-        "have it merged in. The weights are loaded as they are; if they lack the adapter, name the folder "
-        "as adapter= too",
-        stacklevel=1,
-    )
-    return False
+    if transformers.is_unversioned_save(folder) and transformers.has_weights(folder):
+        raise CheckpointError(
+            f"{folder.path} has an adapter beside weights that may or may not have it merged in. If zoo "
+            f"saved them from that adapter, they have: pass adapter=False, or move its {peft.CONFIG} away. "
+            "If they lack it, name the folder as adapter= too"
+        )
+    return True
 
 
 def _with_adapter(root: Folder) -> Folder:
@@ -92,23 +122,39 @@ def _has_model(folder: Folder) -> bool:
     )
 
 
-def _open(name: str, revision: str | None, view: View, subfolder: str = "") -> Folder:
-    path, subfolder = Path(os.path.expanduser(name)), inside(subfolder, "subfolder=")
-    if name and path.is_dir():
-        return current_folder(path.absolute() / subfolder, view)
-    if path.is_file() and gguf.is_gguf(path):
-        return gguf.GgufFolder(Folder(path.absolute().parent, view), path.name)
+def _open(given: Address, view: View) -> tuple[Folder, Address]:
+    """The folder, and an address for it that neither another directory nor a later commit changes."""
+    name, path = given.name, Path(os.path.expanduser(given.name))
+    subfolder = inside(given.subfolder or "", "subfolder=")
+    gguf_file = inside(given.gguf_file or "", "gguf_file=")
     if path.is_file():
-        raise NotADirectoryError(f"{name} is a file; name the checkpoint's folder")
-    if name.count("/") > 1 or name.startswith(("/", ".", "~")) or path.suffix == ".gguf":
+        if not gguf.is_gguf(path):
+            raise NotADirectoryError(f"{name} is a file; name the checkpoint's folder")
+        if subfolder or gguf_file:
+            raise NotADirectoryError(f"{name} is a file, so it has no {subfolder or gguf_file} within it")
+        return gguf.GgufFolder(Folder(path.absolute().parent, view), path.name), Address(
+            os.path.abspath(path)
+        )
+    if name and path.is_dir():
+        folder = current_folder(path.absolute() / subfolder, view)
+        address = Address(os.path.abspath(path / subfolder / gguf_file))
+    elif name.count("/") > 1 or name.startswith(("/", ".", "~")) or path.suffix == ".gguf":
         raise FileNotFoundError(f"there is no {'file' if path.suffix == '.gguf' else 'folder'} {name}")
+    else:
+        folder, commit = _open_repository(name, given.revision, subfolder, view)
+        address = Address(name, commit, subfolder or None, gguf_file or None)
+    return (gguf.GgufFolder(folder, gguf_file) if gguf_file else folder), address
+
+
+def _open_repository(name: str, revision: str | None, subfolder: str, view: View) -> tuple[Folder, str]:
     from loaders.hub import HubError, open_repository
 
     try:
-        return open_repository(name, revision, subfolder, view)
+        repository = open_repository(name, revision, subfolder, view)
     except HubError as error:
-        if "/" in name or error.repository_exists:
+        if "/" in name or registry.find(name) or not error.may_be_misnamed:
             raise
         raise ValueError(
             f"{name!r} is no folder, registered name or Hub id. {registry.nearest(name)}"
         ) from None
+    return repository, repository.commit

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -92,6 +92,7 @@ def plan(
     kernels: str = "auto",
     kv_cache_dtype: str | None = None,
     expert_parallel: bool = False,
+    adapter: Name | Literal[False] | None = None,
     lora: Any = None,
     quantize: str | None = None,
     activations: str | None = None,
@@ -109,6 +110,7 @@ def plan(
         config=config,
         revision=revision,
         subfolder=subfolder,
+        adapter=adapter,
         lora=lora,
         gguf_file=gguf_file,
         config_only=True,
@@ -116,8 +118,16 @@ def plan(
     one_of("kernels", kernels, ("auto", "torch"))
     on_gpu = one_of("device", device, ("auto", "cpu", "cuda")) == "cuda"
     on_gpu |= device == "auto" and torch.cuda.is_available()
+    blueprint = checkpoint.blueprint(
+        layout,
+        task,
+        dtype,
+        quantize=quantize,
+        trainable=bool(trainable),
+        expert_parallel=bool(expert_parallel),
+    )
     planner = Planner(
-        checkpoint.blueprint(layout, task, dtype, quantize=quantize, expert_parallel=bool(expert_parallel)),
+        blueprint,
         on_gpu,
         kernels,
         trainable,

@@ -10,12 +10,17 @@ from zoo.definition.blueprint import Blueprint
 
 
 def rounding_schemes(blueprint: Blueprint, quantize: Any) -> dict[str, Scheme]:
-    """By key. Towers, routers and other small layers stay as they are."""
-    for_layers, for_tables = SCHEMES[one_of("quantize", quantize, tuple(SCHEMES))]
+    schemes = schemes_by_key(blueprint, quantize)
     if blueprint.is_quantized:
         raise ValueError(
             f"quantize={quantize!r} needs plain weights, but this checkpoint is quantised already"
         )
+    return schemes
+
+
+def schemes_by_key(blueprint: Blueprint, quantize: Any) -> dict[str, Scheme]:
+    """Towers, routers and other small layers stay as they are."""
+    for_layers, for_tables = SCHEMES[one_of("quantize", quantize, tuple(SCHEMES))]
     whole = blueprint.whole
     chosen = {module: for_layers for module in whole.layers.modules() if isinstance(module, Product)}
     chosen |= {module: for_tables for module in whole.modules() if isinstance(module, VocabularyTable)}
@@ -37,8 +42,11 @@ def saved_schemes(blueprint: Blueprint) -> dict[str, Scheme]:
 
 def multiplies_integers(blueprint: Blueprint, activations: Any, on_gpu: bool, kernels: str) -> bool:
     is_possible = not on_gpu and kernels == "auto"
-    if one_of("activations", activations, (None, "int8", "float")) != "int8":
-        return activations is None and is_possible and bool(blueprint.schemes)
+    if one_of("activations", activations, (None, "int8", "float")) is None:
+        usual = blueprint.usual_activations or ("int8" if blueprint.schemes else "float")
+        return usual == "int8" and is_possible and blueprint.is_quantized
+    if activations == "float":
+        return False
     if not blueprint.is_quantized:
         raise ValueError("activations='int8' is for quantised weights; pass quantize= too")
     if not is_possible:

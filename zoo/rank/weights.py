@@ -22,7 +22,11 @@ class WholeTensors:
     tensors: Mapping[str, Tensor]
 
     def slices(self, runtime: Runtime) -> dict[Region, Tensor]:
-        return slices_of(pieces_of(runtime.module), self.tensors)
+        # With `lora=`, the trained module declares only the adapter, and the network for inference the base.
+        pieces = pieces_of(runtime.module)
+        if runtime.blueprint.lora:
+            pieces += pieces_of(runtime.stage.network)
+        return slices_of(pieces, self.tensors)
 
     def fingerprint(self) -> dict[str, tuple]:
         """Exact sums along each axis stand for a tensor, which so stays on its device."""

@@ -8,6 +8,8 @@ from typing import Any
 from loaders.files import CheckpointError
 from zoo.text.tokenizer import Messages, Tokenizer
 
+_IMAGE_SETTINGS = ("processor_config.json", "preprocessor_config.json")
+
 
 class ImageTokenizer(Tokenizer):
     """`kind` names a processor in transformers, which gets `options`, and may itself write a missing BOS."""
@@ -32,6 +34,7 @@ class ImageTokenizer(Tokenizer):
             def get_attributes(cls) -> list[str]:
                 return ["image_processor", "tokenizer"]  # a video processor would need torchvision
 
+        self.files.require(_IMAGE_SETTINGS, "the image processor")
         ImagesOnly.__name__ = self.kind  # transformers chooses Pixtral's tokenizer by this
         try:
             with self.files.on_disk() as folder:
@@ -41,14 +44,18 @@ class ImageTokenizer(Tokenizer):
 
     @property
     def template_text(self) -> str:
-        own = self.processor.chat_template if self.files.glob("*processor_config.json") else None
-        return str(own or super().template_text)
+        self._require_template()
+        return str(self._template() or "") if self._has_processor else super().template_text
+
+    @property
+    def _has_processor(self) -> bool:
+        return bool(self.files.glob("*processor_config.json"))
 
     def chat(self, messages: Messages, reply: bool = True, **variables: Any) -> list[int] | Mapping[str, Any]:
         from zoo.text.images import read_image
 
-        parts = [part for message in messages for part in content_parts(message) if part["type"] == "image"]
-        if not parts and not self.files.glob("*processor_config.json"):
+        parts = _image_parts(messages)
+        if not parts and not self._has_processor:
             return super().chat(messages, reply, **variables)
         images = [read_image(part.get("image", part.get("path", part.get("url")))) for part in parts]
         text, bos = self.render(messages, reply, **variables), self.backend.bos_token
@@ -68,7 +75,10 @@ class ImageTokenizer(Tokenizer):
         """The conversation as a text, with one placeholder for each image."""
         from jinja2 import TemplateError
 
-        if not (template := self.processor.chat_template or self.backend.chat_template):
+        self._require_template()
+        if not _image_parts(messages) and not self._has_processor:
+            return super().render(messages, reply, **variables)
+        if not (template := self._template()):
             raise ValueError(f"the processor in {self.folder} has no chat template")
         template = template["default"] if isinstance(template, dict) else template
 
@@ -86,6 +96,20 @@ class ImageTokenizer(Tokenizer):
             return rendered([{**message, "content": content_parts(message)} for message in messages])
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refused the messages: {error}") from None
+
+    def _template(self) -> Any:
+        if self.has_new_template:
+            return self.backend.chat_template
+        return self.processor.chat_template or self.backend.chat_template
+
+    def _require_template(self) -> None:
+        super()._require_template()
+        if not self.has_new_template:
+            self.files.require(["chat_template.json", *_IMAGE_SETTINGS], "a conversation")
+
+
+def _image_parts(messages: Messages) -> list[Mapping[str, Any]]:
+    return [part for message in messages for part in content_parts(message) if part["type"] == "image"]
 
 
 def content_parts(message: Mapping[str, Any]) -> list[Mapping[str, Any]]:

@@ -1,13 +1,15 @@
 """A checkpoint's tokenizer, read without running its code."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from loaders import companions
+from loaders.companions import TextFiles
 from loaders.files import CheckpointError
-from loaders.folder import Folder, HeldFiles
+from loaders.folder import Folder
 from loaders.vocabularies import read_vocabulary, vocabulary_file
 from zoo.text.replies import ReplyFormat
 
@@ -23,13 +25,14 @@ class Tokenizer:
 
     def __init__(self, folder: Path, adds_bos: bool = True) -> None:
         self.folder, self.adds_bos = folder, adds_bos
+        self._as_read: tuple[Any, Any] | None = None  # the template and the tokens, once `backend` is open
 
     @cached_property
-    def files(self) -> HeldFiles:
+    def files(self) -> TextFiles:
         """The folder's files, in memory. `zoo.load` sets them to those that came with the weights."""
         folder = Folder(self.folder)
         names = companions.present(folder, (*companions.ALL, "config.json"))
-        return HeldFiles(self.folder, companions.contents(folder, names))
+        return TextFiles(self.folder, companions.contents(folder, names))
 
     @cached_property
     def present(self) -> bool:
@@ -47,14 +50,28 @@ class Tokenizer:
     @cached_property
     def backend(self) -> Any:
         """The transformers tokenizer."""
+        self.files.require(companions.TOKENIZER, "the tokenizer")
         try:
-            return self._open()
+            backend = self._open()
         except Exception as error:  # a damaged file can raise anything
             raise CheckpointError(f"the tokenizer in {self.folder} cannot be read: {error}") from error
+        self._as_read = (copy.copy(backend.chat_template), _tokens(backend))
+        return backend
+
+    @property
+    def has_new_template(self) -> bool:
+        """Whether the program has given `backend` another chat template than that of the files."""
+        return self._as_read is not None and self.backend.chat_template != self._as_read[0]
+
+    @property
+    def has_new_tokens(self) -> bool:
+        """Whether the program has added tokens to `backend`, or named other special ones."""
+        return self._as_read is not None and _tokens(self.backend) != self._as_read[1]
 
     @property
     def template_text(self) -> str:
         """The chat template's source, or that of all of them."""
+        self._require_template()
         return str(self.backend.chat_template or "")
 
     @cached_property
@@ -83,18 +100,27 @@ class Tokenizer:
 
         `variables`, such as `tools`, go to the template.
         """
+        text = self.render(messages, reply, **variables)
+        # The template writes any special tokens itself.
+        return self.backend(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def render(self, messages: Messages, reply: bool, **variables: Any) -> str:
+        """The text that `chat` tokenises."""
         from jinja2 import TemplateError
 
+        self._require_template()
         if not self.backend.chat_template:
             raise ValueError(f"the tokenizer in {self.folder} has no chat template")
         try:
-            text = self.backend.apply_chat_template(
+            return self.backend.apply_chat_template(
                 messages, add_generation_prompt=reply, tokenize=False, **variables
             )
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refused the messages: {error}") from None
-        # The template writes any special tokens itself.
-        return self.backend(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _require_template(self) -> None:
+        if not self.has_new_template:
+            self.files.require(["*.jinja", "*/*.jinja"], "a conversation")
 
     def _open(self) -> Any:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -115,3 +141,7 @@ class Tokenizer:
                 tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         tokenizer.name_or_path = str(self.folder)
         return tokenizer
+
+
+def _tokens(backend: Any) -> tuple[dict[str, Any], dict[str, int]]:
+    return dict(backend.special_tokens_map), dict(backend.added_tokens_encoder)
