@@ -48,6 +48,7 @@ FILES = {"quantization.md": _adapter, "vision.md": _vision}
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.hub
 @pytest.mark.parametrize("page", SAMPLES)
 def test_a_pages_samples_run_as_pasted_from_top_to_bottom(page, load, tmp_path, monkeypatch):

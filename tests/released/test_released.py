@@ -13,7 +13,7 @@ from tests.support.command import run_zoo
 from tests.support.tiny import assert_close
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/names.json"))
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+pytestmark = [pytest.mark.ci, pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)]
 
 
 def stored(release, name):

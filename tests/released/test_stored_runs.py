@@ -11,7 +11,10 @@ from tests.released import record_runs
 from tests.support.tiny import assert_close
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/runs.json"))
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+pytestmark = [
+    pytest.mark.ci,
+    pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name),
+]
 
 
 def recorded(release):

@@ -174,6 +174,7 @@ def test_adapters_share_a_batch_and_have_their_own_prefixes(case, tp, pp, load):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_an_adapter_has_exact_bits_too(load):
     folder, base = adapted(tiny("mixtral"), target_modules="all-linear").folder, tiny("mixtral").folder
     options = {"exact": True, "dtype": "bfloat16", "lora": folder}
