@@ -1,5 +1,6 @@
 """Communicators for tensors on GPUs. Their messages go through the host."""
 
+import os
 from collections import deque
 from collections.abc import Mapping, Sequence
 from itertools import combinations
@@ -14,10 +15,24 @@ from parallel.transport.groups import LazyGroup
 from parallel.transport.host import GroupCommunicator
 from parallel.transport.stall import StallDetector
 
+_GRAPH_REGISTER = "NCCL_GRAPH_REGISTER"
+
 
 def gpu_identity(device: torch.device | int) -> str:
     """The same in every process, whichever GPUs it sees."""
     return str(torch.cuda.get_device_properties(device).uuid)
+
+
+def require_unregistered_graphs() -> None:
+    """Refuse to have NCCL register the buffers of graphs while torch has expandable segments."""
+    registers = os.environ.get(_GRAPH_REGISTER, "0")
+    for variable in "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF":
+        settings = os.environ.get(variable, "").replace(" ", "")
+        if registers != "0" and "expandable_segments:True" in settings:
+            raise ValueError(
+                f"{_GRAPH_REGISTER}={registers} cannot go with expandable_segments:True in {variable}, "
+                f"because graphs that hold collectives may then read wrong memory; unset {_GRAPH_REGISTER}"
+            )
 
 
 class StagedCommunicator(Communicator):
@@ -71,6 +86,9 @@ class NcclCommunicator(StagedCommunicator):
         stall: StallDetector,
     ) -> None:
         super().__init__(host, device)
+        # By default NCCL registers the buffers of a captured collective, which is unsafe for those in torch's
+        # expandable segments. A program can turn those on at any time, so this does not ask whether they are.
+        os.environ.setdefault(_GRAPH_REGISTER, "0")
         self._up, self._down, self._stall = up, down, stall
         self._sending: deque[tuple[dist.Work, Tensor]] = deque()
 

@@ -3,10 +3,11 @@
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, wraps
 from importlib import import_module
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -78,12 +79,19 @@ def on(targets):
                 _interpreter().submit(run, **arguments).result()
             else:
                 torch.manual_seed(0)
-                with _surroundings(arguments["target"]):
+                with _surroundings(arguments["target"]), unchecked():
                     test(**arguments)
 
         return run
 
     return decorate
+
+
+@contextmanager
+def unchecked():
+    """A kernel that failed its check on first use would leave torch to be compared with itself."""
+    with patch("zoo.kernels.gpu.triton_fault", lambda *_: ""):
+        yield
 
 
 def _surroundings(target):

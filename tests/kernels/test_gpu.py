@@ -9,7 +9,7 @@ import torch
 from loaders.quantized import LocalWeight, Quantized
 from tests.kernels.attention_support import paged_step
 from tests.kernels.quantized_support import CODES
-from tests.kernels.targets import GPU, OTHER_GPU_TYPES, Target, on
+from tests.kernels.targets import GPU, OTHER_GPU_TYPES, Target, on, unchecked
 from zoo.kernels import Kernels, fused
 from zoo.kernels.attention import PAGE, AttentionSpec, LayerCache, Sequences
 from zoo.kernels.quantized import quantized_matrix
@@ -20,6 +20,12 @@ pytestmark = pytest.mark.gpu
 HALF = Target("gpu", torch.bfloat16)
 WIDTH = 4096
 TOKENS = 2**31 // WIDTH + 16
+
+
+@pytest.fixture(autouse=True)
+def tritons_own_kernels():
+    with unchecked():
+        yield
 
 
 def check_attention(target, size, fp8=False):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,8 @@ from zoo.engine.state.tables import SeatTables, places_in
 from zoo.kernels.interface import Kernels
 
 Forward = Callable[[Batch, Tensor | None], Tensor]
-_PATIENCE = 2  # a size met this few times is not worth a capture
+_PATIENCE = 2  # a size met this few times is not worth a CPU's capture
+_IMAGE_PAGES = 4096  # for a row of a GPU's captured step, which is ten of Mllama's images
 
 
 class DeviceTables:
@@ -56,8 +58,8 @@ class DecodeInputs:
         device: torch.device,
         rows: int,
         axes: bool,
-        images: bool,
-        adapters: bool = False,
+        adapters: bool,
+        image_pages: int,
     ) -> None:
         self.tables, self._on_gpu, self.device = tables, on_gpu, device
         groups = len(tables.tokens)
@@ -81,8 +83,8 @@ class DecodeInputs:
         self._stamps = np.zeros(rows, np.int64)
         starts = torch.arange(rows + 1, dtype=torch.int32, device=device)
         image_index = None
-        if images:
-            image_tables = starts.new_zeros(len(tables.images), rows, tables.images.shape[2])
+        if image_pages:
+            image_tables = starts.new_zeros(len(tables.images), rows, image_pages)
             image_index = ImageIndex(image_tables, Sequences(starts, own["image_rows"], 1), own["blind"], {})
         token_tables = starts.new_zeros(groups, rows, tables.tokens.shape[2])
         self.cache = CacheIndex(token_tables, own["places"], own["seats"], image_index)
@@ -106,7 +108,7 @@ class DecodeInputs:
         host["places"][:, :count] = places_in(tables.tokens, seats, positions)
         if self.batch.axes is not None:
             host["axes"][:count] = (positions + tables.axis_offsets[seats])[:, None]
-        if tables.has_adapters:
+        if isinstance(self.batch.adapters, Tensor):
             host["adapters"][:, 0] = tables.adapters[host["seats"]]
         if self.cache.images:
             host["image_rows"][:count], host["blind"][:count] = tables.image_rows[seats], tables.blind[seats]
@@ -121,7 +123,7 @@ class DecodeInputs:
                 width = positions[stale].max() // PAGE + 2  # a wrong draft may have left one page ahead
                 _set_rows(self.cache.tables, stale, tables.tokens[:, seats[stale], :width])
             if images := self.cache.images:
-                _set_rows(images.tables, stale, tables.images[:, seats[stale]])
+                _set_rows(images.tables, stale, tables.images[:, seats[stale], : images.tables.shape[2]])
 
 
 def _set_rows(target: Tensor, rows: np.ndarray, values: np.ndarray) -> None:
@@ -149,29 +151,63 @@ class CapturedStep:
         return out if len(out) == decodes.shape[1] else out[: decodes.shape[1]]
 
 
+class StepKind(NamedTuple):
+    rows: int
+    axes: bool
+    adapters: bool
+    image_pages: int  # the width of the image tables, or 0 for a step in which no row sees an image
+
+
 class DecodeGraphs:
+    """A CPU captures each kind of step once it recurs. A GPU captures only in `capture_all`."""
+
     def __init__(self, kernels: Kernels, mesh: Mesh, tables: SeatTables) -> None:
         self.kernels, self.device, self.tables = kernels, mesh.device, tables
         self._possible = not mesh.tp.is_staged
-        # By rows, axes, adapters, and the image tables' width.
-        self.steps: dict[tuple[int, bool, bool, int], CapturedStep] = {}
+        self.steps: dict[StepKind, CapturedStep] = {}
         self.seen: Counter[int] = Counter()
         self._on_gpu: DeviceTables | None = None
+        self._with_adapters = False  # whether a GPU's steps were captured so
+
+    def capture_all(self, forward: Forward, most_rows: int, hidden: Tensor | None, adapters: bool) -> None:
+        """On a GPU, capture the steps of up to `most_rows` that are missing. `hidden` is a row of input."""
+        if not self._possible:
+            return
+        if not self.steps:
+            self._on_gpu = DeviceTables(self.tables, self.device)
+        self._with_adapters = adapters
+        sizes = {self.kernels.captured_rows(rows) for rows in range(1, most_rows + 1)}
+        # The largest goes first, so that the others find room in the memory that it has freed.
+        for rows in sorted(filter(None, sizes), reverse=True):
+            self._capture(self._kind_on_gpu(rows, images=False), forward, hidden)
+            if len(self.tables.images):
+                self._capture(self._kind_on_gpu(rows, images=True), forward, hidden)
 
     def run(self, forward: Forward, decodes: np.ndarray, hidden: Tensor | None) -> Tensor | None:
         """The result of `forward`, or None if this step is not one to replay."""
         tables, seats = self.tables, decodes[0]
         if not self._possible or (rows := self.kernels.captured_rows(len(seats))) is None:
             return None
+        image_rows = int(tables.image_rows[seats].max()) if len(tables.images) else 0
+        if self.device.type != "cpu":
+            step = self.steps.get(self._kind_on_gpu(rows, images=image_rows > 0))
+            if step is None or image_rows > _IMAGE_PAGES * PAGE:
+                return None
+            return step(decodes, hidden)
         self.seen[rows] += 1
         if self.seen[rows] <= _PATIENCE:
             return None
         axes = tables.has_axes and bool(tables.axis_offsets[seats].any())
-        images = len(tables.images) > 0 and bool(tables.image_rows[seats].any())
         adapters = tables.has_adapters and bool((tables.adapters[seats] != NO_ADAPTER).any())
-        if (kind := (rows, axes, adapters, tables.images.shape[2] if images else 0)) not in self.steps:
-            if self.device.type != "cpu" and not self.steps:
-                self._on_gpu = DeviceTables(tables, self.device)
-            inputs = DecodeInputs(tables, self._on_gpu, self.device, rows, axes, images, adapters)
-            self.steps[kind] = CapturedStep(forward, self.kernels, inputs, hidden)
+        kind = StepKind(rows, axes, adapters, tables.images.shape[2] if image_rows else 0)
+        self._capture(kind, forward, hidden)
         return self.steps[kind](decodes, hidden)
+
+    def _kind_on_gpu(self, rows: int, images: bool) -> StepKind:
+        """One kind serves rows with and without an offset on their axes, and with and without an adapter."""
+        return StepKind(rows, True, self._with_adapters, _IMAGE_PAGES if images else 0)
+
+    def _capture(self, kind: StepKind, forward: Forward, hidden: Tensor | None) -> None:
+        if kind not in self.steps:
+            inputs = DecodeInputs(self.tables, self._on_gpu, self.device, *kind)
+            self.steps[kind] = CapturedStep(forward, self.kernels, inputs, hidden)

@@ -15,13 +15,14 @@ from zoo.engine.plan import Prefill, StepPlan
 from zoo.engine.rules import Rules
 from zoo.engine.sampling.draws import PendingTokens, Tokens
 from zoo.engine.sampling.sampler import Sampler
-from zoo.engine.speculation.drafter import Drafter
+from zoo.engine.speculation.drafter import MOST_DRAFTS, Drafter
 from zoo.engine.speculation.verifying import verified
 from zoo.engine.stage import Stage
 from zoo.engine.state.slots import ZEROS
 from zoo.engine.state.storage import Storage
 from zoo.engine.state.tables import SeatTables, places_in
 from zoo.engine.uploads import Uploads
+from zoo.kernels.capture_lock import working_on
 
 DrawnTokens = PendingTokens | Tokens
 
@@ -62,23 +63,40 @@ class Runner:
         if self.drafter:
             self.drafter.release()
 
+    @torch.inference_mode()
+    def capture_steps(self, adapters: bool = False, given_states: bool = False) -> None:
+        """Make a GPU's cache and its graphs. Draft layers are `given_states` in each step."""
+        rules, network = self.rules, self.stage.network
+        rows_for_a_seat = MOST_DRAFTS + 1 if rules.drafts else 1
+        most_rows = min(rules.seats * rows_for_a_seat, rules.chunk_tokens)
+        with working_on(self.device):
+            self._allocate()
+            hidden = self._decoded_states if given_states else None
+            if not network.first:
+                hidden = torch.zeros(network.inbound.shape(1, 0), dtype=self.stage.dtype, device=self.device)
+            self.graphs.capture_all(self._decode, most_rows, hidden, adapters)
+
     def run(self, plan: StepPlan, given: Tensor | None = None) -> DrawnTokens | None:
         """The last stage's first rank returns the tokens, if the step draws any.
 
         A model's draft layers are `given` its hidden states.
         """
-        self._catch_up(plan)
-        drawn = self._step(plan, given) if plan.rows else None
-        if self.drafter and plan.rows:
-            self.drafter.follow(plan, drawn.wait() if drawn else None, self.states)
+        with working_on(self.device):
+            self._catch_up(plan)
+            drawn = self._step(plan, given) if plan.rows else None
+            if self.drafter and plan.rows:
+                self.drafter.follow(plan, drawn.wait() if drawn else None, self.states)
         for number in plan.spent_prompts:
             del self.prompts[number]
             self.stores.pop(number, None)
         return drawn
 
-    def _catch_up(self, plan: StepPlan) -> None:
+    def _allocate(self) -> None:
         if self.storage.slots is None:
             self.storage.allocate(self.rules.pages, self.rules.slots, self.device)
+
+    def _catch_up(self, plan: StepPlan) -> None:
+        self._allocate()
         self.prompts |= plan.prompts
         self.tables.update(plan)
         for own in plan.admissions:

@@ -27,7 +27,7 @@ def draft_stage(blueprint: Blueprint, options: LoadOptions, main: Stage) -> Stag
     """With no memory behind its weights."""
     mesh = Mesh.unconnected(Layout(), device=main.mesh.device)
     # Its own kernels, since a replay overwrites the result of their last.
-    kernels = choose_kernels(options.kernels, mesh.device)
+    kernels = choose_kernels(options.kernels, mesh.device, dtype=blueprint.dtype)
     return Stage(blueprint.build(mesh, kernels), kernels, mesh, blueprint.dtype)
 
 
@@ -62,4 +62,4 @@ def _rules(main: Runner, blueprint: Blueprint, storage: Storage, costs: Costs, l
     pages = min(room, seats * storage.groups.pages_for(longest, longest), storage.most_pages)
     has_slots = any(isinstance(state, Slot) for state in blueprint.states.values())
     chunk_tokens = max(main.rules.chunk_tokens, seats * (MOST_DRAFTS + 1))
-    return Rules(storage.groups, pages, chunk_tokens, seats, seats if has_slots else None)
+    return Rules(storage.groups, pages, chunk_tokens, seats, seats if has_slots else None, drafts=True)

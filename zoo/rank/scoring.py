@@ -8,13 +8,15 @@ from torch import Tensor
 from zoo.blocks.attention.cached import CachedAttention, cached_attentions
 from zoo.core.prompt import Prompt
 from zoo.engine.scoring import Reader, Results, run_passes
+from zoo.kernels.capture_lock import working_on
 from zoo.rank.runtime import Runtime
 
 
 def read_prompts(
     runtime: Runtime, prompts: Sequence[Prompt], reader: Reader | None, layers: Sequence[int]
 ) -> Results:
-    return run_passes(runtime.serving(), prompts, runtime.options.pass_tokens, reader, layers)
+    with working_on(runtime.mesh.device):  # a server scores on a thread of its own
+        return run_passes(runtime.serving(), prompts, runtime.options.pass_tokens, reader, layers)
 
 
 def kv_peaks(runtime: Runtime, prompts: Sequence[Prompt]) -> list[tuple[int, int, float]]:

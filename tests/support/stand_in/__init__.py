@@ -10,10 +10,12 @@ import pytest
 from parallel.launch import workers
 from tests.support.stand_in import cuda, interpreted, nccl, plain, tensors
 from tests.support.stand_in.machine import machine
+from zoo.kernels.triton import kernels as triton_kernels
 
 __all__ = ["INTERPRET", "installed", "machine"]
 
 INTERPRET = "STAND_IN_INTERPRET"  # the variable that tells workers
+LARGEST_CAPTURE = 4  # rows. Every size is captured before the first step, and a capture is slow here
 
 
 @contextmanager
@@ -29,6 +31,7 @@ def installed(interpret=False):
         patch.setenv(INTERPRET, "1" if interpret else "")
         machine.reset()
         patch.setattr(machine, "is_installed", True)
+        patch.setattr(triton_kernels, "_LARGEST_CAPTURE", LARGEST_CAPTURE)
         for part in cuda, nccl, tensors:
             part.install(patch)
         _pass_on_to_workers(patch)

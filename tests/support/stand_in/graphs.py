@@ -84,11 +84,15 @@ class Graph:
 @contextmanager
 def capturing(graph, pool=None, stream=None, capture_error_mode="global"):
     machine.wait("a capture within a capture")
-    graph._steps, graph.is_spoilt, thread.graph = [], False, graph
+    if machine.capture is not None:
+        raise RuntimeError("only one capture may be underway at a time in the process")
+    machine.note("capture")
+    graph._steps, graph.is_spoilt = [], False
+    machine.capture = thread.graph = graph
     try:
         yield
     finally:
-        thread.graph = None
+        machine.capture = thread.graph = None
     if graph.is_spoilt:
         raise RuntimeError("CUDA error: a graph was destroyed during the capture of another")
     # The capture computed values only so that its later operations had some. A real one computes nothing.

@@ -27,6 +27,7 @@ class Machine:
     def reset(self):
         self.allocated, self.reserved, self.peak = Counter(), Counter(), Counter()
         self.graphs = []  # weak references
+        self.capture = None  # the graph that any thread is capturing
         self.communicators = set()  # NCCL's: a group's name, and the peer if it serves only two ranks
         self.collective = None  # an event that is set when the one in progress ends
         self._arriving = []
@@ -47,6 +48,8 @@ class Machine:
             self._logs.pop()
 
     def note(self, kind):
+        if self.capture not in (None, thread.graph) and kind in ("launch", "replay"):
+            raise RuntimeError(f"a {kind} while another thread captures a graph")
         for events in self._logs:
             events.append((kind, _caller()))
 

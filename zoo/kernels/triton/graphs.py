@@ -8,6 +8,8 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from zoo.kernels.capture_lock import CAPTURE_LOCK
+
 
 class Replay:
     def __init__(self, graph: torch.cuda.CUDAGraph, result: Tensor) -> None:
@@ -33,18 +35,23 @@ class Graphs:
         self._stream: torch.cuda.Stream | None = None
 
     def capture(self, step: Callable[[], Tensor]) -> Replay:
-        device = step().device  # compiles the kernels, which a capture forbids
+        with CAPTURE_LOCK.working():
+            return self._capture(step)
+
+    def _capture(self, step: Callable[[], Tensor]) -> Replay:
+        if self._stream is None:
+            self._stream = torch.cuda.Stream(step().device)
+        stream = self._stream
         sibling = next(iter(self._replays), None)
         pool = None if sibling is None else sibling.graph.pool()
-        with torch.cuda.device(device):
-            stream = self._stream = self._stream or torch.cuda.Stream()
+        with torch.cuda.device(stream.device):
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
-                step()  # cuBLAS sets up a workspace for each stream
+                step()  # a capture forbids compiling kernels, and making cuBLAS's workspace for this stream
             graph = torch.cuda.CUDAGraph()
-            # Other threads, NCCL's watchdog among them, may use CUDA meanwhile.
+            # NCCL's watchdog asks about its events meanwhile, which the default mode would forbid.
             recording = torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local")
-            with _no_collection(), recording:
+            with CAPTURE_LOCK.capturing(), _no_collection(), recording:
                 result = step()
         self._replays.add(replay := Replay(graph, result))
         return replay

@@ -139,9 +139,11 @@ class TritonKernels(TritonRecurrentKernels, Kernels):
         return paged_attention(q, cache, tables, spec, sequences, self.exact)
 
     def captured_rows(self, rows: int) -> int | None:
+        if rows > _LARGEST_CAPTURE:
+            return None
         if rows <= _CAPTURE_STEP:
             return triton.next_power_of_2(rows)
-        return triton.cdiv(rows, _CAPTURE_STEP) * _CAPTURE_STEP if rows <= _LARGEST_CAPTURE else None
+        return triton.cdiv(rows, _CAPTURE_STEP) * _CAPTURE_STEP
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return self._graphs.capture(step)

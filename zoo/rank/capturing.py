@@ -1,0 +1,33 @@
+"""Making a rank's cache, and on a GPU the graphs that read it."""
+
+from zoo.engine.speculation.model import ModelDrafter
+from zoo.kernels.capture_lock import working_on
+from zoo.rank.runtime import Runtime
+
+
+def prepare_engine(runtime: Runtime) -> None:
+    """Bring the weights up to date, and size the cache. Every rank must ask at once."""
+    with working_on(runtime.mesh.device):
+        runtime.serving()
+        runtime.fit_cache()
+
+
+def capture_steps(runtime: Runtime) -> None:
+    """Make a GPU's cache, and capture every decode step that it lacks. Every rank must ask at once."""
+    assert runtime.engine is not None
+    prepare_engine(runtime)
+    runner = runtime.engine.runner
+    runner.capture_steps(adapters=bool(runtime.adapter_slots))
+    if isinstance(runner.drafter, ModelDrafter):
+        runner.drafter.runner.capture_steps(given_states=runner.drafter.takes_states)
+
+
+def renew_steps(runtime: Runtime) -> None:
+    """For a change to what the captured steps read, such as the adapters. Every rank must ask at once."""
+    if runtime.engine is None:
+        return
+    steps = runtime.engine.runner.graphs.steps
+    had_graphs = runtime.options.on_gpu and bool(steps)
+    steps.clear()
+    if had_graphs:
+        capture_steps(runtime)

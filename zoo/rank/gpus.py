@@ -1,0 +1,35 @@
+"""What a model asks of its ranks' GPUs, and the kernels that all of them can run."""
+
+import torch
+
+from parallel.mesh import Mesh
+from parallel.transport.cuda import NcclCommunicator, require_unregistered_graphs
+from zoo.definition.blueprint import Blueprint
+from zoo.kernels import Kernels, choose_kernels
+from zoo.kernels.gpu import kernels_unless, too_old, triton_fault
+from zoo.loading.options import LoadOptions
+
+
+def agree_on_kernels(mesh: Mesh, blueprint: Blueprint, options: LoadOptions) -> Kernels:
+    """Every rank must ask at once. GPUs that cannot run the model are refused before any weight is read."""
+    if not options.on_gpu:
+        return choose_kernels(options.kernels, mesh.device, blueprint.exact)
+    with mesh.world.together():
+        _require_dtype(mesh.device, blueprint.dtype)
+        if options.kernels == "torch":
+            return Kernels()
+        if isinstance(mesh.tp, NcclCommunicator) and mesh.tp.size > 1:
+            require_unregistered_graphs()
+        own_fault = triton_fault(mesh.device, blueprint.dtype, blueprint.exact)
+    # A capture runs its collectives, so a rank that captured while another did not would wait for ever.
+    fault = next(filter(None, mesh.world.exchange(own_fault)), "")
+    with mesh.world.together():
+        return kernels_unless(fault, blueprint.exact)
+
+
+def _require_dtype(device: torch.device, dtype: torch.dtype) -> None:
+    if dtype == torch.bfloat16 and (lack := too_old(device)):
+        raise ValueError(
+            f"the model is in bfloat16, but {lack}; pass dtype='float32', "
+            "or dtype='float16' if the model's activations stay within its range"
+        )
