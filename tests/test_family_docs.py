@@ -30,6 +30,7 @@ def test_the_guides_show_the_example_and_every_block():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_a_family_from_a_users_file_reaches_the_workers():
     reference = saved(random_model("stablelm", **LLAMA, vocab_size=300, use_qkv_bias=True))
     library = write_sentencepiece(reference.folder / "tokenizer.model")

@@ -95,6 +95,7 @@ dist.destroy_process_group()
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_a_script_with_no_guard_outlives_ctrl_c_and_leaves_nothing_when_killed(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     command = [sys.executable, tmp_path / "script.py", tiny("llama").folder]
@@ -145,6 +146,7 @@ def test_one_rank_starts_no_workers(load):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("launcher", ["fork", "torchrun"])
 def test_two_hosts_generate_and_train_and_refuse_what_differs(hosts, tmp_path, launcher):  # noqa: F811
     llama, gpt2 = tiny("llama"), tiny("gpt2")

@@ -98,6 +98,7 @@ def test_the_main_job_runs_from_any_folder(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.hub
 def test_a_chat_remembers_its_earlier_turns(load, monkeypatch):
     model, messages = load(SMOL), []

@@ -278,6 +278,12 @@ def test_an_adapter_has_the_modules_of_its_base_or_else_its_own(load):
     expected = peer.encode(TEXTS, convert_to_tensor=True)
     assert_close(load(own).embed(TEXTS), expected)
     assert_close(load(root, adapter=own).embed(TEXTS), expected)
+    with pytest.raises(ValueError, match="has another .*json than the model"):
+        load(root).add_adapter("own", own)
+    live, resumed = load(root), load(root, lora=folder)
+    resumed.save(again := new_folder())
+    live.add_adapter("again", again)
+    assert_close(live.embed(TEXTS, adapter="again"), load(again).embed(TEXTS))
 
 
 @pytest.mark.parametrize("task_type", ["SEQ_CLS", "TOKEN_CLS"])

@@ -109,6 +109,7 @@ def caller(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_ctrl_c_keeps_the_workers_if_the_call_returns_and_ends_them_if_not(caller):
     pids = [int(pid) for pid in caller.stdout.readline().split()]
     for outcome in "alive", "interrupted call did not return":

@@ -52,6 +52,7 @@ def test_torchrun_on_one_host():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_two_hosts_work_together_until_their_link_is_cut(hosts):  # noqa: F811
     agents = hosts.torchrun(*PROGRAM, "two_hosts", "work_until_lost", ranks_per_host=2)
     for agent in agents:

@@ -60,6 +60,7 @@ def test_long_sequences_and_the_number_of_threads_change_no_bit(level, dtype, lo
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.hub
 def test_smollm2_has_the_same_bits_at_an_uneven_layout(load):
     alone, other = load(SMOL, exact=True), load(SMOL, 2, 2, exact=True, trainable=True, chunk_tokens=16)

@@ -10,7 +10,7 @@ from zoo.core.adapters import OWN_ADAPTER
 from zoo.loading.checkpoint import Name
 from zoo.loading.locating import open_adapter
 from zoo.loading.loras import checked_lora
-from zoo.loading.trained_base import require_same_config
+from zoo.loading.trained_base import require_same_config, require_same_modules
 from zoo.rank import adapters
 
 _MOST_ADAPTERS = 256
@@ -33,6 +33,8 @@ class Adapters(Changing):
         adapter = open_adapter(os.fspath(folder), view)
         require_pairs_alone(adapter)
         require_same_config(adapter, self._loaded.checkpoint.fields)
+        if self.task != "generate":
+            require_same_modules(adapter, self._loaded.checkpoint.root)
         lora = checked_lora(adapter, self._loaded.blueprint)
         prompt_files = self._base_prompt_files.with_adapter(adapter.folder, self._family)
         view.check()

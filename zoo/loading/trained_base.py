@@ -1,9 +1,12 @@
 """What an adapter records of the base that it is trained on, and the checks against that record."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from loaders.files import CheckpointError
+from loaders.files import CheckpointError, parse_json
+from loaders.folder import Files
+from loaders.formats import sentence_transformers
 from loaders.formats.peft import Adapter
 from loaders.formats.peft_base import weights_digest
 from loaders.sources import Source
@@ -28,3 +31,24 @@ def require_same_config(adapter: Adapter, fields: Mapping[str, Any]) -> None:
             f"the adapter in {adapter.folder.path} was trained with config={changes!r:.200}; "
             "load the model with that too"
         )
+
+
+def require_same_modules(adapter: Adapter, model_files: Files | None) -> None:
+    """For a live adapter, whose vectors are pooled as the model's are."""
+    for name, data in sentence_transformers.unnested_files(adapter.folder).items():
+        if not (model_files and model_files.has(name) and _is_same(name, data, model_files.read(name))):
+            raise ValueError(
+                f"the adapter in {adapter.folder.path} has another {name} than the model, so it cannot be "
+                "live; zoo.load(base, adapter=folder) merges it"
+            )
+
+
+def _is_same(name: str, first: bytes, second: bytes) -> bool:
+    """Files of settings may differ in their layout, and in the versions that they note."""
+    if first == second or not name.endswith(".json"):
+        return first == second
+    documents = [parse_json(data, Path(name)) for data in (first, second)]
+    for document in documents:
+        if isinstance(document, dict):
+            document.pop("__version__", None)
+    return documents[0] == documents[1]
