@@ -5,6 +5,7 @@ from torch import Tensor
 from loaders.lora import Lora
 from parallel.layers import Product
 from zoo.blocks.lora import Factors, LiveAdapters, adapted_products
+from zoo.rank.capturing import renew_steps
 from zoo.rank.runtime import Runtime
 
 
@@ -15,7 +16,7 @@ def add(runtime: Runtime, slot: int, lora: Lora) -> None:
             (factors := Factors(product, lora)).load(lora.source, runtime.mesh.device)
             loaded.append((product, factors.scaled(factors.read("down"), factors.read("up"))))
     fill_slot(runtime, slot, loaded)
-    _drop_captured_steps(runtime)
+    renew_steps(runtime)
 
 
 def remove(runtime: Runtime, slot: int) -> None:
@@ -24,7 +25,7 @@ def remove(runtime: Runtime, slot: int) -> None:
         product.adapter.factors.pop(slot, None)
         product.adapter = product.adapter if product.adapter.factors else None
     _restack(runtime)
-    _drop_captured_steps(runtime)
+    renew_steps(runtime)
 
 
 def fill_slot(
@@ -44,8 +45,3 @@ def _adapted(runtime: Runtime) -> list[Product]:
 def _restack(runtime: Runtime) -> None:
     for product in _adapted(runtime):
         product.adapter.restack(max(runtime.adapter_slots) + 1)
-
-
-def _drop_captured_steps(runtime: Runtime) -> None:
-    if runtime.engine:
-        runtime.engine.runner.graphs.steps.clear()
