@@ -3,10 +3,14 @@
 import os
 import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
+
+import torch
 
 from parallel.launch.ranks import InProcess, Ranks, check_limits
 from parallel.launch.workers import Workers
+from parallel.resources import quota_cores
 
 
 def launched_size(group: Any = None) -> int | None:
@@ -37,9 +41,20 @@ def start_ranks(
         holder = "the program was launched with" if group is None else "the group has"
         raise ValueError(f"the layout needs {size} ranks, but {holder} {launched}")
     if size == 1:
+        _fit_threads_to_quota()
         return InProcess()
     if launched is None:
         return Workers(size, timeout=timeout, preload=preload)
     from parallel.launch.launched import Launched
 
     return Launched(group, timeout)
+
+
+@cache
+def _fit_threads_to_quota() -> None:
+    """torch starts a thread for each of the host's cores. This runs once, so a later choice stays."""
+    if os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}:
+        return
+    quota = quota_cores()
+    if quota is not None and quota < torch.get_num_threads():
+        torch.set_num_threads(quota)

@@ -16,6 +16,7 @@ from parallel.launch.channel import Channel
 from parallel.launch.faults import REFUSAL_SECONDS, START_SECONDS, Fault
 from parallel.launch.ranks import ByRank, check_limits
 from parallel.launch.supervised import Call, Executor, Supervised
+from parallel.resources import usable_cores
 from parallel.transport import wire
 
 _TICK_SECONDS = 0.05
@@ -45,7 +46,7 @@ class Workers(Supervised):
 
 def _threads_per_rank(size: int) -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, (int(asked) if asked.isdigit() else len(os.sched_getaffinity(0))) // size)
+    return max(1, (int(asked) if asked.isdigit() else usable_cores()) // size)
 
 
 def _work(call: Call, rank: int) -> memoryview:

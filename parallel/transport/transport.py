@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from parallel.communicator import Communicator
 from parallel.mesh import Layout, Mesh
+from parallel.resources import quota_cores
 from parallel.transport.cuda import NcclCommunicator, StagedCommunicator, gpu_identity
 from parallel.transport.groups import LazyGroup, run_bounded
 from parallel.transport.host import STREAMS, GroupCommunicator, SharedCommunicator
@@ -54,7 +55,8 @@ class Transport:
         self.peers: list[Peer] = self._exchange_by_store(me)
         self.neighbours = [rank for rank, peer in enumerate(self.peers) if peer.host == me.host]
         cores = frozenset().union(*(self.peers[rank].cores for rank in self.neighbours))
-        self.cores_per_rank = len(cores) // len(self.neighbours)
+        core_count = min(len(cores), quota_cores() or len(cores))
+        self.cores_per_rank = core_count // len(self.neighbours)
         self.control = self._connect(list(range(self.size)), "gloo", self._exchange_by_store)
         self._control_links = list(self._links)
 

@@ -3,12 +3,11 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 
 import torch
 
 from parallel.launch import launched_size
+from parallel.resources import total_memory
 from zoo.definition.blueprint import Blueprint
 from zoo.loading.options import LoadOptions
 from zoo.loading.planning import Plan, Planner
@@ -74,7 +73,7 @@ def require_fit(
         limit = memory or _gpu_memory(options, launched)
     else:
         pools = [str(rank if memory else rank // local) for rank in range(layout.size)]
-        limit = memory or _host_memory()
+        limit = memory or total_memory()
     cache = options.cache_bytes or 0
     # Nothing takes more than this, so most loads need no plan.
     drafting = draft.weight_count * draft.dtype.itemsize if draft else 0
@@ -108,10 +107,3 @@ def _gpu_memory(options: LoadOptions, launched: bool) -> int:
     if options.devices == ("cuda",):
         indices = [torch.cuda.current_device()]
     return min(torch.cuda.get_device_properties(index).total_memory for index in set(indices))
-
-
-def _host_memory() -> int:
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with suppress(OSError, ValueError):  # the file is absent, or says "max", unless a container sets a limit
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total

@@ -8,6 +8,7 @@ import torch
 
 from parallel.communicator import Refusal
 from parallel.mesh import Mesh
+from parallel.resources import available_memory
 from parallel.transport.cuda import gpu_identity
 from zoo.core.batch import PAGE
 from zoo.core.state import Slot
@@ -109,7 +110,5 @@ def _gpu_room(mesh: Mesh, claims: Claims, least: int) -> int:
 
 
 def _cpu_room(mesh: Mesh, least: int) -> int:
-    import psutil  # a host that runs only on GPUs may lack it
-
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", mesh.world.size))
-    return min(max(_CPU_CACHE_BYTES, least), psutil.virtual_memory().available // (2 * neighbours))
+    return min(max(_CPU_CACHE_BYTES, least), available_memory() // (2 * neighbours))
