@@ -6,7 +6,6 @@ replayed from C.
 """
 
 import ctypes
-import fcntl
 import functools
 import hashlib
 import os
@@ -18,11 +17,15 @@ import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+from filelock import FileLock
 from torch import Tensor
+
+from parallel.resources import usable_cores
 
 Argument = Tensor | int | float | None
 _DIGEST_BYTES = 32
@@ -52,11 +55,10 @@ def load_library(folder: Path, flags: Sequence[str] = ()) -> ctypes.CDLL:
         library = _cache_folder() / name
         if not _is_whole(library):
             library.parent.mkdir(parents=True, exist_ok=True)
-            with library.with_suffix(".lock").open(
-                "w"
-            ) as lock:  # ranks start together, and one build serves all
-                with suppress(OSError):
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+            with ExitStack() as locks:
+                # Ranks start together, and one build serves all. Without a lock, each builds its own.
+                with suppress(OSError, NotImplementedError):
+                    locks.enter_context(FileLock(library.with_suffix(".lock")))
                 if not _is_whole(library):
                     _build(command, folder, library)
         return ctypes.CDLL(str(library))
@@ -92,7 +94,7 @@ def _build(command: Sequence[str], folder: Path, library: Path) -> None:
 
         sources = sorted(folder.glob("*.c"))
         objects = [Path(scratch) / f"{source.stem}.o" for source in sources]
-        with ThreadPoolExecutor(os.cpu_count()) as compilers:
+        with ThreadPoolExecutor(usable_cores()) as compilers:
             list(compilers.map(lambda source, made: run("-c", source, "-o", made), sources, objects))
         run(*objects, "-o", built, "-lm")
         code = built.read_bytes()
@@ -108,10 +110,17 @@ def _is_whole(library: Path) -> bool:
 
 def call(function: Any, *arguments: Argument) -> int:
     """Call a C entry point. A tensor is passed as its address, and None as a null pointer."""
-    words = struct.pack(
+    if recording.listener is None:
+        return function(_words(arguments))
+    # A recording is told of these addresses, so it need not watch them being taken.
+    with torch._C.DisableTorchFunction():
+        words = _words(arguments)
+        recording.listener(function, words, arguments)
+    return function(words)
+
+
+def _words(arguments: tuple[Argument, ...]) -> bytes:
+    return struct.pack(
         "".join(["d" if type(argument) is float else "q" for argument in arguments]),
         *[argument.data_ptr() if isinstance(argument, Tensor) else argument or 0 for argument in arguments],
     )
-    if recording.listener is not None:
-        recording.listener(function, words, arguments)
-    return function(words)

@@ -35,6 +35,9 @@ class _Program:
         command = [EMULATOR, "-cpu", "max", "-L", "/usr/aarch64-linux-gnu", program, built]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
+    def omp_set_num_threads(self, count):
+        """The emulated program keeps its own threads."""
+
     def __getattr__(self, name):
         return self, name
 

@@ -134,6 +134,36 @@ assert not {"torch._dynamo", "sympy"} & set(sys.modules)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["cc", "clang"])
+def test_the_kernels_take_as_many_threads_as_torch_has(compiler):
+    """clang links another OpenMP than the one of torch. Threads are counted as they are started."""
+    probe = [compiler, "-fopenmp", "-include", "omp.h", "-shared", "-x", "c", os.devnull, "-o", os.devnull]
+    if not shutil.which(compiler) or subprocess.run(probe, capture_output=True).returncode:
+        pytest.skip(f"install {compiler} and its OpenMP library")
+    script = """
+import os, torch
+from zoo.kernels.cpu import CpuKernels
+
+def threads_started_by(work):
+    before = set(os.listdir("/proc/self/task"))
+    work()
+    return len(set(os.listdir("/proc/self/task")) - before)
+
+torch.set_num_threads(1)
+kernels, x = CpuKernels("portable"), torch.ones(512, 512)
+assert threads_started_by(lambda: kernels.add(x, x)) == 0
+with torch.inference_mode():
+    replay = kernels.capture(lambda: kernels.add(x, x))
+torch.set_num_threads(3)
+assert threads_started_by(lambda: kernels.add(x, x)) == 2
+torch.set_num_threads(4)
+assert threads_started_by(replay) == 1
+assert torch.equal(replay(), 2 * x)
+"""
+    run_python("-c", script, CC=compiler, OMP_NUM_THREADS="6")
+
+
+@pytest.mark.slow
 def test_under_address_sanitizer():
     """Runs the tests of the best level again, with every access to memory checked."""
     runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()

@@ -1,10 +1,16 @@
+import copy
 import ctypes
+import pickle
 
+import numpy as np
 import pytest
 import torch
 
 from parallel.native import call
 from tests.kernels.cpu_support import Values, best_kernels, threads
+from tests.support.families import tiny
+from tests.support.tiny import assert_close
+from zoo.blocks import GatedMLP
 from zoo.kernels.attention import PAGE, AttentionSpec, LayerCache, Sequences
 
 SPEC = AttentionSpec(2, 1, 16, 0.25, slopes=(0.5, 0.25))
@@ -112,6 +118,22 @@ def test_recordings_share_a_few_buffers():
         lambda x: x[x > 0],
         lambda x: torch.where(x > 0)[0],
         lambda x: x.clone().unsqueeze_(0),
+        lambda x: x * max(x.tolist()),
+        lambda x: torch.from_numpy(x.numpy() * 2),
+        lambda x: x * np.asarray(x).sum(),
+        lambda x: x * np.from_dlpack(x).sum(),
+        lambda x: x * ctypes.c_float.from_address(x.data_ptr()).value,
+        lambda x: x * x.untyped_storage()[3],
+        lambda x: x * len(str(x)),
+        lambda x: x * len(f"{x[0]:.1f}"),
+        lambda x: pickle.loads(pickle.dumps(x)),
+        lambda x: copy.deepcopy(x),
+        lambda x: torch.tensor([x[1], x[0]]),
+        lambda x: x.new_tensor([[x[1]]]),
+        lambda x: x.clone().apply_(abs),
+        lambda x: x.narrow(0, x[0].long(), 2),
+        lambda x: x.tensor_split(x[:1].long())[1],
+        lambda x: x[x[0].long() :],
     ],
 )
 def test_a_step_that_depends_on_its_data_is_not_captured(operation):
@@ -121,6 +143,19 @@ def test_a_step_that_depends_on_its_data_is_not_captured(operation):
         return operation(x)
 
     assert best_kernels().capture(step) is step
+
+
+def test_a_block_that_reads_its_input_on_the_host_generates_what_it_scores(load, monkeypatch):
+    def through_numpy(self, x, batch):
+        return torch.from_numpy(np.tanh(forward(self, x, batch).numpy()))
+
+    forward = GatedMLP.forward
+    monkeypatch.setattr(GatedMLP, "forward", through_numpy)
+    with torch.inference_mode(False):
+        model = load(tiny("llama").folder)
+        (output,) = model.generate([[1, 2, 3]], max_tokens=8, temperature=0)
+        (scored,) = model.logprobs([[1, 2, 3, *output.token_ids]])
+    assert_close(torch.tensor(output.logprobs), scored[2:])
 
 
 def test_a_failing_call_stops_the_replay():

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from parallel.native import Argument, recording
 from zoo.kernels.cpu.library import Library
+from zoo.kernels.host_reads import HostReads
 
 Buffers = dict[int, list[memoryview]]  # by size; shared by all recordings, since only one runs at a time
 Call = tuple[Any, Any]  # a C function, and the bytes of its words
@@ -24,7 +25,13 @@ Call = tuple[Any, Any]  # a C function, and the bytes of its words
 aten = torch.ops.aten
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _UNREPEATABLE = {Tag.data_dependent_output, Tag.dynamic_output_shape, Tag.inplace_view}
-_UNTAGGED = {aten.where.default, aten.nonzero_numpy.default}  # their shapes depend on data too
+# Their shapes, or the places of their views, depend on data too.
+_UNTAGGED = {
+    aten.where.default,
+    aten.nonzero_numpy.default,
+    aten.narrow.Tensor,
+    aten.tensor_split.tensor_indices_or_sections,
+}
 
 
 def capture(step: Callable[[], Tensor], library: Library, buffers: Buffers) -> Callable[[], Tensor]:
@@ -33,18 +40,18 @@ def capture(step: Callable[[], Tensor], library: Library, buffers: Buffers) -> C
     recorder = _Recorder(library, buffers)
     recording.listener = recorder.note_call
     try:
-        with recorder:
+        with recorder, HostReads() as reads:
             result = step()
     finally:
         recording.listener = None
-    if not recorder.repeatable:
+    if reads.found or not recorder.repeatable:
         return step
     recorder.end_stretch()
     actions = recorder.actions
 
     @torch.inference_mode()
     def replay() -> Tensor:
-        torch.get_num_threads()  # as in `Library.run`
+        library.follow_torch_threads()
         for action in actions:
             action()
         return result

@@ -67,8 +67,15 @@ class Library:
         self.lanes = LEVELS[level].lanes
         self.functions: Any = load_library(Path(__file__).parent, compiler_flags(level, exact))
 
+    def follow_torch_threads(self) -> None:
+        """Have this thread's next kernels use as many threads as torch does.
+
+        A compiler may link another OpenMP than the one of torch, as clang does, and that has its own count.
+        """
+        self.functions.omp_set_num_threads(torch.get_num_threads())
+
     def run(self, name: str, *arguments: Argument) -> None:
-        torch.get_num_threads()  # in a new thread, this applies torch's setting to OpenMP
+        self.follow_torch_threads()
         if status := call(getattr(self.functions, name), *arguments):
             cause = "ran out of memory" if status == _NO_MEMORY else "was given an index out of range"
             raise RuntimeError(f"the kernel {name} {cause}")

@@ -1,4 +1,4 @@
-// Deals work out to OpenMP's threads, which are torch's.
+// Deals work out to OpenMP's threads, which are as many as torch's.
 #include <sched.h>
 #include <stdatomic.h>
 #include <unistd.h>
