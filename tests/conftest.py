@@ -2,10 +2,12 @@ import contextlib
 import gc
 import os
 import sys
+from importlib.metadata import version
 
 import hypothesis
 import pytest
 import torch
+from packaging.version import Version
 
 import zoo
 from parallel.launch import Workers
@@ -26,6 +28,7 @@ hypothesis.settings.load_profile("seeded")
 
 # Imported once before the ranks fork, but not where the import might start CUDA, which no fork survives.
 PRELOAD = ["zoo.rank.models", *([] if torch.cuda.is_available() else ["torch.distributed.pipelining"])]
+FOLLOWED_TRANSFORMERS = (5, 27)  # the release whose families zoo follows
 
 
 def pytest_collection_finish():
@@ -37,11 +40,12 @@ def pytest_unconfigure():
 
 
 def _unless_the_family_is_newer():
-    """An older transformers has no reference for the newer families."""
+    """An older transformers has no reference for the newer families. In others, an unknown one is a fault."""
     try:
         return (yield)
     except ValueError as error:
-        if not str(error).startswith("Unrecognized model identifier"):
+        is_older = Version(version("transformers")).release < FOLLOWED_TRANSFORMERS
+        if not (is_older and str(error).startswith("Unrecognized model identifier")):
             raise
         pytest.skip(f"this transformers lacks the family: {str(error).partition('.')[0]}")
 
