@@ -22,7 +22,7 @@ PAIRS = [  # a question, the better answer and the worse one
 
 
 def pairwise(outs: list[Any], samples: list[dict[str, Any]]) -> tuple[torch.Tensor, dict[str, Any]]:
-    better, worse = (out.values[-1, 0] for out in outs)
+    better, worse = (out.score[0] for out in outs)
     return -F.logsigmoid(better - worse) / len(PAIRS), {"right": better > worse}
 
 

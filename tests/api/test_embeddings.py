@@ -137,6 +137,14 @@ def test_ids_and_endless_texts_are_cut_like_any_text(load):
     assert_close(model.embed(prompts), model.embed([text] * 3))
 
 
+@pytest.mark.parametrize("model_type", ["bert", "llama"])
+def test_without_modules_a_model_that_sees_both_ways_pools_the_mean(load, model_type):
+    folder = backbone()
+    if model_type == "llama":
+        folder = with_tokenizer(random_model("llama", **LLAMA, is_causal=False))
+    assert_close(load(folder).embed(TEXTS), expected(folder, normalize_embeddings=True))
+
+
 @pytest.mark.parametrize("task", ["embed", "generate"])
 @pytest.mark.parametrize("pooling", [None, "last", "mean", "cls", "max"])
 def test_a_plain_decoder_gives_unit_vectors(load, task, pooling):

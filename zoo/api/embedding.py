@@ -44,7 +44,8 @@ class EmbeddingCalls(Handle):
             whole_number(
                 "dimensions", dimensions, 1, recipe.steps[-1].width if recipe.steps else pooled_width
             )
-        texts = TextReader(self._reader, recipe, prompt_name=prompt_name, prefix=prefix, truncate=truncate)
+        reader = self._prompting(adapter).reader
+        texts = TextReader(reader, recipe, prompt_name=prompt_name, prefix=prefix, truncate=truncate)
         items = texts.listed(prompts)
         name = namer(names, len(items), "prompt")
         read = texts.read_each(items, name, allow_empty)
@@ -58,7 +59,9 @@ class EmbeddingCalls(Handle):
 
     @cached_property
     def _embedding_recipe(self) -> Recipe:
-        return read_recipe(self._loaded.checkpoint.root, self._family.table_width, self._loaded.pooling)
+        loaded = self._loaded
+        family = self._family
+        return read_recipe(loaded.checkpoint.root, family.table_width, loaded.pooling, causal=family.causal)
 
 
 def stacked(found: list[list[Tensor]], width: int) -> Tensor:

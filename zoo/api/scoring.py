@@ -1,6 +1,5 @@
 """What the model makes of given tokens."""
 
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,12 +29,12 @@ class Scoring(Handle):
         super().__init__(loaded)
         root = loaded.checkpoint.root if self.task == "value" else None
         self._scoring_recipe = read_recipe(root, self._family.table_width, scoring=True)
-        self._warned_of_padding = False
 
     def logits(self, prompts: Prompts, *, adapter: AdapterName = None) -> list[Tensor]:
         """Float32 `[length, vocabulary]` for each prompt."""
         self._require_task("logits", "generate")
-        return self._read(prompts, read_outputs, adapter)
+        read = self._prompting(adapter).reader.read(prompts)
+        return [found[0] for found in self._passes(read, read_outputs, adapter=adapter)]
 
     def logprobs(
         self,
@@ -54,7 +53,7 @@ class Scoring(Handle):
         count = 0 if top is None else whole_number("top", top, 0, min(MOST_TOP_LOGPROBS, vocabulary))
         # Greedy outputs report their log-probs at temperature 1, so 0 reproduces them too.
         reader = partial(read_logprobs, vocabulary, number("temperature", temperature) or 1.0, count)
-        read = self._reader.read(prompts)
+        read = self._prompting(adapter).reader.read(prompts)
         if any(prompt.embeds is not None for prompt in read):
             raise ValueError("logprobs needs token ids, which a prompt of inputs_embeds lacks")
         results = [
@@ -75,14 +74,15 @@ class Scoring(Handle):
         The head runs only on the continuation. A pair may have one token more than `max_length`.
         """
         self._require_task("loglikelihoods", "generate")
-        vocabulary, prompts = self._family.vocabulary, []
+        vocabulary = self._family.vocabulary
+        reader = self._prompting(adapter).reader
+        prompts = []
         for index, (context, continuation) in enumerate(pairs):
             if not len(context) or not len(continuation):
                 raise ValueError(f"pair {index} needs a token of context, and one to continue with")
             targets = [whole_number("a token", token, 0, vocabulary - 1) for token in continuation]
-            prompts.append(
-                Continued(self._reader.one([*context, *targets[:-1]], f"pair {index}").ids, targets=targets)
-            )
+            prompt = reader.one([*context, *targets[:-1]], f"pair {index}")
+            prompts.append(Continued(prompt.ids, targets=targets))
         found = self._passes(prompts, partial(read_continuations, vocabulary), adapter=adapter)
         return [(float(own[:, 0].sum()), bool(own[:, 1].all())) for (own,) in found]
 
@@ -100,12 +100,13 @@ class Scoring(Handle):
             raise ValueError(f"layers must be a list of layer numbers, not {layers!r}")
         chosen = range(count) if layers is None else layers
         numbers = [whole_number("a layer", layer, -count, count - 1) % count for layer in chosen]
-        return self._passes(self._whole(prompts), None, numbers, adapter)
+        return self._passes(self._whole(prompts, adapter), None, numbers, adapter)
 
     def values(self, prompts: Prompts, *, adapter: AdapterName = None) -> list[Tensor]:
         """Float32 `[length, labels]` for each prompt."""
         self._require_task("values", "value")
-        return [found[0] for found in self._passes(self._whole(prompts), read_outputs, adapter=adapter)]
+        read = self._whole(prompts, adapter)
+        return [found[0] for found in self._passes(read, read_outputs, adapter=adapter)]
 
     def score(
         self,
@@ -118,40 +119,16 @@ class Scoring(Handle):
     ) -> Tensor:
         """Float32 `[prompts, labels]`: the value of each prompt's last token, or an encoder's pooled token.
 
-        A prompt may be a pair of texts. No activation is applied. With `skip_padding` the last token is the
-        last that is not the config's `pad_token_id`, as in transformers. Other options are `embed`'s.
+        A prompt may be a pair of texts. No activation is applied. As in transformers, the last token is the
+        last that is not the config's `pad_token_id`, unless `skip_padding=False`. See `embed` for the rest.
         """
         self._require_task("score", "value")
         one_of("skip_padding", skip_padding, (None, True, False))
-        texts = TextReader(self._reader, self._scoring_recipe, prompt_name=prompt_name, truncate=truncate)
-        read = texts.read(prompts)
-        ends = [self._last_unpadded(prompt) for prompt in read]
-        padded = any(end < len(prompt.ids) - 1 for end, prompt in zip(ends, read, strict=True))
-        if padded and skip_padding:
-            values = self._passes(read, read_outputs, adapter=adapter)
-            found = [[own[0][end]] for own, end in zip(values, ends, strict=True)]
-        else:
-            if padded and skip_padding is None:
-                self._warn_of_padding()
-            found = self._passes(read, read_scores, adapter=adapter)
+        reader = self._prompting(adapter).reader
+        texts = TextReader(reader, self._scoring_recipe, prompt_name=prompt_name, truncate=truncate)
+        scores = partial(read_scores, skip_padding is None or skip_padding)
+        found = self._passes(texts.read(prompts), scores, adapter=adapter)
         return finite(stacked(found, self._loaded.blueprint.task.labels))
 
-    def _last_unpadded(self, prompt: Prompt) -> int:
-        """Where transformers scores a prompt, if its head reads the last token."""
-        place, padding = len(prompt.ids) - 1, self._family.config.get("pad_token_id")
-        if prompt.embeds is None and getattr(self._loaded.blueprint.whole.head, "scored", None) == -1:
-            while place > 0 and prompt.ids[place] == padding:
-                place -= 1
-        return place
-
-    def _warn_of_padding(self) -> None:
-        if not self._warned_of_padding:
-            self._warned_of_padding = True
-            warnings.warn(
-                "a prompt ends in the config's pad_token_id, which zoo scores and transformers skips; "
-                "pass skip_padding=True for the score of transformers, or False to keep this one",
-                stacklevel=4,
-            )
-
-    def _whole(self, prompts: Prompts) -> list[Prompt]:
-        return TextReader(self._reader, Recipe()).read(prompts)
+    def _whole(self, prompts: Prompts, adapter: AdapterName) -> list[Prompt]:
+        return TextReader(self._prompting(adapter).reader, Recipe()).read(prompts)

@@ -10,6 +10,7 @@ from parallel.collectives import copy_to_tp, gather_from_tp
 from parallel.layers import Linear, VocabularyTable
 from parallel.placement import Placement, Sharded
 from zoo.blocks.scope import Scope
+from zoo.core.prompt import Prompt
 
 _ROWS_AT_ONCE = 4096  # bounds the float32 copy that measuring them makes
 
@@ -107,7 +108,10 @@ class ValueHead(nn.Module):
     """Float32 `[tokens, labels]`. A whole prompt's score is that of its token at `scored`.
 
     If that is None, the head takes one prompt at a time, and every token gets the value of their mean state.
+    If it is -1, the token is the last one that is not padding.
     """
+
+    padding_id: int | None = None  # the network sets it from the config
 
     def __init__(
         self,
@@ -127,6 +131,16 @@ class ValueHead(nn.Module):
         if self.scored is not None:
             return self.of_rows(hidden)
         return self.of_rows(hidden.float().mean(0, keepdim=True).to(hidden.dtype)).repeat(len(hidden), 1)
+
+    def scored_place(self, prompt: Prompt) -> int:
+        """The index of the token whose value is the prompt's score, as transformers chooses it."""
+        if self.scored != -1:
+            return self.scored or 0
+        place = len(prompt.ids) - 1
+        if prompt.embeds is None:
+            while place > 0 and prompt.ids[place] == self.padding_id:
+                place -= 1
+        return place
 
     def of_rows(self, rows: Tensor) -> Tensor:
         return self.linear(rows if self.before is None else self.before(rows), precise=True)

@@ -54,7 +54,9 @@ class Network(nn.Module):
         elif task.name == "embed":
             self.head = nn.Identity()
         elif task.name == "value":
-            self.head = family.value_head(at, task.key, task.labels, task.bias)
+            value_head = family.value_head(at, task.key, task.labels, task.bias)
+            value_head.padding_id = family.config.get("pad_token_id")
+            self.head = value_head
         elif family.tied:
             self.head = family.head(at, table or family.table(at))
         else:

@@ -73,10 +73,14 @@ def read_outputs(head: nn.Module, hidden: Tensor, batch: Batch) -> Sequence[Tens
     return [head(states) for states in by_prompt(hidden, batch)]
 
 
-def read_scores(head: nn.Module, hidden: Tensor, batch: Batch) -> Sequence[Tensor]:
+def read_scores(skip_padding: bool, head: Any, hidden: Tensor, batch: Batch) -> Sequence[Tensor]:
     if head.scored is None:
         return [values[0] for values in read_outputs(head, hidden, batch)]
-    return head(torch.stack([states[head.scored] for states in by_prompt(hidden, batch)])).unbind()  # type: ignore[index]
+    rows = []
+    for states, chunk in zip(by_prompt(hidden, batch), batch.chunks, strict=True):
+        place = head.scored_place(chunk.prompt) if skip_padding else head.scored
+        rows.append(states[place])
+    return head(torch.stack(rows)).unbind()
 
 
 def read_logprobs(

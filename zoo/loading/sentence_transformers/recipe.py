@@ -57,9 +57,16 @@ class Recipe:
         return vectors[:, : dimensions or self.dimensions].contiguous()
 
 
-def read_recipe(root: Files | None, width: int, pooling: str | None = None, scoring: bool = False) -> Recipe:
-    """How to embed, or else to score, with a model of `width`. A `pooling` replaces the folder's."""
-    plain = Recipe(pooling=(pooling or "last",))
+def read_recipe(
+    root: Files | None, width: int, pooling: str | None = None, scoring: bool = False, causal: bool = True
+) -> Recipe:
+    """How to embed, or else to score, with a model of `width`. A `pooling` replaces the folder's.
+
+    With neither, a `causal` model gives its last token, which alone has seen the whole text. Any other gives
+    the mean, as in sentence-transformers.
+    """
+    usual_pooling = "last" if causal else "mean"
+    plain = Recipe(pooling=(pooling or usual_pooling,))
     if root is None or not detect(root):
         return plain
     settings = root.fields(SETTINGS)
