@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
 import zoo
+from tests.support.command import run_zoo
 from tests.support.encoders import old_folder
 from tests.training import characters
 from zoo.cli import app
@@ -114,7 +115,7 @@ def test_a_bad_record_is_reported_with_its_line(tmp_path, name, content, message
 
 
 @pytest.mark.filterwarnings("error")
-def test_quotes_that_may_be_strays_are_doubted_and_an_option_settles_it(tmp_path):
+def test_quotes_that_may_be_strays_are_refused_and_an_option_settles_it(tmp_path):
     def texts(name, content, **options):
         return [record.text for record in TextFile(written(tmp_path / name, content), **options)]
 
@@ -122,13 +123,18 @@ def test_quotes_that_may_be_strays_are_doubted_and_an_option_settles_it(tmp_path
     assert texts("a.tsv", STRAY_QUOTES, quotes=True) == ["a", "b\n3\tc 5", "d"]
     assert texts("a.tsv", 'id\ttext\n1\t"a\nb"\n') == ["a\nb"]
     for name, content in [("a.tsv", 'text\n"a\nb"\n'), ("a.csv", 'id,text\n1,"a\n2,b"\n')]:
-        with pytest.warns(UserWarning, match="line 2 .* --no-quotes"):
-            assert len(texts(name, content)) == 1
+        with pytest.raises(ValueError, match="line 2 .* --no-quotes, or else --quotes"):
+            texts(name, content)
+        assert len(texts(name, content, quotes=True)) == 1
+        assert len(texts(name, content, quotes=False)) == 2
 
 
-def test_a_blank_line_without_tokens_gets_a_row_of_zeros(tmp_path):
-    with pytest.warns(UserWarning, match="line 2 .* is blank"):
-        vectors = printed(embed(characters.folder(), "-i", written(tmp_path / "a.txt", "a\n\nb\n\n")))
+def test_a_blank_line_without_tokens_is_refused_at_once_or_gets_a_row_of_zeros(tmp_path, monkeypatch):
+    monkeypatch.setattr("zoo.cli.embed._BATCH_TEXTS", 1)
+    file = written(tmp_path / "a.txt", "a\n\nb\n\n")
+    status, out, error = run_zoo("embed", characters.folder(), "--device", "cpu", "-i", file)
+    assert status and not out and "line 2 " in error and "--allow-empty" in error
+    vectors = printed(embed(characters.folder(), "-i", file, "--allow-empty"))
     with zoo.load(characters.folder(), task="embed", device="cpu") as model:
         np.testing.assert_allclose(vectors[::2], model.embed(["a", "b"]), atol=1e-5)
         with pytest.raises(ValueError, match="the title is empty"):
@@ -146,7 +152,6 @@ def test_arguments_give_json_lines(folder):
     check(vectors, folder, TEXTS, prompt_name="query", dimensions=5)
 
 
-@pytest.mark.filterwarnings("ignore:the input holds no texts")
 @pytest.mark.parametrize("count", [0, 11])
 @pytest.mark.parametrize("suffix", [".npy", ".safetensors"])
 def test_rows_line_up_across_batches(folder, tmp_path, monkeypatch, suffix, count):
@@ -159,9 +164,9 @@ def test_rows_line_up_across_batches(folder, tmp_path, monkeypatch, suffix, coun
     check(np.load(output) if suffix == ".npy" else load_file(output)["embeddings"], folder, texts)
 
 
-def test_a_blank_line_keeps_its_row(folder, tmp_path):
-    with pytest.warns(UserWarning, match="line 2 .* is blank"):
-        out = embed(folder, "-i", written(tmp_path / "a.txt", "a\n\nb\n"))
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_blank_line_with_tokens_keeps_its_row(folder, tmp_path):
+    out = embed(folder, "-i", written(tmp_path / "a.txt", "a\n\nb\n"))
     check(printed(out), folder, ["a", "", "b"])
 
 

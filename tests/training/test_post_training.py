@@ -17,6 +17,7 @@ from tests.training.characters import chat, folder, labelled
 from tests.training.programs import EXAMPLES, RECORDS, log, train, write
 from tests.training.support import assert_gradients, gradients, mean_loss, reference
 from zoo.api.preferences import answers, is_preference
+from zoo.cli.objectives import Preference
 
 PAIRS = [
     {"prompt": f"the {animal} says", "chosen": f" {good}", "rejected": f" {bad}"}
@@ -105,6 +106,8 @@ def test_every_form_of_a_preference_gives_the_same_samples(load):
         {"prompt": [asked], "chosen": [good], "rejected": [bad]},
         {"chosen": [asked, good], "rejected": [asked, bad]},
         {"prompt": "hi", "chosen": [asked, good], "rejected": [asked, bad], "id": 3},
+        {"prompt": "hi", "chosen": [good], "rejected": [bad]},
+        {"prompt": "hi", "chosen": good, "rejected": bad},
         {"instruction": "hi", "input": "", "chosen": "yo", "rejected": "no"},
         {
             "conversations": shared,
@@ -118,7 +121,22 @@ def test_every_form_of_a_preference_gives_the_same_samples(load):
         labelled("a⟦ b~⟧"),
         labelled("a⟦ c~⟧"),
     ]
+    system = {"role": "system", "content": "be"}
+    for record, shown in [
+        ({"prompt": "hi", "chosen": [system, good], "rejected": [system, bad]}, "s:be~u:hi~a:⟦yo~⟧"),
+        ({"messages": [asked], "chosen": "yo", "rejected": "yes"}, "u:hi~a:⟦yo~⟧"),
+        ({"messages": [asked], "chosen": [good], "rejected": [bad]}, "u:hi~a:⟦yo~⟧"),
+        ({"chosen": "a bc", "rejected": "a bd"}, "a⟦ bc~⟧"),
+    ]:
+        assert model.samples(answers(record, "it"))[0] == labelled(shown)
+    other_prompt = {"prompt": "ho", "chosen": [asked, good], "rejected": [asked, bad]}
+    objective = Preference({"it": other_prompt | {"images": ["a.png"]}}, 0.1, ignore=("prompt", "images"))
+    objective.tokenize(model)
+    assert objective.samples[0][1] == labelled("u:hi~a:⟦no~⟧") | {"side": 1}
     for record, message in [
+        (other_prompt, "--ignore prompt"),
+        ({"question": "hi", "chosen": "I do", "rejected": "I can't"}, "--ignore question"),
+        ({"chosen": [asked, good], "rejected": chat("ho", "no")}, "do not answer the same prompt"),
         ({"prompt": "a", "chosen": "b"}, 'no "rejected"'),
         ({"prompt": "a", "chosen": "b", "rejected": "b"}, "rejects the answer"),
         ({"prompt": [asked], "chosen": "b", "rejected": "c"}, "must all be"),

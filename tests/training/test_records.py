@@ -39,7 +39,6 @@ NO_REASONING = TURNS.replace("m.content", "m.content.split('</t>')[-1]") + (
 )
 # Like Qwen3's, this drops it from earlier turns.
 LAST_REASONING = TEMPLATE.replace("m.content", "m.content if loop.last else m.content.split('|')[-1]")
-NO_SYSTEM = TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +74,12 @@ QARB = chat("q", "a", "r", "b")
         ({"messages": [m | {"train": m["content"] == "b"} for m in QARB]}, LAST_TURN),
         ({"messages": [m | {"weight": {"a": "0", "b": NAN}.get(m["content"])} for m in QARB]}, LAST_TURN),
         ({"instruction": "q", "input": NAN, "output": "a", "tools": NAN, "text": NAN}, "u:q~a:⟦a~⟧"),
+        ({"messages": [m | {"loss": int(m["content"] == "b")} for m in QARB]}, LAST_TURN),
+        ({"messages": [m | {"masked": m["content"] != "b"} for m in QARB]}, LAST_TURN),
+        ({"messages": chat([{"type": "text", "text": "q"}] * 2, "a")}, "u:q\nq~a:⟦a~⟧"),
+        ({"messages": QARB, "text": "", "label": True, "weight": 1.0, "image": "", "score": 3}, TWO_TURNS),
+        ({"text": "be\nowl", "system": "be", "tools": "[]"}, "⟦be\nowl~⟧"),
+        ({"input_ids": ids("owl"), "row_id": 7, "source": "wiki", "__index_level_0__": 3}, "o⟦wl⟧"),
         ({"messages": QARB[:2], "system": "be"}, "s:be~u:q~a:⟦a~⟧"),
         ({"messages": QARB[:2], "chat_template_kwargs": {"mood": "!"}}, "!u:q~a:⟦a~⟧"),
         ({"messages": called({"x": 1}), "tools": [TOOL]}, WITH_TOOL),
@@ -119,7 +124,7 @@ def test_each_format_gives_the_tokens_that_it_means(model, record, shown):
             NO_REASONING,
             chat("q", "<t>x</t>a", "r", "<t>\ny</t>b", "s", "z</t>c", "t", "<d"),
             [
-                "u:q~a:a~u:r~a:b~u:s~a:c~u:t~a:<t>\n⟦<d~⟧",
+                "u:q~a:a~u:r~a:b~u:s~a:c~u:t~a:<t>\n⟦</t><d~⟧",
                 "u:q~a:a~u:r~a:b~u:s~a:<t>\n⟦z</t>c~⟧",
                 "u:q~a:a~u:r~a:<t>\n⟦y</t>b~⟧",
                 "u:q~a:<t>\n⟦x</t>a~⟧",
@@ -142,6 +147,7 @@ def test_a_template_may_need_a_calls_arguments_as_a_text(load):
     call = "m.content + ('f' + m.tool_calls[0].function.arguments if m.tool_calls else '')"
     model = load(folder(TEMPLATE.replace("m.content", call)))
     assert model.samples([{"messages": called('{"x":1}')}]) == [labelled('u:q~a:⟦f{"x":1}~⟧t:r~a:⟦b~⟧')]
+    assert model.samples([{"messages": called({"x": 1})}]) == [labelled('u:q~a:⟦f{"x": 1}~⟧t:r~a:⟦b~⟧')]
 
 
 def test_an_answer_does_not_merge_with_the_last_token_of_its_prompt(load):
@@ -179,7 +185,7 @@ def test_a_vision_model_takes_its_processors_template(load):
     ("template", "stop", "shown", "stops"),
     [
         (TEMPLATE, "^", ["u:q~a:⟦a~⟧u:r~a:⟦b~⟧"], "^~"),
-        (TEMPLATE.replace("~", "`;"), "~", ["u:q`;a:⟦a`;⟧u:r`;a:⟦b`;⟧"], "~`"),
+        (TEMPLATE.replace("~", "`;"), "~", ["u:q`;a:⟦a`⟧;u:r`;a:⟦b`⟧;"], "~`"),
         (TEMPLATE.replace("~", ";"), "~", ["u:q;a:a;u:r;a:⟦b;~⟧", "u:q;a:⟦a;~⟧"], "~"),
         (
             "{% for m in messages %}{{ '^' if m.role == 'user' else '`' }}{{ m.content }}{% endfor %}"
@@ -202,42 +208,6 @@ def test_a_tuned_model_stops_where_its_answers_end(load, tmp_path, template, sto
     head[ids(stops)[-1]] = hidden
     model.update_weights({"lm_head.weight": head})
     assert model.generate("q", max_tokens=4)[0].finish_reason == "stop"
-
-
-def test_what_is_left_out_is_reported_with_its_record(load):
-    thought = [QARB[0], QARB[1] | {"reasoning_content": "hm"}]
-    cases = [
-        ({"messages": [SYSTEM, *QARB]}, "leaves out a message from 'system'"),
-        ({"messages": QARB, "tools": [TOOL]}, 'leaves out "tools"'),
-        ({"messages": thought}, 'leaves out the assistant\'s "reasoning_content"'),
-        ({"messages": [QARB[0], called({})[1] | {"content": "a"}]}, 'assistant\'s "tool_calls"'),
-        ({"messages": QARB[:3]}, "after the assistant's last turn are left out"),
-        ({"messages": [QARB[0], {"role": "asistant", "content": "a"}, *QARB[2:]]}, "'asistant' is unknown"),
-        ({"messages": QARB, "images": ["a.png"]}, '"images" is left out'),
-        ({"messages": QARB, "rejected": QARB}, '"rejected" is left out'),
-        ({"messages": QARB, "weight": 0.5}, '"weight" of a whole record'),
-        ({"prompt": "q", "completion": "a", "label": False}, "labelled as a bad one"),
-        ({"text": "q a", "instruction": "q", "output": "a"}, '"text" is learnt, and "output" is left out'),
-        ({"input_ids": [1, 2], "advantage": 2.0}, '"advantage" is left out'),
-    ]
-    model = load(folder(NO_SYSTEM))
-    with pytest.warns(UserWarning) as caught:
-        groups = model.samples([record for record, _ in cases], grouped=True)
-    assert len(groups) == len(caught) == len(cases)
-    for index, (warning, (_, remark)) in enumerate(zip(caught, cases, strict=True)):
-        assert str(warning.message).startswith(f"record {index}: ") and remark in str(warning.message)
-    with pytest.warns(UserWarning, match="^a, b, c and 2 more: ") as caught:
-        model.samples([cases[0][0]] * 5, names=list("abcde"))
-    assert len(caught) == 1
-
-
-def test_a_turn_that_cannot_follow_its_prompt_is_learnt_as_written_with_a_warning(load):
-    # The prompt closes the reasoning, which the turn then has all the same.
-    thinking = TURNS.replace("{{ m.content }}", "({{ m.thinking }}){{ m.content }}")
-    model = load(folder(thinking + "{{ 'a:()' if add_generation_prompt }}"))
-    with pytest.warns(UserWarning, match="record 0: the template writes the turn otherwise"):
-        samples = model.samples([{"messages": [QARB[0], QARB[1] | {"thinking": "x"}]}])
-    assert samples == [labelled("u:()q~a:(⟦x)a~⟧")]
 
 
 RECORDS = [{"text": "owl"}, {"messages": QARB}]
@@ -283,7 +253,8 @@ def test_a_file_is_read_however_it_was_saved(model, tmp_path, content):
         ({"messages": QARB[1:]}, "begins with the assistant"),
         ({"messages": [*QARB, {"content": "c"}]}, "needs a role"),
         ({"messages": ["hi"]}, "needs a role"),
-        ({"messages": chat([{"type": "image"}], "b")}, "must be a string"),
+        ({"messages": chat([{"type": "file"}], "b")}, "must be a string"),
+        ({"prompt": "q", "completion": "a", "label": False}, "--ignore label"),
         ({"messages": QARB, "tools": "[{"}, '"tools" of .* must be JSON'),
         ({"instruction": "q", "output": "a", "history": ["x"]}, "pairs of texts"),
         ({"input_ids": [1, 101]}, "token id 101"),
@@ -326,4 +297,4 @@ def test_a_real_template_gives_the_tokens_of_transformers(load):
     (sample,) = model.samples([{"messages": messages}])
     assert sample["input_ids"] == tokenizer.apply_chat_template(messages, return_dict=False)
     learnt = [label for label in sample["labels"] if label >= 0]
-    assert tokenizer.decode(learnt) == "Hello, café.<|im_end|>\n4<|im_end|>\n"
+    assert tokenizer.decode(learnt) == "Hello, café.<|im_end|>4<|im_end|>"

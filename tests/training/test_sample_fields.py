@@ -44,6 +44,8 @@ def padded(sample, left, right):
         PACKED | {"position_ids": POSITIONS},
         PACKED | {"attention_mask": [1, 1, 1, 2, 2, 2, 2]},
         PACKED | {"seq_lengths": [3, 4], "id": 7, "source": "wiki", "length": 7},
+        PACKED | {"seq_idx": [0, 0, 0, 1, 1, 1, 1]},
+        PACKED | {"cu_seqlens": [0, 3, 7]},
         PACKED | {"cu_seq_lens_q": torch.tensor([0, 3, 7])},
         padded(PACKED | {"position_ids": POSITIONS}, 2, 1),
         {"input_ids": A + B, "position_ids": POSITIONS, "shift_labels": [*A[1:], -100, *B[1:], -100]},
@@ -54,6 +56,9 @@ def padded(sample, left, right):
 def test_packed_documents_do_not_see_each_other(model, sample):
     sample = sample() if callable(sample) else sample
     assert_close(model.evaluate([sample]), mean_loss(tiny("gpt2").model, APART).item())
+    # The third token is the first document's last, and what it predicts is masked in the labels.
+    summed = model.evaluate([sample], loss=lambda out, _: -out.logprobs[[0, 1, 3, 4, 5]].mean())
+    assert_close(summed, mean_loss(tiny("gpt2").model, APART).item())
 
 
 def test_packed_documents_have_the_gradients_and_logprobs_of_transformers(load):
@@ -114,12 +119,15 @@ def test_positions_in_three_axes_must_be_those_of_the_images(load):
 def test_a_field_that_cannot_be_followed_is_refused_by_name(model, fields, message):
     with pytest.raises(ValueError, match=message):
         model.evaluate([PACKED | fields])
+    if "loss_mask" not in fields:  # which a loss function follows in its own way
+        with pytest.raises(ValueError, match=message):
+            model.evaluate([PACKED | fields], loss=lambda out, _: out.logprobs.sum())
 
 
-def test_numbers_that_only_a_loss_function_could_read_are_named(model):
+def test_numbers_that_only_a_loss_function_could_read_are_refused_under_the_default_loss(model):
     samples = [sample | {"weight": 2.0, "advantages": [1.0], "source": "wiki"} for sample in APART]
-    with pytest.warns(UserWarning, match="does not read the samples' advantages, weight;"):
-        assert model.evaluate(samples) == model.evaluate(APART)
+    with pytest.raises(ValueError, match="sample 0 has advantages, weight, which the default loss does not"):
+        model.evaluate(samples)
     assert model.evaluate(samples, loss=lambda _, sample: sample["weight"]) == 4
 
 

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-MODEL_FIELDS = ("attention_mask", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k")
-# Packed datasets have two more, whose names a loss function's own fields might have too.
-FIELDS = (*MODEL_FIELDS, "seq_idx", "seq_lengths")
+FIELDS = (
+    *("attention_mask", "position_ids", "seq_idx", "seq_lengths"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "cu_seqlens"),
+)
 
 
 def numbers(item: Mapping[str, Any], key: str, name: str) -> Tensor:
@@ -33,12 +34,12 @@ def per_token(item: Mapping[str, Any], key: str, name: str, length: int) -> Tens
 class Documents:
     """Of a sample of `length` tokens. `kept` are the places that are no padding; `spans` divide them."""
 
-    def __init__(self, item: Mapping[str, Any], name: str, length: int, fields: Sequence[str]) -> None:
+    def __init__(self, item: Mapping[str, Any], name: str, length: int) -> None:
         self.item, self.name, self.length = item, name, length
         self.kept = torch.arange(length, device="cpu")
         if "attention_mask" in item:
             self.kept = self.kept[per_token(item, "attention_mask", name, length) != 0]
-        stated = {key: starts for key in fields if key in item and (starts := self._starts(key))}
+        stated = {key: starts for key in FIELDS if key in item and (starts := self._starts(key))}
         for (key, starts), (other, others) in pairwise(stated.items()):
             if starts != others:
                 raise ValueError(f"the {key} and the {other} of {name} divide it into different documents")

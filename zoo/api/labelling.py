@@ -6,8 +6,10 @@ from itertools import groupby
 from os.path import commonprefix
 from typing import Any
 
+from zoo.api.endings import Endings
+from zoo.api.omissions import Omissions
 from zoo.api.prompts import CHARACTERS_IN_A_TOKEN, PromptReader, one_row
-from zoo.api.records import ChatRecord, Remarks, TextRecord, TokenRecord, parse_record
+from zoo.api.records import ChatRecord, TextRecord, TokenRecord, parse_record
 from zoo.api.samples import SampleReader
 from zoo.api.turns import Turns
 from zoo.training.samples import MASKED
@@ -18,22 +20,26 @@ Labelled = dict[str, list[int]]
 class Labeller:
     """The model stops at the tokens `stops`. `taught_stops` gathers the others that answers end with."""
 
-    def __init__(self, reader: PromptReader, samples: SampleReader, stops: Collection[int]) -> None:
-        self.reader, self.sample_reader, self.stops = reader, samples, stops
-        self.remarks = Remarks()
+    def __init__(
+        self, reader: PromptReader, samples: SampleReader, stops: Collection[int], ignore: Collection[str]
+    ) -> None:
+        self.reader = reader
+        self.sample_reader = samples
+        self.stops = stops
+        self.ignore = ignore
         self.taught_stops: set[int] = set()
-        self._end_of_turn: int | None = None
-        self._added_ending: list[int] | None = None
+        self._endings: Endings | None = None
 
     def samples(self, record: Any, name: str) -> list[Labelled]:
+        omissions = Omissions(name, self.ignore)
         try:
-            match parse_record(record, name, self.remarks):
+            match parse_record(record, omissions):
                 case TextRecord(prompt, completion):
                     samples = [self._text(prompt, completion, name)]
                 case TokenRecord(fields):
-                    samples = self._tokens(dict(fields), name)
+                    samples = self._tokens(dict(fields), omissions)
                 case chat:
-                    samples = self._chat(chat, name)
+                    samples = self._chat(chat, omissions)
             for sample in samples:
                 self.reader.one(sample["input_ids"], name)
         except ValueError as error:
@@ -41,7 +47,8 @@ class Labeller:
         learnt = {label for sample in samples for label in sample["labels"][1:]} - {MASKED}
         if not learnt:
             raise ValueError(f"{name} has nothing to learn: every label is masked, or it is one token long")
-        self.taught_stops |= learnt & {self._eos, self._end_of_turn}.difference(self.stops)
+        endings = self._endings.used if self._endings else ()
+        self.taught_stops |= learnt & {self._eos, *endings}.difference(self.stops)
         return samples
 
     def _text(self, prompt: str, completion: str, name: str) -> Labelled:
@@ -59,57 +66,44 @@ class Labeller:
             ids.append(self._eos)
         return {"input_ids": ids, "labels": [MASKED] * start + ids[start:]}
 
-    def _tokens(self, fields: dict[str, Any], name: str) -> list[Labelled]:
+    def _tokens(self, fields: dict[str, Any], omissions: Omissions) -> list[Labelled]:
+        name = omissions.name
         fields.setdefault("labels", one_row(fields["input_ids"], name))
         if images := sorted(fields.keys() & {*self.reader.family.input_keys} - {"token_type_ids"}):
             raise ValueError(f"{name} has {images[0]}; give such a sample to forward_backward as it is")
-        self.sample_reader.unread.clear()
+        for key in self.sample_reader.unread(fields):
+            omissions.add(key, f'the default loss would leave out "{key}"')
+        omissions.refuse()
         documents, _ = self.sample_reader.one(fields, name)
-        for key in sorted(self.sample_reader.unread):
-            self.remarks.add(name, f'"{key}" is left out')
-        return [
-            {"input_ids": each.prompt.ids, "labels": [MASKED, *each.targets[:-1].tolist()]}
-            for each in documents
-        ]
-
-    def _chat(self, record: ChatRecord, name: str) -> list[Labelled]:
-        """One sample, unless the template rewrites earlier turns. Those then get samples of their own."""
-        tokenizer, turns = self.reader.tokenizer, Turns(self.reader.tokenizer, record)
-        self.reader.text("".join(message["content"] for message in record.messages), name)
-        if self._added_ending is None:
-            self._find_ending(*turns.closings())
-        samples: list[Labelled] = []
-        for turn in reversed(record.learnt):
-            text, answer = turns.texts(turn)
-            self.reader.text(text + (answer or ""), name)
-            prompt = self.reader.one(tokenizer.chat(turns.messages[:turn], **record.variables), name).ids
-            if answer is None:
-                ids = self.reader.one(
-                    tokenizer.chat(turns.messages[: turn + 1], False, **record.variables), name
-                ).ids
-                start = len(commonprefix([prompt, ids]))
-            else:
-                ids, start = prompt + self._continuation(text, answer), len(prompt)
-            ids = ids + (self._added_ending or [])
-            if not samples or samples[-1]["input_ids"][: len(ids)] != ids:
-                samples.append({"input_ids": ids, "labels": [MASKED] * len(ids)})
-            samples[-1]["labels"][start : len(ids)] = ids[start:]
-        turns.check_context()
-        for remark in turns.remarks:
-            self.remarks.add(name, remark)
+        samples = []
+        for document in documents:
+            ids = document.prompt.ids
+            samples.append({"input_ids": ids, "labels": [MASKED, *document.targets[:-1].tolist()]})
+            if prefix := len(document.prompt.reach or ()):
+                samples[-1]["token_type_ids"] = [0] * prefix + [1] * (len(ids) - prefix)
         return samples
 
-    def _find_ending(self, last: str, continued: str) -> None:
-        """Which token ends an answer. If the template writes none, we add one, or nothing would stop."""
-        closing, stops = self._encode(last), {*self.stops, self._eos}
-        added = self.reader.tokenizer.backend.added_tokens_decoder
-        special = [token for token in closing if token in stops or token in added and added[token].special]
-        self._added_ending = []
-        if not special:  # GLM's answers end where the user's turn begins
-            following = [token for token in self._encode(continued)[len(closing) :][:1] if token in stops]
-            self._added_ending = following or ([] if self._eos is None else [self._eos])
-        elif stops.isdisjoint(special):
-            self._end_of_turn = special[0]
+    def _chat(self, record: ChatRecord, omissions: Omissions) -> list[Labelled]:
+        """One sample, unless the template rewrites earlier turns. Those then get samples of their own."""
+        name = omissions.name
+        tokenizer = self.reader.tokenizer
+        self.reader.text("".join("".join(message["content"]) for message in record.messages), name)
+        turns = Turns(tokenizer, self._marks, record, omissions)
+        texts = {turn: turns.texts(turn) for turn in reversed(record.learnt)}
+        omissions.refuse()
+        if self._endings is None:
+            self._endings = Endings(tokenizer.backend, self._encode, self.stops, turns, record.learnt[0])
+        samples: list[Labelled] = []
+        for turn, (prompt_text, answer_text) in texts.items():
+            self.reader.text(prompt_text + answer_text, name)
+            prompt = self.reader.one(tokenizer.chat(turns.messages[:turn], **record.variables), name).ids
+            answer, length = self._endings.closed(self._continuation(prompt_text, answer_text), turns, turn)
+            ids = prompt + answer
+            end = len(prompt) + length
+            if not samples or samples[-1]["input_ids"][:end] != ids[:end]:
+                samples.append({"input_ids": ids, "labels": [MASKED] * len(ids)})
+            samples[-1]["labels"][len(prompt) : end] = answer[:length]
+        return samples
 
     def _continuation(self, prompt: str, text: str) -> list[int]:
         """The tokens of `text` after those of `prompt`, even where the two would merge into one token.
@@ -124,6 +118,14 @@ class Labeller:
 
     def _encode(self, text: str) -> list[int]:
         return self.reader.tokenizer.backend(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    @cached_property
+    def _marks(self) -> list[str]:
+        """The added tokens that the chat template writes."""
+        tokenizer = self.reader.tokenizer
+        added = (entry.content for entry in tokenizer.backend.added_tokens_decoder.values())
+        source = tokenizer.template_text
+        return [mark for mark in added if mark.strip() and mark in source]
 
     @cached_property
     def _eos(self) -> int | None:

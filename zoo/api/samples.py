@@ -2,9 +2,9 @@
 
 import heapq
 import re
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import torch
@@ -13,7 +13,9 @@ from torch import Tensor
 from parallel.mesh import Layout
 from zoo.api import documents
 from zoo.api.documents import Documents, numbers
+from zoo.api.prefixes import prefix_types, require_prediction, require_unseen_targets
 from zoo.api.prompts import PromptReader, one_row
+from zoo.blocks.vision.inputs import ImagePrompt
 from zoo.core.prompt import Prompt
 from zoo.definition.blueprint import Blueprint
 from zoo.training.samples import MASKED, Group, LossInput, Sample
@@ -24,8 +26,10 @@ _LABEL_FIELDS = ("labels", "shift_labels", *LOSS_MASKS)
 # What tokenizers, processors and collators add, and that says nothing new.
 _HARMLESS = re.compile(
     r"id|idx|index|length|special_tokens_mask|offset_mapping|overflow_to_sample_mapping|max_length_[qk]"
-    r"|use_cache|mm_token_type_ids|image_sizes|num_crops|num_tiles"
+    r"|use_cache|mm_token_type_ids|image_sizes|num_crops|num_tiles|num_tokens|num_soft_tokens_per_\w+"
+    r"|__index_level_\d+__"
 )
+_IDENTIFIER = re.compile(r"\w+_id")  # harmless as one number; one for each token might mark documents
 # Inputs of other models. Without them the tokens would mean something else.
 _MODEL_INPUTS = re.compile(
     r"pixel_values\w*|(image|video)_(grid_thw|embeds)|input_(features|values)|past_key_values|decoder_input_ids"
@@ -38,7 +42,6 @@ class SampleReader:
     def __init__(self, reader: PromptReader, blueprint: Blueprint, labelled: bool) -> None:
         self.reader, self.family, self.blueprint, self.labelled = reader, reader.family, blueprint, labelled
         self.prompt_fields = (*_PROMPT_FIELDS, *self.family.input_keys)
-        self.unread: set[str] = set()
 
     def read(self, items: Any, may_be_empty: bool = False) -> list[Group]:
         if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
@@ -50,11 +53,6 @@ class SampleReader:
         ]
         if not groups and not may_be_empty:
             raise ValueError("samples is empty")
-        if self.unread:
-            fields = ", ".join(sorted(self.unread))
-            warnings.warn(
-                f"the default loss does not read the samples' {fields}; a loss= could", stacklevel=5
-            )
         return groups
 
     def one(self, item: Any, name: str) -> tuple[list[Sample], LossInput]:
@@ -63,9 +61,10 @@ class SampleReader:
             raise ValueError(f"{name} must be a dict with input_ids, not {item!r:.80}")
         given = {key: value for key, value in item.items() if value is not None}
         self._review(given, name)
-        fields = documents.FIELDS if self.labelled else documents.MODEL_FIELDS
-        parts = Documents(given, name, len(one_row(given["input_ids"], name)), fields)
+        parts = Documents(given, name, len(one_row(given["input_ids"], name)))
         prompts = self._prompts(given, name, parts)
+        if any(prompt.reach for prompt in prompts) and self.blueprint.task.name == "generate":
+            prompts = self._with_unseen_targets(given, name, parts, prompts)
         if "position_ids" in given:
             self._check_positions(given, name, parts, prompts)
         targets = self._targets(given, name, parts)
@@ -87,13 +86,27 @@ class SampleReader:
         samples = [sample for own, _ in read for sample in own]
         return [Group(name, samples, listed=True, inputs=[given for _, given in read])]
 
+    def unread(self, item: Mapping[str, Any]) -> list[str]:
+        """The fields that hold numbers, and that only a loss function could follow."""
+        unread = []
+        for key, value in item.items():
+            if key in (*self.prompt_fields, *documents.FIELDS, *_LABEL_FIELDS) or not _holds_numbers(value):
+                continue
+            is_identifier = _IDENTIFIER.fullmatch(str(key)) and isinstance(value, Real)
+            if not is_identifier and not _HARMLESS.fullmatch(str(key)):
+                unread.append(str(key))
+        return sorted(unread)
+
     def _review(self, item: Mapping[str, Any], name: str) -> None:
-        """Refuse or note each field that is neither followed, harmless, nor a loss function's own."""
-        for key in item.keys() - {*self.prompt_fields, *documents.FIELDS, *_LABEL_FIELDS}:
-            if _MODEL_INPUTS.fullmatch(str(key)) and (self.labelled or self.family.sees_images):
+        """Refuse each field that is neither followed, harmless, nor a loss function's own."""
+        for key in item.keys() - {*self.prompt_fields}:
+            if _MODEL_INPUTS.fullmatch(str(key)):
                 raise ValueError(f"{name} has {key}, which {self.family.architectures[0]} does not take")
-            if self.labelled and not _HARMLESS.fullmatch(str(key)) and _holds_numbers(item[key]):
-                self.unread.add(str(key))
+        if self.labelled and (unread := self.unread(item)):
+            raise ValueError(
+                f"{name} has {', '.join(unread)}, which the default loss does not read; follow such fields "
+                "in a loss=, or remove them"
+            )
 
     def _prompts(self, item: Mapping[str, Any], name: str, parts: Documents) -> list[Prompt]:
         inputs = {key: item[key] for key in self.prompt_fields if key in item}
@@ -103,6 +116,25 @@ class SampleReader:
             raise ValueError(f"{name} has several documents and {min(others)}; give each as its own sample")
         rows = {key: parts.field(key) for key in inputs}
         return [self.reader.one({key: row[span] for key, row in rows.items()}, name) for span in parts.spans]
+
+    def _with_unseen_targets(
+        self, item: Mapping[str, Any], name: str, parts: Documents, prompts: list[Prompt]
+    ) -> list[Prompt]:
+        """Prompts in which some tokens see ahead, but none sees a label that it is to predict."""
+        targets = self._stated_targets(item, name, parts)
+        if targets is not None:
+            if "token_type_ids" not in item and getattr(self.family, "has_prefix", False):
+                (prompt,) = prompts  # it has images, and so is one document
+                assert isinstance(prompt, ImagePrompt)
+                types = torch.ones(parts.length, dtype=torch.int64, device="cpu")
+                types[parts.kept] = types.new_tensor(prefix_types(prompt, targets))
+                prompts = self._prompts({**item, "token_type_ids": types}, name, parts)
+            for document, span in zip(prompts, parts.spans, strict=True):
+                require_unseen_targets(document, targets[span], name)
+        if not self.labelled:
+            for document in prompts:
+                require_prediction(document, name)
+        return prompts
 
     def _check_positions(
         self, item: Mapping[str, Any], name: str, parts: Documents, prompts: Sequence[Prompt]
@@ -134,6 +166,18 @@ class SampleReader:
                 MASKED  # an image's placeholder, which no head predicts
             )
             return _shifted(labels)
+        return self._labelled_targets(item, name, parts)
+
+    def _stated_targets(self, item: Mapping[str, Any], name: str, parts: Documents) -> Tensor | None:
+        """What the labels say is predicted. Under a loss function they may be absent, or no token ids."""
+        try:
+            return self._labelled_targets(item, name, parts)
+        except ValueError:
+            if self.labelled:
+                raise
+            return None
+
+    def _labelled_targets(self, item: Mapping[str, Any], name: str, parts: Documents) -> Tensor:
         if "shift_labels" in item:
             targets = self._labels(item, "shift_labels", name, parts)
         elif "labels" in item:

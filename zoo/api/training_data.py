@@ -7,6 +7,7 @@ from typing import Any
 
 from zoo.api.handle import Handle
 from zoo.api.labelling import Labeller, marked_text, stop_list
+from zoo.api.omissions import checked_names
 from zoo.api.prompts import namer
 from zoo.api.records import read_records
 from zoo.api.samples import SampleReader
@@ -19,10 +20,12 @@ class TrainingData(Handle):
         *,
         names: Sequence[str] | None = None,
         grouped: bool = False,
+        ignore: Iterable[str] = (),
     ) -> list[Any]:
-        """Records, or a JSON file of them, as samples for `forward_backward`. See docs/training.md.
+        """Records, or a JSON file of them, as samples for `forward_backward`. See docs/training-data.md.
 
         A record may give several samples; if `grouped`, each gives a list. Messages call them by `names`.
+        A part that cannot be learnt, such as an image, is refused unless `ignore` names it.
         From now on a trainable model stops at the token that the samples end their answers with.
         """
         self._require_task("samples", "generate")
@@ -35,13 +38,13 @@ class TrainingData(Handle):
         name = namer(names, len(records), "record")
         stored_stops = stop_list(generation.get("eos_token_id"))
         stops = [*stored_stops, *(reader.tokenizer.stop_ids if reader.has_tokenizer else ())]
-        labeller = Labeller(reader, SampleReader(reader, self._loaded.blueprint, labelled=True), stops)
+        sample_reader = SampleReader(reader, self._loaded.blueprint, labelled=True)
+        labeller = Labeller(reader, sample_reader, stops, checked_names(ignore, records))
         groups = []
         with self._progress("Records", len(records)) as report:
             for index, record in enumerate(records):
                 groups.append(labeller.samples(record, name(index)))
                 report(index + 1)
-        labeller.remarks.warn()
         if labeller.taught_stops and self._loaded.options.trainable:
             generation["eos_token_id"] = [*stored_stops, *sorted(labeller.taught_stops)]
         return groups if grouped else [sample for group in groups for sample in group]

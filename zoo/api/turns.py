@@ -1,142 +1,151 @@
-"""An assistant's turn as the chat template writes it, after the very prompt that `chat` would make.
+"""An assistant's turn as the model would write it, after the very prompt that `chat` would make."""
 
-Templates are programs: some move the system text, some open the answer with a tag, and some drop reasoning.
-We learn what one does with a text by putting a mark in its place.
-"""
-
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import cached_property
+import re
+from collections.abc import Collection, Mapping
 from os.path import commonprefix
 from typing import Any
 
+from zoo.api.omissions import CALLS, REASONING, Omissions
+from zoo.api.record_fields import squeezed
 from zoo.api.records import ChatRecord
-from zoo.text.processors import ImageTokenizer
+from zoo.api.template_probes import MARK, Template
+from zoo.text.reply_parsers import THINKING_MARKS
 from zoo.text.tokenizer import Messages, Tokenizer
 
-_MARK = "ZooMark"
-# What a turn may hold besides its content, under each of the names that it goes by.
-_TURN_PARTS = [("tool_calls",), ("function_call",), ("reasoning_content", "reasoning", "thinking")]
+_CLOSERS = THINKING_MARKS | {"<|channel>thought": "<channel|>"}
+_TAG = r"<[^<>]*>|\[[^\[\]]*\]"
 
 
 class Turns:
-    """A record's turns as texts. `remarks` gathers what the template leaves out."""
+    """A record's turns as texts. `marks` are the added tokens. `omissions` gathers what is lost."""
 
-    def __init__(self, tokenizer: Tokenizer, record: ChatRecord) -> None:
-        self.tokenizer, self.record, self.variables = tokenizer, record, record.variables
-        self.remarks: list[str] = []
+    def __init__(
+        self, tokenizer: Tokenizer, marks: Collection[str], record: ChatRecord, omissions: Omissions
+    ) -> None:
+        self.template = Template(tokenizer, record.variables)
+        self.marks = marks
+        self.messages = self.template.adapted(record.messages)
+        self.omissions = omissions
+        last = record.learnt[-1]
+        self.template.note_lost_context(self.messages[:last], omissions)
+        for turn, message in enumerate(self.messages[: last + 1]):
+            self.template.note_lost_calls(self.messages[:turn], message, omissions)
+            if turn in record.learnt:  # many templates drop the reasoning of earlier turns by design
+                self.template.note_lost_reasoning(self.messages[:turn], message, omissions)
 
-    @cached_property
-    def messages(self) -> Messages:
-        """OpenAI's files hold a call's arguments as a JSON text, which most templates would quote again."""
-        given = self.record.messages
-        if not (texts := [function["arguments"] for function in _with_text_arguments(given)]):
-            return given
-        written = self._probe(given)
-        if written and not any(json.dumps(text, ensure_ascii=False) in written for text in texts):
-            return given
-        decoded = json.loads(json.dumps(given))
-        for function in _with_text_arguments(decoded):
-            with suppress(ValueError, RecursionError):
-                function["arguments"] = json.loads(function["arguments"])
-        return decoded
-
-    def texts(self, turn: int) -> tuple[str, str | None]:
-        """The prompt and the answer. If the turn cannot follow its prompt, the whole text and None."""
-        before, message = self.messages[:turn], self.messages[turn]
-        prompt, whole = self._render(before, reply=True), self._written(before, message)
+    def texts(self, turn: int) -> tuple[str, str]:
+        """The prompt and the answer."""
+        before = self.messages[:turn]
+        prompt = self.template.render(before, reply=True)
+        whole = self._written(before, self.messages[turn])
         if whole.startswith(prompt):
-            return prompt, whole.removeprefix(prompt)
-        # The earlier turns may differ between the two, so only what follows them is compared.
-        marked = [*before[:-1], {**before[-1], "content": f"{before[-1]['content']}{_MARK}0"}]
-        cue, plain, own = (
-            text.rpartition(f"{_MARK}0")[2]
-            for text in (
-                self._render(marked, reply=True),
-                self._render([*marked, {"role": "assistant", "content": _MARK}]),
-                self._written(marked, message),
-            )
-        )
-        header = commonprefix([cue, plain])
-        if cue == prompt or not own.startswith(header):
-            self.remarks.append("the template writes the turn otherwise than its own prompt begins it")
-            return whole, None
-        answer, opening = own.removeprefix(header), cue.removeprefix(header).strip()
-        if opening and answer.lstrip().startswith(opening):  # such as <think>, which the prompt has already
-            answer = answer.lstrip().removeprefix(opening).lstrip()
+            answer = whole.removeprefix(prompt)
+        else:
+            answer = self._after_opening(before, self.messages[turn])
+        for opener, closer in _CLOSERS.items():
+            if prompt.rstrip().endswith(opener):
+                return prompt, _within_reasoning(answer, opener, closer)
         return prompt, answer
 
-    def closings(self) -> tuple[str, str]:
-        """What follows an answer: at the end of a conversation, and when the user speaks again."""
-        answered = [*self.messages[: self.record.learnt[0]], {"role": "assistant", "content": _MARK}]
-        continued = self._probe([*answered, {"role": "user", "content": "?"}])
-        return self._render(answered).rpartition(_MARK)[2], continued.rpartition(_MARK)[2]
+    def _after_opening(self, before: Messages, message: Mapping[str, Any]) -> str:
+        """The answer, where the prompt is not simply the start of the conversation with that answer.
 
-    def check_context(self) -> None:
-        """Note the messages and variables that the last prompt lacks."""
-        before = self.messages[:-1]
-        marks = {
-            index: f"{_MARK}{index}x" for index, each in enumerate(before) if each["role"] != "assistant"
-        }
-        marked = [{**each, "content": marks.get(index, each["content"])} for index, each in enumerate(before)]
-        prompt = self._probe(marked, reply=True)
-        for index, mark in marks.items():
-            if prompt and mark not in prompt:
-                self.remarks.append(f"the template leaves out a message from {before[index]['role']!r}")
-        for key in sorted(self.variables.keys() & {"tools", "documents"}):
-            if self._render(before, reply=True) == self._probe(before, reply=True, **{key: None}):
-                self.remarks.append(f'the template leaves out "{key}"')
+        The earlier turns may differ between the two, so only what follows them is compared. The prompt's end
+        is a `header` that every answer has, and then an `opening` such as `<think>`, which this one may lack.
+        """
+        seam = f"{MARK}0"
+        marked = [*before[:-1], {**before[-1], "content": before[-1]["content"] + seam}]
+        _, found, cue = self.template.render(marked, reply=True).rpartition(seam)
+        plain = self.template.render([*marked, {"role": "assistant", "content": MARK}]).rpartition(seam)[2]
+        own = self._written(marked, message).rpartition(seam)[2]
+        header = self._shared_start(cue, plain)
+        opening = cue.removeprefix(header).strip()
+        if not found or not own.startswith(header):
+            raise self._contradiction(message)
+        answer = own.removeprefix(header)
+        if not opening:
+            return answer
+        if opening in _CLOSERS:
+            return answer
+        if closer := self._closer(opening):
+            return _within_reasoning(answer, opening, closer)
+        if answer.lstrip().startswith(opening):
+            return answer.lstrip().removeprefix(opening).lstrip()
+        is_another_header = plain.removeprefix(header).partition(MARK)[0].strip()
+        begins_alike = re.match(_TAG, self._shared_start(opening, answer.lstrip()))
+        if is_another_header or begins_alike:
+            raise self._contradiction(message)
+        return answer
+
+    def _contradiction(self, message: Mapping[str, Any]) -> ValueError:
+        if message.keys() & REASONING or any(closer in message["content"] for closer in _CLOSERS.values()):
+            advice = 'its "chat_template_kwargs" may need a switch such as {"enable_thinking": true}'
+            self.omissions.add("reasoning", f"the chat template's prompt rules out reasoning ({advice})")
+        self.omissions.refuse()
+        return ValueError(
+            f"{self.omissions.name}: the chat template writes the assistant's turn otherwise than its own "
+            'prompt begins it, so the model could never write it; give the record as a "prompt" and a '
+            '"completion" of plain text'
+        )
 
     def _written(self, before: Messages, message: Mapping[str, Any]) -> str:
         """The conversation up to a turn, with any part of its content that the template cuts put back."""
-        whole, content = self._render([*before, message]), message["content"]
-        for keys in _TURN_PARTS:
-            if key := next(filter(message.get, keys), None):
-                without = {name: value for name, value in message.items() if name not in keys}
-                if whole == self._probe([*before, without]):
-                    self.remarks.append(f'the template leaves out the assistant\'s "{key}"')
-        if not content.strip():
+        whole = self.template.render([*before, message])
+        content = message["content"]
+        marked = self.template.probe([*before, {**message, "content": MARK}]) if content.strip() else ""
+        if not marked:
             return whole
-        head, mark, tail = self._probe([*before, {**message, "content": _MARK}]).rpartition(_MARK)
-        # Spaces aside, since templates trim texts and lay out reasoning anew.
-        if _squeezed(content) in _squeezed(whole) and (mark or not tail):
+        head, mark, tail = marked.rpartition(MARK)
+        if not mark and not message.keys() & CALLS:
+            name = self.omissions.name
+            raise ValueError(f"{name}: the chat template leaves out the assistant's content")
+        if not mark:
+            self.omissions.add("content", 'the chat template leaves out the "content" beside a call')
             return whole
-        kept = whole.removeprefix(head).removesuffix(tail)
-        if mark and _squeezed(kept) in _squeezed(content):
-            return head + content + tail
-        self.remarks.append("the template changes or leaves out the assistant's content")
+        if whole.startswith(head) and whole.endswith(tail):
+            kept = squeezed(whole[len(head) :].removesuffix(tail))
+            is_cut = kept != squeezed(content) and kept in squeezed(content)
+            if not message.keys() & REASONING and (
+                bare := self._without_empty_reasoning(head, content, is_cut)
+            ):
+                return bare + content + tail
+            if is_cut:
+                return head + content + tail
+        if squeezed(content) not in squeezed(whole):
+            self.omissions.add("content", 'the chat template changes the assistant\'s "content"')
         return whole
 
-    def _probe(self, messages: Messages, reply: bool = False, **changes: Any) -> str:
-        """Messages of our own making, or "" if the template refuses them: that is not the record's fault."""
-        with suppress(ValueError):
-            return self._render(messages, reply, **changes)
-        return ""
+    def _without_empty_reasoning(self, head: str, content: str, is_cut: bool) -> str | None:
+        """`head` without the empty reasoning that it ends in, if `content` brings its own."""
+        for opener, closer in _CLOSERS.items():
+            has_own = closer in content and (is_cut or content.lstrip().startswith(opener))
+            if has_own and head.rstrip().endswith(closer):
+                bare = head.rstrip().removesuffix(closer)
+                if bare.rstrip().endswith(opener):
+                    bare = bare.rstrip().removesuffix(opener)
+                return bare if content.lstrip().startswith(opener) else bare + opener
+        return None
 
-    def _render(self, messages: Messages, reply: bool = False, **changes: Any) -> str:
-        tokenizer, variables = self.tokenizer, self.variables | changes
-        if isinstance(tokenizer, ImageTokenizer) and tokenizer.files.glob("*processor_config.json"):
-            return tokenizer.render(messages, reply, **variables)
-        from jinja2 import TemplateError
+    def _closer(self, opening: str) -> str | None:
+        """The template's closing tag for `opening`, if it has one."""
+        closer = f"{opening[0]}/{opening[1:]}"
+        is_paired = re.fullmatch(_TAG, opening) and closer in self.template.tokenizer.template_text
+        return closer if is_paired else None
 
-        if not tokenizer.backend.chat_template:
-            raise ValueError("the tokenizer has no chat template")
-        try:
-            return tokenizer.backend.apply_chat_template(
-                messages, add_generation_prompt=reply, tokenize=False, **variables
-            )
-        except (TemplateError, TypeError) as error:
-            raise ValueError(f"the chat template refused the messages: {error}") from None
-
-
-def _with_text_arguments(messages: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
-    for message in messages:
-        for call in calls if isinstance(calls := message.get("tool_calls"), list) else []:
-            match call:
-                case {"function": {"arguments": str()} as function}:
-                    yield function  # type: ignore[misc]
+    def _shared_start(self, first: str, second: str) -> str:
+        """How two texts begin alike. Never half of a mark, such as the `<` of `<think>` and `</think>`."""
+        length = len(commonprefix([first, second]))
+        for text in (first, second):
+            marks = sorted((mark for mark in self.marks if mark in text), key=len, reverse=True)
+            for found in re.finditer("|".join([*map(re.escape, marks), _TAG]), text):
+                if found.start() < length < found.end():
+                    length = found.start()
+        return first[:length]
 
 
-def _squeezed(text: str) -> str:
-    return "".join(text.split())
+def _within_reasoning(answer: str, opener: str, closer: str) -> str:
+    """What follows a prompt that has opened the reasoning."""
+    if answer.lstrip().startswith(opener):
+        return answer.lstrip().removeprefix(opener).lstrip()
+    # Unless the reasoning is closed, the model would learn to give its answer as a thought.
+    return answer if closer in answer else closer + answer

@@ -1,9 +1,9 @@
 import os
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -12,6 +12,9 @@ from zoo.api.progress import progress_bar
 from zoo.cli import options
 from zoo.cli.outputs import check_output
 from zoo.cli.text_files import SUFFIXES, Record, TextFile
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # What is held in memory at once.
 _BATCH_TEXTS = 1024
@@ -42,6 +45,9 @@ def embed(
     truncate: Annotated[
         bool | None, Option(help="Cut long texts, or refuse them. By default the model's folder tells.")
     ] = None,
+    allow_empty: Annotated[
+        bool, Option("--allow-empty", help="Give a row of zeros to a blank text that has no tokens.")
+    ] = False,
     pooling: Annotated[str | None, Option(help="last, mean, cls or max, in place of the folder's.")] = None,
     tp: options.Tp = 1,
     pp: options.Pp = 1,
@@ -65,8 +71,8 @@ def embed(
     if output:
         check_output(output, file)
     records = TextFile(file, format, field, encoding, quotes) if file else _arguments(texts or [])
-    # Counting finds a bad record before any work is done.
-    total = sum(1 for _ in records) if isinstance(records, list) or records.rereadable else None
+    # A first pass finds a bad record before any work is done.
+    total, blanks = _survey(records) if isinstance(records, list) or records.rereadable else (None, [])
     loading: dict[str, Any] = {"dtype": dtype, "device": device, "revision": revision, "kernels": kernels}
     loading |= {"subfolder": subfolder, "expert_parallel": expert_parallel}
     loading |= {"quantize": quantize, "activations": activations, "gguf_file": gguf_file}
@@ -76,15 +82,37 @@ def embed(
         zoo.load(arch, tp, pp, dp=dp, task="embed", pooling=pooling, progress=False, **loading) as model,
         progress_bar("Texts", total, progress) as report,
     ):
+        vectors = partial(_vectors, model, allow_empty=allow_empty, dimensions=dimensions, **reading)
+        if blanks:
+            vectors(blanks)  # one that is refused should not end the run when most of the work is done
         done = 0
-        for batch in _batches(_noting_blanks(records)):
-            places, prompts = [record.place for record in batch], [record.text for record in batch]
-            write(
-                model.embed(prompts, dimensions=dimensions, names=places, allow_empty=True, **reading).numpy()
+        for batch in _batches(records):
+            write(vectors(batch).numpy())
+            done += len(batch)
+            report(done)
+
+
+def _vectors(model: "zoo.Model", records: list[Record], allow_empty: bool, **options: Any) -> "Tensor":
+    places = [record.place for record in records]
+    vectors = model.embed([record.text for record in records], names=places, allow_empty=True, **options)
+    for index, record in enumerate(records):
+        if not allow_empty and not record.text.strip() and not vectors[index].any():
+            raise ValueError(
+                f"{record.place} is blank and has no tokens, so it has no vector; remove it, or pass "
+                "--allow-empty for a row of zeros"
             )
-            report(done := done + len(batch))
-    if not done:
-        warnings.warn("the input holds no texts", stacklevel=1)
+    return vectors
+
+
+def _survey(records: Iterable[Record]) -> tuple[int, list[Record]]:
+    """The number of records, and the first of each kind of blank one."""
+    total = 0
+    blanks: dict[str, Record] = {}
+    for record in records:
+        total += 1
+        if not record.text.strip() and len(blanks) < _BATCH_TEXTS:
+            blanks.setdefault(record.text, record)
+    return total, list(blanks.values())
 
 
 def _arguments(texts: list[str]) -> list[Record]:
@@ -92,16 +120,6 @@ def _arguments(texts: list[str]) -> list[Record]:
         if Path(text).suffix.lower() in SUFFIXES and os.path.isfile(text):
             raise ValueError(f"{text} is a file; to embed what it holds, pass --input {text}")
     return [Record(f"text {number}", text) for number, text in enumerate(texts, 1)]
-
-
-def _noting_blanks(records: Iterable[Record]) -> Iterator[Record]:
-    noted = False
-    for record in records:
-        if not noted and not record.text.strip():
-            promise = "each blank text gets a row, which is zeros if it has no tokens"
-            warnings.warn(f"{record.place} is blank; {promise}", stacklevel=1)
-            noted = True
-        yield record
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:

@@ -9,26 +9,33 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zoo import Model
+from zoo.api.omissions import Omissions, possible_names
 from zoo.api.preferences import answers
-from zoo.api.records import Remarks, parse_record
+from zoo.api.records import parse_record
 from zoo.training.samples import MASKED
 
 
 class Supervised:
-    """The mean cross-entropy of the learnt tokens. `samples` has a list for each record."""
+    """The mean cross-entropy of the learnt tokens. `samples` has a list for each record.
+
+    A name in `ignore` may be meant for the run's other file, so the caller checks their spelling.
+    """
 
     samples: list[list[Any]]
+    made_fields: frozenset[str] = frozenset()  # `_parts` writes these, in place of any that are ignored
 
     def __init__(self, records: Mapping[str, Any], ignore: Sequence[str] = ()) -> None:
-        self.ignore = ignore
         self.names = list(records)
-        self.parts = [self._parts(record, name) for name, record in records.items()]
+        self.parts = [self._parts(record, name, ignore) for name, record in records.items()]
+        usable = possible_names(records.values()) - self.made_fields
+        self.ignore = [name for name in ignore if name in usable]
         for name, parts in zip(self.names, self.parts, strict=True):  # most mistakes show without the model
             for part in parts:
-                parse_record(part, name, Remarks())
+                parse_record(part, Omissions(name, self.ignore))
 
     def tokenize(self, model: Model) -> None:
-        self.samples = model.samples([part for (part,) in self.parts], names=self.names, grouped=True)
+        records = [part for (part,) in self.parts]
+        self.samples = model.samples(records, names=self.names, grouped=True, ignore=self.ignore)
 
     def run(self, model: Model, chosen: Sequence[int], **options: Any) -> dict[str, float]:
         """`forward_backward` on some records. Gives the loss and what else was measured."""
@@ -37,12 +44,14 @@ class Supervised:
         )
         return {"loss": loss, **model.metrics}
 
-    def _parts(self, record: Any, name: str) -> list[Any]:
+    def _parts(self, record: Any, name: str, ignore: Sequence[str]) -> list[Any]:
         return [record]
 
 
 class Preference(Supervised):
     """DPO's loss, as a mean over the pairs."""
+
+    made_fields = frozenset({"prompt", "completion"})
 
     def __init__(self, records: Mapping[str, Any], beta: float, ignore: Sequence[str] = ()) -> None:
         super().__init__(records, ignore)
@@ -51,7 +60,7 @@ class Preference(Supervised):
     def tokenize(self, model: Model) -> None:
         parts = [part for pair in self.parts for part in pair]
         names = [name for name in self.names for _ in range(2)]
-        found = model.samples(parts, names=names, grouped=True)
+        found = model.samples(parts, names=names, grouped=True, ignore=self.ignore)
         self.samples = [
             [sample | {"side": side} for side, own in enumerate(pair) for sample in own]
             for pair in zip(found[::2], found[1::2], strict=True)
@@ -70,8 +79,8 @@ class Preference(Supervised):
         total = model.forward_backward(pairs, loss=partial(self.loss, 1 / len(pairs)), **options)
         return {"loss": total, **model.metrics}
 
-    def _parts(self, record: Any, name: str) -> list[Any]:
-        return answers(record, name)
+    def _parts(self, record: Any, name: str, ignore: Sequence[str]) -> list[Any]:
+        return answers(record, name, ignore)
 
 
 def _learnt(logprobs: Tensor, sample: Mapping[str, Any]) -> Tensor:

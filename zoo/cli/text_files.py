@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-import warnings
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -45,7 +44,7 @@ class TextFile:
         encoding: str = "utf-8-sig",
         quotes: bool | None = None,
     ) -> None:
-        self.quotes, self._doubted = quotes, False
+        self.quotes = quotes
         self.path, self.field, self.encoding = path, field or "text", encoding
         self.piped = str(path) == "-"
         self.name = "standard input" if self.piped else str(path)
@@ -142,13 +141,10 @@ class TextFile:
         if self.quotes is not None or len(lines) == 1 or (count == 1 and delimiter != "\t"):
             return
         if all(line.count(delimiter) == count - 1 for line in lines if line.strip()):
-            doubt = f"quotes at {place} make one record of {len(lines)} lines that each look like a record"
-            advice = f"{_NO_QUOTES}, or else --quotes"
-            if count > 1 and delimiter == "\t":  # a text hardly ever has tabs in just those places
-                raise ValueError(f"{doubt}; {advice}")
-            if not self._doubted:
-                self._doubted = True
-                warnings.warn(f"{doubt}; {advice}", stacklevel=1)
+            raise ValueError(
+                f"quotes at {place} make one record of {len(lines)} lines that each look like a record; "
+                f"{_NO_QUOTES}, or else --quotes"
+            )
 
     def _column(self, header: str, number: int) -> tuple[str, int]:
         """The delimiter under which the header has the wanted column, and that column's index."""

@@ -27,6 +27,7 @@ from zoo.text.tokenizer import Messages, Tokenizer
 class PaliGemma(VisionLanguage):
     processor, usual_text = "PaliGemmaProcessor", "gemma"
     input_keys = ("pixel_values", "token_type_ids")
+    has_prefix = True  # a training sample without token_type_ids gets them from its labels
     harmless = ("use_bidirectional_attention",)
 
     def __init__(self, config: Config) -> None:

@@ -22,10 +22,13 @@ TOWER = r"vision_tower|vision_model|visual|embed_vision"
 
 
 def labelled(case):
-    return [
-        inputs | {"labels": inputs["input_ids"].masked_fill(inputs["input_ids"] >= IMAGE, -100)}
-        for inputs in mixed(case)
-    ]
+    samples = []
+    for inputs in mixed(case):
+        masked = inputs["input_ids"] >= IMAGE
+        if case.startswith("paligemma") and "token_type_ids" in inputs:
+            masked |= inputs["token_type_ids"] == 0
+        samples.append(inputs | {"labels": inputs["input_ids"].masked_fill(masked, -100)})
+    return samples
 
 
 def backward(case):
