@@ -160,7 +160,7 @@ def test_rows_line_up_across_batches(folder, tmp_path, monkeypatch, suffix, coun
         [letter * (index % 4 + 1) for index, letter in enumerate("abcdefghijk"[:count])],
         tmp_path / f"v{suffix}",
     )
-    embed(folder, "-i", written(tmp_path / "a.txt", "\n".join(texts)), "-o", output)
+    embed(folder, "-i", written(tmp_path / "a.txt", "\n".join(texts)), "-o", output, "--allow-empty")
     check(np.load(output) if suffix == ".npy" else load_file(output)["embeddings"], folder, texts)
 
 
@@ -175,6 +175,8 @@ def test_a_failure_names_its_line_and_leaves_the_old_output(folder, tmp_path, mo
     file, output = written(tmp_path / "a.txt", "a\nb\nc\nfar too long\n"), written(tmp_path / "v.npy", "old")
     with pytest.raises(ValueError, match="line 4 of .*a.txt has 12 tokens, past the limit of 8"):
         embed(folder, "-i", file, "-o", output, "--no-truncate")
+    with pytest.raises(ValueError, match="holds no texts; pass --allow-empty"):
+        embed(folder, "-i", written(file, ""), "-o", output)
     assert output.read_text() == "old"
     assert set(tmp_path.iterdir()) == {file, output}
 

@@ -124,6 +124,11 @@ def test_what_a_template_loses_around_calls_is_refused(model):
     first_only = template(CALLS.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]") + "~")
     with pytest.raises(ValueError, match="some of the assistant's .* --ignore tool_calls"):
         shown(model, first_only, [ASKED, CALLED | {"tool_calls": [CALL, CALL]}])
+    names_only = template(CALLS.replace("{{ c.function.arguments | tojson }}", "") + "~")
+    with pytest.raises(ValueError, match="--ignore tool_calls"):
+        shown(model, names_only, [ASKED, CALLED])
+    bare = CALL | {"function": {"name": "f", "arguments": "{}"}}
+    assert shown(model, names_only, [ASKED, CALLED | {"tool_calls": [bare]}]) == "u:q~A:⟦f~⟧"
     messages = [ASKED, CALLED | {"content": "wait"}]
     with pytest.raises(ValueError, match="beside a call.* --ignore content"):
         shown(model, first_only, messages)

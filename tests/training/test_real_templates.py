@@ -172,12 +172,11 @@ def check_turn(reference, messages, turn, variables, samples):
     end = next(index for index in range(last_word, len(whole)) if whole[index] in reference.stops)
     whole = whole[: end + 1]
     before, theirs = reference.text(prompt), reference.text(whole)
-    is_inline = "<think>" in message["content"]
-    if whole[: len(prompt)] == prompt and not is_inline:
+    is_left_open = before.rstrip().endswith("<think>") and "</think>" not in theirs[len(before) :]
+    is_comparable = "<think>" not in message["content"] and not is_left_open
+    if whole[: len(prompt)] == prompt and is_comparable:
         assert learnt == whole[len(prompt) :], text
-    elif (
-        theirs.startswith(before) and not is_inline
-    ):  # the prompt's last token merges with the answer's first
+    elif theirs.startswith(before) and is_comparable:  # in theirs, two tokens merge at the seam
         assert text == theirs.removeprefix(before)
     else:  # the reasoning is opened, closed or cut in one and not in the other, so compare what follows it
         closers = "|".join(map(re.escape, THINKING.values()))

@@ -103,7 +103,8 @@ def alpaca_prompt(fields: Mapping[str, Any], name: str) -> list[dict[str, Any]]:
 def _formats(fields: Mapping[str, Any]) -> list[tuple[str, ...]]:
     """An empty column beside a filled one is a gap in a table, and no second format."""
     present = [keys for keys in _FORMATS if all(key in fields for key in keys)]
-    return [keys for keys in present if not is_empty(fields[keys[-1]])] or present[:1]
+    gaps = [key for key, value in fields.items() if isinstance(value, str | list) and not value]
+    return [keys for keys in present if keys[-1] not in gaps] or present[:1]
 
 
 def _parsed(fields: Mapping[str, Any], omissions: Omissions) -> Record | None:

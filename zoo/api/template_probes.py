@@ -12,6 +12,7 @@ from copy import deepcopy
 from typing import Any
 
 from zoo.api.omissions import CALLS, REASONING, Omissions
+from zoo.api.record_fields import is_empty
 from zoo.text.tokenizer import Messages, Tokenizer
 
 MARK = "ZooMark"
@@ -81,7 +82,10 @@ class Template:
         for index, function in enumerate(_called_functions([marked])):
             mark = f"{MARK}{index}x"
             marks.append(mark)
-            function["arguments"] = mark if isinstance(function["arguments"], str) else {"x": mark}
+            if is_empty(function["arguments"]):
+                function["name"] = mark
+            else:
+                function["arguments"] = mark if isinstance(function["arguments"], str) else {"x": mark}
         written = self.probe([*before, marked]) if marks else ""
         if written and not all(mark in written for mark in marks):
             omissions.add("tool_calls", 'the chat template leaves out some of the assistant\'s "tool_calls"')

@@ -1,7 +1,6 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -46,7 +45,8 @@ def embed(
         bool | None, Option(help="Cut long texts, or refuse them. By default the model's folder tells.")
     ] = None,
     allow_empty: Annotated[
-        bool, Option("--allow-empty", help="Give a row of zeros to a blank text that has no tokens.")
+        bool,
+        Option("--allow-empty", help="Take an input without texts, and give zeros to a text without tokens."),
     ] = False,
     pooling: Annotated[str | None, Option(help="last, mean, cls or max, in place of the folder's.")] = None,
     tp: options.Tp = 1,
@@ -77,22 +77,24 @@ def embed(
     loading |= {"subfolder": subfolder, "expert_parallel": expert_parallel}
     loading |= {"quantize": quantize, "activations": activations, "gguf_file": gguf_file}
     reading: dict[str, Any] = {"prompt_name": prompt_name, "prefix": prefix, "truncate": truncate}
+    reading |= {"dimensions": dimensions, "allow_empty": allow_empty}
     with (
         vector_file(output) if output else nullcontext(json_lines()) as write,
         zoo.load(arch, tp, pp, dp=dp, task="embed", pooling=pooling, progress=False, **loading) as model,
         progress_bar("Texts", total, progress) as report,
     ):
-        vectors = partial(_vectors, model, allow_empty=allow_empty, dimensions=dimensions, **reading)
-        if blanks:
-            vectors(blanks)  # one that is refused should not end the run when most of the work is done
+        if blanks:  # one that is refused should not end the run when most of the work is done
+            _vectors(model, blanks, **reading)
         done = 0
         for batch in _batches(records):
-            write(vectors(batch).numpy())
+            write(_vectors(model, batch, **reading).numpy())
             done += len(batch)
             report(done)
+        if not done and not allow_empty:  # as a failed export leaves it; an older output must not give way
+            raise ValueError("the input holds no texts; pass --allow-empty for a result without rows")
 
 
-def _vectors(model: "zoo.Model", records: list[Record], allow_empty: bool, **options: Any) -> "Tensor":
+def _vectors(model: "zoo.Model", records: list[Record], *, allow_empty: bool, **options: Any) -> "Tensor":
     places = [record.place for record in records]
     vectors = model.embed([record.text for record in records], names=places, allow_empty=True, **options)
     for index, record in enumerate(records):
