@@ -240,11 +240,6 @@ class Handle:
     def _progress(self, label: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
         return progress_bar(label, total, self._is_first_caller and self._loaded.progress)
 
-    def _read(self, prompts: Prompts, reader: Reader, adapter: AdapterName = None) -> list[Tensor]:
-        """What `reader` makes of each prompt."""
-        read = self._prompting(adapter).reader.read(prompts)
-        return [found[0] for found in self._passes(read, reader, adapter=adapter)]
-
     def _passes(
         self,
         prompts: Sequence[Prompt],
