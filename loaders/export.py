@@ -1,35 +1,34 @@
 """Writing a checkpoint shard by shard, such that an interrupted save leaves the earlier one whole.
 
 Everything is written to a scratch folder, and then switched in. Other tools know nothing of a switch, so the
-weights get names that the earlier save does not use, and the index or the single weight file comes last. That
-file also names the folder of the optimizer state, so the two cannot come apart.
+weights get names that the earlier save does not use, and the index or the single weight file decides which
+they see. That file also names the folder of the optimizer state, so the two cannot come apart.
 """
 
 import json
-import re
 import secrets
 import shutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from loaders import ownership
 from loaders.files import inside
 from loaders.folder import Folder
 from loaders.formats import peft, transformers
-from loaders.ownership import model_files
+from loaders.outputs import locked
 from loaders.sources import SafetensorsFile, weights_file
 from loaders.switching import SWITCHING, current_folder, finish_switch, switch
 
 SHARD_BYTES = 2**30
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _OPTIMIZER_FIELD = "zoo_optimizer"
-_WEIGHTS = re.compile(r"model(-\d+-of-\d+(-[0-9a-f]{8})?)?\.safetensors|model\.safetensors\.index\.json")
-_OPTIMIZER = re.compile(r"optimizer-[0-9a-f]{8}")
-_SCRATCH = ".zoo-saving"
+_SCRATCH, _LOCK = ".zoo-saving", ".zoo-saving.lock"
 
 
 class ShardWriter:
@@ -79,55 +78,80 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_byte
     writer.finish()
 
 
+@contextmanager
+def saving_to(folder: Path) -> Iterator[None]:
+    """Keep other saves out of `folder`, after finishing or dropping what a killed one has left."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder / _LOCK):
+        finish_switch(folder)
+        shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
+        try:
+            yield
+        finally:
+            shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
+
+
+def tidy(folder: Path) -> None:
+    """Finish or drop what a killed save has left, so that other tools read what zoo reads."""
+    if any((folder / name).exists() for name in (_LOCK, _SCRATCH, SWITCHING)):
+        with saving_to(folder):
+            pass
+
+
 class Export:
-    """A save under way. Write to `weights`, `optimizer` and `scratch`, then `commit`, and always `close`."""
+    """A save under way, within `saving_to`. Write to `weights`, `optimizer` and `scratch`, then `commit`."""
 
     def __init__(
         self, folder: Path, shard_bytes: int, with_optimizer: bool, is_adapter: bool = False
     ) -> None:
         self.folder, self.scratch, self.is_adapter = folder, folder / _SCRATCH, is_adapter
-        if is_adapter and transformers.has_weights(current_folder(folder)):
-            raise ValueError(
-                f"{folder} holds a whole model, which an adapter would replace; name another folder"
-            )
         self.token = secrets.token_hex(4)
         self.optimizer = self.scratch / f"optimizer-{self.token}"
-        finish_switch(folder)  # a killed save may have left either
-        self.close()
         (self.optimizer if with_optimizer else self.scratch).mkdir(parents=True)
         metadata = {_OPTIMIZER_FIELD: self.optimizer.name} if with_optimizer else {}
         self.weights = ShardWriter(self.scratch, sys.maxsize if is_adapter else shard_bytes, metadata)
 
     def commit(self) -> None:
-        saved = [path.name for path in self.folder.iterdir() if _is_weights(path)]
-        model = model_files(Folder(self.folder))
-        start = self.weights.finish(f"-{self.token}" if saved or model else "")
-        weights = [
-            path.name for path in self.scratch.iterdir() if path == self.optimizer or _is_weights(path)
-        ]
-        weights.remove(start.name)
-        start = start.replace(self.scratch / peft.WEIGHTS) if self.is_adapter else start
+        """Make what was written the folder's only model."""
+        folder = Folder(self.folder)
+        earlier_weights = {*ownership.saved_weights(folder), *ownership.optimizer_states(folder)}
+        earlier = earlier_weights.union(ownership.model_files(folder))
+        weights = self._finish_weights(folder, f"-{self.token}" if earlier else "")
+        others = self._other_files(weights)
+        stale = earlier.difference(weights, others)
+        unchanged = all(_same_bytes(self.scratch / name, self.folder / name) for name in others)
+        if unchanged and stale <= earlier_weights:
+            # Only the weights change, so one step takes every reader from the old model to the new.
+            new, withdrawn = weights, []
+        else:
+            new = [*weights, *others]
+            withdrawn = [name for name in ownership.entry_files(folder) if name in stale or name in new]
+        switch(self.folder, self.scratch, new, sorted(stale, key=_deleted_when), withdrawn)
+
+    def _finish_weights(self, folder: Folder, suffix: str) -> list[str]:
+        """The names of the optimizer's state and of the weights, in the order in which they are to appear."""
+        start = self.weights.finish(suffix)
+        if self.is_adapter:
+            start = start.replace(self.scratch / peft.WEIGHTS)
+        state = [self.optimizer.name] if self.optimizer.exists() else []
+        shards = [name for name in ownership.saved_weights(Folder(self.scratch)) if name != start.name]
+        if folder.has(_SINGLE):
+            # Readers still take that file. Without an index, some would take it together with the shards.
+            return [*state, start.name, *shards]
+        return [*state, *shards, start.name]
+
+    def _other_files(self, weights: list[str]) -> list[str]:
         files = (path.relative_to(self.scratch) for path in self.scratch.rglob("*") if path.is_file())
-        # The config comes last, so that a first save does not look whole before it is.
-        others = sorted(
-            (str(file) for file in files if file.parts[0] not in (*weights, start.name)),
-            key=lambda name: name in (transformers.CONFIG, peft.CONFIG),
-        )
-        new = [*weights, start.name, *others]
-        # Files that a reader starts from go before those that they name.
-        stale = sorted({*saved, *model} - set(new), key=lambda name: (name not in (_SINGLE, _INDEX), name))
-        switch(self.folder, self.scratch, new, stale)
-
-    def close(self) -> None:
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        return sorted(file.as_posix() for file in files if file.parts[0] not in weights)
 
 
-def _is_weights(path: Path) -> bool:
-    """Whether a save wrote these weights or this optimizer state, even one that was then killed."""
-    if not _OPTIMIZER.fullmatch(path.name):
-        return path.is_file() and _WEIGHTS.fullmatch(path.name) is not None
-    is_folder = path.is_dir() and not path.is_symlink()
-    return is_folder and all(part.name == "optimizer.json" or _is_weights(part) for part in path.iterdir())
+def _same_bytes(new: Path, old: Path) -> bool:
+    return old.is_file() and old.stat().st_size == new.stat().st_size and old.read_bytes() == new.read_bytes()
+
+
+def _deleted_when(name: str) -> tuple[bool, bool, str]:
+    """A single file goes before its optimizer state, and an index after the shards that it keeps apart."""
+    return name == _INDEX, name != _SINGLE, name
 
 
 def optimizer_folder(path: Path) -> Path | None:

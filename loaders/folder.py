@@ -119,10 +119,6 @@ class Folder(Files):
         self.view.weight_files.append(file := self._file(name))
         return file
 
-    def newest(self, *names: str) -> str:
-        """The file that was written last, or the first of those that tie."""
-        return max(names, key=lambda name: self._file(name).stamp[2])
-
     def _file(self, name: str) -> StoredFile:
         self.fetch([name])
         if (stamp := self.view.stamp(place := self.place(name))) is None:

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import warnings
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -113,7 +112,8 @@ class PickleFile(Source):
         # Mapping afresh lets go of the pages read so far. torch's older format cannot be mapped at all.
         if not self._mapped or (self._touched > self._largest // 2 and self._mappable):
             self._mapped, self._touched = self._load(), size
-        return self._mapped[name].detach()[index]
+        with self.file.reading():  # a lasting map would show whatever has been written to the file since
+            return self._mapped[name].detach()[index]
 
     def close(self) -> None:
         self._mapped = {}
@@ -258,23 +258,28 @@ def _open_shards(folder: Folder, index: str) -> Source:
     return Joined({name: (shards[file], name) for name, file in files.items()})
 
 
-def _index_is_current(folder: Folder, index: str, single: str) -> bool:
-    """Saving over an older save can leave both an index and a single file."""
-    if not all(map(folder.has, set(listed_shards(folder, index).values()))):
-        return False
-    newer = folder.newest(single, index)
-    warnings.warn(f"{folder.path} has both {single} and {index}; using {newer}", stacklevel=1)
-    return newer == index
+def format_start(folder: Folder, single: str) -> str | None:
+    """The file `single`, or the index of shards in its format, whichever the folder has."""
+    index = f"{single}.index.json"
+    if not (folder.has(single) and folder.has(index)):
+        return next(filter(folder.has, (single, index)), None)
+    shards = set(listed_shards(folder, index).values())
+    # transformers leaves an index behind when it saves one file over shards, and some indexes name that file.
+    if shards <= {single} or not all(map(folder.has, shards)):
+        return single
+    if single in shards:
+        return index
+    raise CheckpointError(
+        f"{folder.path} has both {single} and {index} with all its shards, which may be two models; "
+        "move the one that you do not mean out of the folder"
+    )
 
 
 def weights_file(folder: Folder) -> str:
     """The file that holds or lists the weights of a folder in the Hugging Face layout."""
     for single in WEIGHT_FILES:
-        index = f"{single}.index.json"
-        if folder.has(index) and (not folder.has(single) or _index_is_current(folder, index, single)):
-            return index
-        if folder.has(single):
-            return single
+        if start := format_start(folder, single):
+            return start
     # Quantising tools give their one file, or their one index, a name of their own.
     for pattern in ("*.safetensors.index*.json", "*.safetensors"):
         if (

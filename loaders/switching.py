@@ -2,6 +2,9 @@
 
 A finished save is renamed to `SWITCHING`, with a list of the files that it makes stale. From then on it is
 the folder's model: its files are moved up one by one, and a reader looks for each in both places.
+
+Other tools do not look there. Where they could see parts of both models, the plan therefore withdraws the
+files that readers start from: the old ones go before anything else changes, and the new ones come last.
 """
 
 import contextlib
@@ -26,8 +29,8 @@ class SwitchingFolder(Folder):
         self.pending = Folder(path / SWITCHING, view)
         plan = self.pending.fields(_PLAN)
         plan.choice("version", [VERSION])
-        self.new, self.stale = (
-            [inside(name, plan.where) for name in plan.listed(key)] for key in ("new", "stale")
+        self.new, self.stale, self.withdrawn = (
+            [inside(name, plan.where) for name in plan.listed(key)] for key in ("new", "stale", "withdrawn")
         )
 
     def place(self, name: str) -> Path:
@@ -43,31 +46,56 @@ def current_folder(path: Path, view: View | None = None) -> Folder:
     return SwitchingFolder(path, folder.view) if folder.has(f"{SWITCHING}/{_PLAN}") else folder
 
 
-def switch(folder: Path, scratch: Path, new: list[str], stale: list[str]) -> None:
-    """Move the files or folders `new` in from `scratch`, and then delete `stale`, each in its order."""
-    (scratch / _PLAN).write_text(json.dumps({"version": VERSION, "new": new, "stale": stale}))
+def switch(folder: Path, scratch: Path, new: list[str], stale: list[str], withdrawn: list[str]) -> None:
+    """Move the files or folders `new` in from `scratch`, and then delete `stale`, each in its order.
+
+    Those among them that are `withdrawn` are deleted first, in that order, and moved in last, in its reverse.
+    """
+    plan = {"version": VERSION, "new": new, "stale": stale, "withdrawn": withdrawn}
+    (scratch / _PLAN).write_text(json.dumps(plan))
     for path in [*scratch.rglob("*"), scratch]:
         _sync(path)
     try:
         scratch.replace(folder / SWITCHING)
         finish_switch(folder)
-    except KeyboardInterrupt:
-        finish_switch(folder)  # it takes a moment, and other tools cannot read a folder that is between two
+    except BaseException:
+        # As from Ctrl-C. The rest takes a moment, and until then other tools may fail to read the folder.
+        finish_switch(folder)
         raise
 
 
 def finish_switch(path: Path) -> None:
     """Go on from wherever a switch was stopped, if there is one."""
     if isinstance(folder := current_folder(path), SwitchingFolder):
-        _sync(path)
-        for name in folder.new:
-            if (pending := folder.pending.path / name).exists():
-                (path / name).parent.mkdir(parents=True, exist_ok=True)
-                pending.replace(path / name)
-        _sync(path)
-        for name in filter(None, folder.stale):
-            _delete(path / name, path)
+        _follow_plan(folder)
     shutil.rmtree(path / SWITCHING, ignore_errors=True)
+
+
+def _follow_plan(folder: SwitchingFolder) -> None:
+    """Each part reaches the disk before the next begins, and can be repeated."""
+    path, pending = folder.path, folder.pending.path
+    _sync(path)
+    for name in folder.withdrawn:
+        is_new_already = name in folder.new and not (pending / name).exists()
+        if not is_new_already:
+            (path / name).unlink(missing_ok=True)
+    _sync(path)
+    for name in folder.new:
+        if name not in folder.withdrawn:
+            _move(pending / name, path / name)
+    _sync(path)
+    for name in filter(None, folder.stale):
+        _delete(path / name, path)
+    _sync(path)
+    for name in reversed(folder.withdrawn):
+        _move(pending / name, path / name)
+    _sync(path)
+
+
+def _move(source: Path, target: Path) -> None:
+    if source.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.replace(target)
 
 
 def _delete(path: Path, folder: Path) -> None:

@@ -91,7 +91,7 @@ def test_a_save_of_another_model_that_is_killed_leaves_one_of_the_two(load, tmp_
     first, second = load(with_tokenizer(tiny("llama").model)), load(other.folder, trainable=True)
     optimizer, outcomes = second.optimizer(lr=0.1), []
     for allowed in itertools.count():
-        first.save(tmp_path)
+        first.save(tmp_path, overwrite=True)
         assert not list(tmp_path.glob("[.o]*"))
         steps = itertools.count()
 
@@ -179,13 +179,47 @@ def test_large_carried_tensors_are_read_from_files_that_stay_open(load, tmp_path
     torch.testing.assert_close(tensors(tmp_path / "saved"), tensors(source.folder), atol=0, rtol=0)
 
 
-def test_an_open_file_that_is_written_over_is_never_saved_from(load, tmp_path, monkeypatch, other):
+@pytest.fixture
+def base(tmp_path, monkeypatch):
+    """A folder for a checkpoint whose carried tensors count as large."""
     monkeypatch.setattr("zoo.loading.tensors._COPIED_BYTES", 0)
-    folder = shutil.copytree(tiny("llama").folder, tmp_path / "model")
-    model = load(folder, task="embed")
-    shutil.copyfile(other.folder / "model.safetensors", folder / "model.safetensors")
-    with pytest.raises(OSError, match="model.safetensors has changed"):
+    monkeypatch.setattr("zoo.loading.tensors._ROUNDED_BYTES", 0)
+    return shutil.copytree(tiny("llama").folder, tmp_path / "base")
+
+
+def test_a_trainable_model_is_saved_whole_after_its_files_were_written_over(load, tmp_path, base, other):
+    model, change = load(base, task="embed", trainable=True), {"model.norm.weight": torch.ones(48)}
+    model.update_weights(change)
+    shutil.copyfile(other.folder / "model.safetensors", base / "model.safetensors")
+    model.save(tmp_path / "saved")
+    expected = tensors(tiny("llama").folder) | change
+    torch.testing.assert_close(tensors(tmp_path / "saved"), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_what_the_ranks_hold_is_written_and_a_lost_tensor_is_named(load, tmp_path, base, other, file):
+    write = save_file if file == "model.safetensors" else torch.save
+    (base / "model.safetensors").unlink()
+    write(tensors(tiny("llama").folder), base / file)
+    write(tensors(other.folder), tmp_path / file)
+    model = load(base, task="embed")
+    model.save(tmp_path / "whole")
+    shutil.copyfile(tmp_path / file, base / file)
+    with pytest.raises(OSError, match=f"{file} has changed.* lacks lm_head.weight.*All else is saved"):
         model.save(tmp_path / "saved")
+    assert_close(load(tmp_path / "saved", task="embed").embed([IDS]), model.embed([IDS]))
+    assert "lm_head.weight" not in tensors(tmp_path / "saved")
+    with pytest.raises(ValueError, match="lm_head.weight, which this one lacks"):
+        model.save(tmp_path / "whole")
+
+
+def test_quantised_weights_whose_files_were_written_over_are_saved_widened(load, tmp_path, base, other):
+    model = load(base, quantize="int4", activations="float")
+    shutil.copyfile(other.folder / "model.safetensors", base / "model.safetensors")
+    with pytest.warns(UserWarning, match="has changed.*saved in float32"):
+        model.save(tmp_path / "saved")
+    opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    assert_close(opened(torch.tensor([IDS])).logits[0], model.logits([IDS])[0])
 
 
 USERS_FILES = [
@@ -222,7 +256,7 @@ def sharded_pickles():
 def test_a_save_removes_the_earlier_model_and_nothing_else(load, other, earlier):
     folder = earlier()
     write_users_files(folder)
-    load(other.folder).save(folder)
+    load(other.folder).save(folder, overwrite=True)
     assert names(folder) - {"README.md"} == {*names(other.folder), *USERS_FILES}
     assert_is_one_of(load(folder), other)
 
@@ -230,7 +264,7 @@ def test_a_save_removes_the_earlier_model_and_nothing_else(load, other, earlier)
 def test_a_save_deletes_nothing_behind_a_link(load, tmp_path, other):
     folder = old_folder(mean_pooling())
     (folder / "1_Pooling").symlink_to(shutil.move(folder / "1_Pooling", tmp_path))
-    load(other.folder).save(folder)
+    load(other.folder).save(folder, overwrite=True)
     assert names(tmp_path) == {"1_Pooling/config.json"}
 
 

@@ -124,13 +124,23 @@ def test_a_checkpoints_code_is_never_run(load, tmp_path):
     assert not (tmp_path / "sprung").exists()
 
 
-@pytest.mark.filterwarnings("ignore:.*has both model.safetensors")
-@pytest.mark.parametrize("sizes", [("30KB", "1GB"), ("1GB", "30KB")])
-def test_the_newer_of_two_saves_into_one_folder_loads(load, tmp_path, sizes):
-    random_model("llama", seed=1, **LLAMA).save_pretrained(tmp_path, max_shard_size=sizes[0])
-    for file in tmp_path.iterdir():
-        os.utime(file, (1e9, 1e9))
-    tiny("llama").model.save_pretrained(tmp_path, max_shard_size=sizes[1])
+def test_one_file_beside_a_whole_set_of_shards_is_refused(load, tmp_path):
+    random_model("llama", seed=1, **LLAMA).save_pretrained(tmp_path)
+    tiny("llama").model.save_pretrained(tmp_path, max_shard_size="30KB")
+    with pytest.raises(OSError, match="both model.safetensors and model.safetensors.index.json"):
+        load(tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "consolidated.safetensors")
+    (tmp_path / "pytorch_model.bin").write_text("never read")
+    assert_computes(load(tmp_path), tiny("llama"))
+
+
+@pytest.mark.parametrize("names_the_file", [False, True])
+def test_one_file_loads_beside_an_index_without_shards_of_its_own(load, tmp_path, names_the_file):
+    random_model("llama", seed=1, **LLAMA).save_pretrained(tmp_path, max_shard_size="30KB")
+    tiny("llama").model.save_pretrained(tmp_path)
+    if names_the_file:
+        files = dict.fromkeys(tiny("llama").model.state_dict(), "model.safetensors")
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     assert_computes(load(tmp_path), tiny("llama"))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from loaders.kv_scales import scale_file_text
+from loaders.outputs import check_output, write_whole
 from zoo.api.handle import Handle
 from zoo.api.prompts import Prompts
 from zoo.kernels.attention import FP8
@@ -36,4 +37,6 @@ class Calibrating(Handle):
         scales = [{layer: peak * factor for layer, peak in layers.items()} for layers in peaks]
         text = scale_file_text(self._loaded.checkpoint.model_type, scales)
         if self._is_first_caller:
-            Path(os.path.expanduser(file)).write_text(text)
+            output = Path(os.path.expanduser(file))
+            check_output(output)
+            write_whole(output, text)

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import zoo
+from loaders.outputs import check_output
 from zoo.cli import options
-from zoo.cli.outputs import check_output
 
 _PASSAGE = 512  # tokens
 

@@ -9,8 +9,8 @@ from typing import Annotated
 from typer import Option
 
 import zoo
+from loaders.outputs import check_output, write_whole
 from zoo.cli import options
-from zoo.cli.outputs import check_output
 
 
 def eval(
@@ -36,7 +36,7 @@ def eval(
     if find_spec("lm_eval") is None:
         raise RuntimeError("zoo eval needs lm_eval; run `pip install '.[eval]'` in zoo's folder")
     if output:
-        check_output(output, None)
+        check_output(output)
     if include_path and not include_path.is_dir():
         raise FileNotFoundError(f"there is no folder {include_path}")
     from lm_eval import simple_evaluate
@@ -75,4 +75,4 @@ def eval(
     if results and os.environ.get("RANK", "0") == "0":
         print(make_table(results))
         if output:
-            output.write_text(json.dumps(results, indent=2, default=str) + "\n")
+            write_whole(output, json.dumps(results, indent=2, default=str) + "\n")

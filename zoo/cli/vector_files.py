@@ -1,13 +1,14 @@
 """Writing vectors as they come, before their number is known."""
 
 import json
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
 import numpy as np
+
+from loaders.outputs import whole_file
 
 Write = Callable[[np.ndarray], None]
 _HEADER_BYTES = 128  # in both formats, whatever the shape, so that it can be filled in last
@@ -40,18 +41,11 @@ def vector_file(path: Path) -> Iterator[Write]:
         file.write(vectors.astype("<f4").tobytes())
         rows, width = rows + len(vectors), vectors.shape[1]
 
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.seek(_HEADER_BYTES)
-            yield write
-            file.seek(0)
-            file.write(header(rows, width))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with whole_file(path) as file:
+        file.seek(_HEADER_BYTES)
+        yield write
+        file.seek(0)
+        file.write(header(rows, width))
 
 
 def json_lines() -> Write:

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from math import prod
 
@@ -28,15 +29,34 @@ class Carried:
     source: Source
     files: list[StoredFile]
     compressed: CompressedLayers | None = None  # the part of `source` that `quantize=` has made
+    unused: Collection[str] = ()  # the names of those that the ranks hold in no form
 
-    def secured(self) -> Source:
+    def secured(self, trains_whole: bool) -> Source:
         """The tensors, readable by this process when the folder is gone.
 
-        Small ones are copied. Large ones would double a quantised model, so their files are kept open.
+        Small ones are copied. Large ones would double a quantised model, so their files are kept open. A
+        model that trains all its weights takes far more memory than the unused tensors, and must stay whole
+        whatever happens to those files, so it always gets a copy.
         """
-        size = sum(prod(stored.shape) * stored.dtype.itemsize for stored in self.source.tensors.values())
-        if size <= (_ROUNDED_BYTES if self.compressed else _COPIED_BYTES):
-            return InMemory({name: self.source.read(name).clone() for name in self.source.tensors})
+        names = list(self.source.tensors)
+        if self._bytes(names) <= (_ROUNDED_BYTES if self.compressed else _COPIED_BYTES):
+            return self._copies(names)
+        if not trains_whole and self._bytes(self.unused) > _COPIED_BYTES:
+            return self._kept_open()
+        copies = self._copies(self.unused)
+        if len(copies.tensors) == len(names):
+            return copies
+        kept = self._kept_open()
+        return Joined({name: (copies if name in copies.tensors else kept, name) for name in names})
+
+    def _bytes(self, names: Iterable[str]) -> int:
+        tensors = (self.source.tensors[name] for name in names)
+        return sum(prod(stored.shape) * stored.dtype.itemsize for stored in tensors)
+
+    def _copies(self, names: Iterable[str]) -> Source:
+        return InMemory({name: self.source.read(name).clone() for name in names})
+
+    def _kept_open(self) -> Source:
         own = copy.deepcopy(self)  # so that the files close with the result
         for file in own.files:
             file.hold()
@@ -64,12 +84,14 @@ def divided(
         or (blueprint.quantization and not adaptation and is_quantized(loaded, key))
         if not (inventory.ignores(name) or SCALE_NAME.search(name) or re.search(dropped, name))
     }
+    unbuilt = [name for name in carried if any(re.search(pattern, name) for pattern in unused)]
     if not blueprint.rounds:
-        return loaded, Carried(Joined(carried), files)
+        return loaded, Carried(Joined(carried), files, unused=unbuilt)
     loaded = rounded(loaded, blueprint.schemes, inventory)
     names = {key: unwrapped(name) for name in stored.tensors if (key := inventory.key(name))}
     layers = CompressedLayers(loaded, saved_schemes(blueprint), inventory, names)
-    return loaded, Carried(Joined(carried | {name: (layers, name) for name in layers.tensors}), files, layers)
+    packed = {name: (layers, name) for name in layers.tensors}
+    return loaded, Carried(Joined(carried | packed), files, layers, unbuilt)
 
 
 def _with_fresh_head(source: Source, blueprint: Blueprint, seed: int) -> Source:

@@ -52,7 +52,8 @@ def start(rank: Rank, model: ModelToLoad) -> int:
         runtime.load(model.source)
         if model.draft:
             runtime.load_draft(model.draft)
-        kept = model.carried.secured() if runtime.mesh.world.rank == 0 else None
+        trains_whole = model.options.trainable and not model.blueprint.lora
+        kept = model.carried.secured(trains_whole) if runtime.mesh.world.rank == 0 else None
         # Launched ranks each opened the folder, and have all done so by now, so this shows that they agree.
         model.view.check()
     with runtime.on_device():

@@ -4,17 +4,27 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from loaders.export import Export
-from loaders.folder import HeldFiles
+from loaders.export import Export, saving_to
+from loaders.files import CheckpointError
+from loaders.folder import Folder, HeldFiles
+from loaders.formats import transformers
+from loaders.likeness import NewAdapter, NewModel, require_like
+from loaders.names import listing, unwrapped
 from loaders.sources import Source
 from loaders.weights import Gatherer
+from zoo.loading import tasks
 from zoo.rank import models
 from zoo.rank.runtime import Runtime
+
+
+class SourceLostError(CheckpointError):
+    """A tensor that a save takes from the files of the loaded checkpoint can no longer be read."""
 
 
 @dataclass
@@ -33,6 +43,9 @@ class Save:
     indices: Collection[str] = ()  # keys that are stored as integers
     turned: Collection[str] = ()  # stacks of experts that came with their matrices transposed
     is_adapter: bool = False
+    base: Path | None = None  # the folder of an adapter's base
+    overwrite: bool = False
+    source_fault: str | None = None  # why carried tensors are lost, if the save is to go without those
 
     def fingerprint(self) -> tuple:
         """Only rank 0 touches files, so launched ranks need agree on no more than this."""
@@ -44,10 +57,12 @@ def write(runtime: Runtime, save: Save) -> None:
     with ExitStack() as stack:
         with mesh.world.together():
             if mesh.world.rank == 0:
-                export = Export(
-                    save.folder, save.shard_bytes, save.write_optimizer is not None, save.is_adapter
-                )
-                stack.callback(export.close)
+                source = models.carried(runtime.rank, save.key)
+                carried, lost = _carried_names(source, save)
+                stack.enter_context(saving_to(save.folder))
+                _check_folder(runtime, save, carried)
+                with_optimizer = save.write_optimizer is not None
+                export = Export(save.folder, save.shard_bytes, with_optimizer, save.is_adapter)
         with runtime.weights() as module:
             gatherer = Gatherer(module, mesh.replica, None if save.is_adapter else runtime.lora_change)
             for key, name in save.gathered.items():
@@ -63,7 +78,51 @@ def write(runtime: Runtime, save: Save) -> None:
             save.write_optimizer(runtime, export.optimizer if export else save.folder)
         with mesh.world.together():
             if export:
-                _finish(export, save, models.carried(runtime.rank, save.key))
+                _finish(export, save, source, carried)
+                if lost:
+                    raise CheckpointError(
+                        f"{save.source_fault}, so {save.folder} lacks {listing(lost)}, which this model "
+                        "had not loaded. All else is saved there, and loads with this model's options; "
+                        "for any other use, add what it lacks from a copy of the checkpoint"
+                    )
+
+
+def _carried_names(source: Source, save: Save) -> tuple[list[str], list[str]]:
+    """The carried tensors to write, and those that are lost."""
+    names = [name for name in source.tensors if save.carried is None or save.carried.search(name)]
+    coded = [name for name in names if save.dequantizes and not source.tensors[name].is_plain]
+    if save.source_fault is None:
+        if coded:
+            raise ValueError(f"{coded[0]} is quantised and was not loaded, so it cannot be saved dequantised")
+        return names, []
+    coded_layers = {name.rpartition(".")[0] for name in coded}
+    lost = {name for name in names if name.rpartition(".")[0] in coded_layers or _is_lost(source, name)}
+    return [name for name in names if name not in lost], sorted(lost)
+
+
+def _is_lost(source: Source, name: str) -> bool:
+    try:
+        source.read(name)
+    except OSError:
+        return True
+    return False
+
+
+def _check_folder(runtime: Runtime, save: Save, carried: Collection[str]) -> None:
+    """Refuse to delete anything but the like of what is saved, unless the caller has allowed it."""
+    folder, blueprint = Folder(save.folder), runtime.blueprint
+    new: NewAdapter | NewModel
+    if save.is_adapter:
+        shapes = blueprint.held_inventory.shapes
+        sizes = {unwrapped(name): prod(shapes[key]) for key, name in save.gathered.items()}
+        sizes |= {unwrapped(name): tensor.numel() for name, tensor in save.others.items()}
+        new = NewAdapter(sizes, save.base)
+        new.require_base_stays(folder)
+    else:
+        unused = tasks.unused(blueprint.family, blueprint.task.name)
+        new = NewModel(save.files.object(transformers.CONFIG), blueprint.inventory, unused, set(carried))
+    if not save.overwrite:
+        require_like(folder, new, save.files, with_optimizer=save.write_optimizer is not None)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
@@ -73,12 +132,13 @@ def _cast(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     return cast
 
 
-def _finish(export: Export, save: Save, carried: Source) -> None:
-    for name, stored in carried.tensors.items():
-        if save.carried is None or save.carried.search(name):
-            if save.dequantizes and not stored.is_plain:
-                raise ValueError(f"{name} is quantised and was not loaded, so it cannot be saved dequantised")
-            export.weights.add(name, carried.read(name).clone())
+def _finish(export: Export, save: Save, source: Source, carried: Collection[str]) -> None:
+    for name in carried:
+        try:
+            tensor = source.read(name).clone()
+        except OSError as error:
+            raise SourceLostError(str(error)) from None
+        export.weights.add(name, tensor)
     for name, tensor in save.others.items():
         export.weights.add(name, tensor.clone())
     save.files.write(export.scratch)
