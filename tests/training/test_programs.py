@@ -23,8 +23,8 @@ def test_the_loss_is_on_texts_and_on_the_assistants_turns(tmp_path):
     data = write(
         tmp_path / "data.jsonl", [{"text": "owl", "id": 1}, {"messages": chat("hi", "yo", "why", "so", "ok")}]
     )
-    with pytest.warns(UserWarning, match="line 2 of .*after the assistant's last turn are left out"):
-        status, out, err = train(data, tmp_path / "out", "--epochs", 5)
+    assert "--ignore trailing_messages" in train(data, tmp_path / "out")[2]
+    status, out, err = train(data, tmp_path / "out", "--epochs", 5, "--ignore", "trailing_messages")
     assert status == 0 and "step 5/5" in err and "after 5 steps" in out
     samples = [labelled("⟦owl~⟧"), labelled("u:hi~a:⟦yo~⟧u:why~a:⟦so~⟧")]
     first, *_, last = log(tmp_path / "out")

@@ -7,19 +7,32 @@ import math
 import os
 import random
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from loaders import companions
+from loaders.export import tidy
 from loaders.files import CheckpointError, read_object
-from zoo.cli.outputs import weight_files
+from loaders.outputs import locked, weight_files, write_whole
+from loaders.ownership import model_files
+from loaders.switching import current_folder
 from zoo.loading.checkpoint import Checkpoint
+from zoo.loading.locating import Address
 
 VERSION = 1
+_LOCK = ".zoo-training.lock"
 _SIZES = ("width", "depth", "vocabulary", "heads")
 _SAMPLED_PARTS = 64
 _SAMPLED_BYTES = 4096
+# Earlier runs did not record these, so they are fixed from the first time that such a run is resumed.
+_LATER_SETTINGS = ("records_digest", "ignore", "freeze", "reference_adapter")
+_DIGESTS = {
+    "data_digest": "other records",
+    "records_digest": "records that differ in a field such as tools or system",
+    "reference_adapter": "other contents in the folder that --lora names, which DPO compares with",
+}
 
 
 def batches(records: int, size: int, seed: int) -> Iterator[list[int]]:
@@ -30,6 +43,7 @@ def batches(records: int, size: int, seed: int) -> Iterator[list[int]]:
 
 
 def data_digest(records: Iterable[Mapping[str, Any]], whole: bool = False) -> str:
+    """Of the `whole` records, or else of their texts and messages alone."""
     contents = [
         record if whole else record.get("text") or record.get("messages") or record for record in records
     ]
@@ -51,37 +65,46 @@ def model_identity(model: str) -> str:
     return f"sha256:{digest.hexdigest()[:16]}"
 
 
-class RunFolder:
-    """`fixed` are the settings that decide which records a step takes, and so cannot change on resuming."""
+def text_identity(model: str) -> str:
+    """A digest of a folder's tokenizer and chat templates, which decide the tokens that are learnt."""
+    folder = current_folder(Path(os.path.expanduser(model)))
+    digest = hashlib.sha256()
+    for name in companions.present(folder, (*companions.TOKENIZER, *companions.TEMPLATES)):
+        digest.update(folder.read(name))
+    return f"sha256:{digest.hexdigest()[:16]}"
 
-    def __init__(
-        self, path: Path, arch: str, subfolder: str | None, fixed: Mapping[str, Any], resume: bool
-    ) -> None:
-        self.path, self.arch, self.subfolder, self.fixed = path, arch, subfolder, fixed
-        self.model = os.path.join(arch, subfolder) if subfolder else arch
+
+class RunFolder:
+    """`fixed` are the settings that decide what a step learns, and so cannot change on resuming."""
+
+    def __init__(self, path: Path, origin: Address, fixed: Mapping[str, Any], resume: bool) -> None:
+        self.path, self.origin, self.fixed = path, origin, fixed
+        self.model = os.path.join(origin.name, origin.subfolder) if origin.subfolder else origin.name
         self.settings, self.log = path / "train.json", path / "losses.jsonl"
-        self.saved = any((path / name).exists() for name in ("config.json", "adapter_config.json"))
+        self.stored: dict[str, Any] = {}  # the settings of the run that is resumed
         self._board: Any = None
-        self.dtype = "auto"  # to compute in; the saved master weights are float32 whatever it was
         if path.exists() and not path.is_dir():
             raise NotADirectoryError(f"the output {path} is a file, but must be a folder")
+        self.saved = self._holds_save()
         if not self.saved:
             self._check_unused()
             return
         if not resume:
             raise ValueError(f"{path} already holds a model; pass --resume to go on, or another --output")
-        stored = read_object(self.settings)
-        if stored.get("version") != VERSION:
-            raise CheckpointError(
-                f"{self.settings} has version {stored.get('version')!r}, but this zoo reads version {VERSION}"
-            )
-        for name, value in fixed.items():
-            if stored.get(name) != value:
-                raise ValueError(
-                    f"the run in {path} has {name} {stored.get(name)}, so cannot go on with {value}"
-                )
-        self._check_model(stored)
-        self.dtype = stored.get("dtype", "auto")
+        self.stored = read_object(self.settings)
+        self._check_settings()
+        self._check_model()
+        tidy(path)  # if the run was killed in its last save, no later one would do so
+
+    @property
+    def dtype(self) -> str:
+        """What to compute in. The saved master weights are float32 whatever it was."""
+        return self.stored.get("dtype", "auto")
+
+    @property
+    def revision(self) -> str | None:
+        """The commit that the run began with, wherever its branch has moved since."""
+        return self.stored.get("commit") or self.origin.revision
 
     @property
     def is_model(self) -> bool:
@@ -93,44 +116,104 @@ class RunFolder:
         if self.is_model:
             raise ValueError(f"{reason}, so name that as MODEL, and not {self.path}")
 
+    def _holds_save(self) -> bool:
+        return any(map(current_folder(self.path).has, ("config.json", "adapter_config.json")))
+
     def _check_unused(self) -> None:
         """Only a run that ended before its first save was whole may have left files with our names."""
         with suppress(OSError, ValueError):
             if "data_digest" in read_object(self.settings):
                 return
-        if taken := [path for path in (*weight_files(self.path), self.settings, self.log) if path.exists()]:
-            raise ValueError(f"{self.path} already holds {taken[0].name}; pass another --output")
+        owned = [self.path / name for name in model_files(current_folder(self.path))]
+        for path in (*weight_files(self.path), *owned, self.settings, self.log):
+            if path.exists():
+                raise ValueError(f"{self.path} already holds {path.name}; pass another --output")
 
-    def _check_model(self, stored: Mapping[str, Any]) -> None:
+    def _check_settings(self) -> None:
+        if (version := self.stored.get("version")) != VERSION:
+            raise CheckpointError(
+                f"{self.settings} has version {version!r}, but this zoo reads version {VERSION}"
+            )
+        for name, value in self.fixed.items():
+            stored = self.stored.get(name)
+            if stored == value or (name in _LATER_SETTINGS and name not in self.stored):
+                continue
+            cause = f": it began with {_DIGESTS[name]}" if name in _DIGESTS else ""
+            raise ValueError(
+                f"the run in {self.path} has {name} {stored}, so cannot go on with {value}{cause}. "
+                "Give what it began with, or start a new run from its model with another --output"
+            )
+
+    def _check_model(self) -> None:
         """MODEL must be what the run began with, or the run's own folder."""
+        stored, given = self.stored, self.origin
         if self.is_model:
             return
+        revisions = [stored[name] for name in ("revision", "commit") if name in stored]
+        if revisions and given.revision not in revisions:
+            began = f"--revision {revisions[0]}" if revisions[0] else "no --revision"
+            raise ValueError(f"the run in {self.path} began with {began}, so must go on in the same way")
         if "model_identity" in stored:
             same = stored["model_identity"] == model_identity(self.model)
         else:  # an older run, of which only the sizes can be compared
-            given = Checkpoint(self.arch, subfolder=self.subfolder, config_only=True).family
+            family = Checkpoint(
+                given.name, revision=given.revision, subfolder=given.subfolder, config_only=True
+            ).family
             own = Checkpoint(self.path, config_only=True).family
-            same = type(given) is type(own) and all(getattr(given, x) == getattr(own, x) for x in _SIZES)
+            same = type(family) is type(own) and all(getattr(family, x) == getattr(own, x) for x in _SIZES)
         if not same:
             raise ValueError(
                 f"the run in {self.path} began with {stored.get('model', 'another model')}, and {self.model} "
                 f"is not that model now; name that one, or {self.path} itself, to go on"
             )
+        if "text_identity" in stored and stored["text_identity"] != text_identity(self.model):
+            raise ValueError(
+                f"the tokenizer or the chat template of {self.model} has changed since the run "
+                f"began; restore it, or name {self.path} itself as MODEL to go on with the run's own"
+            )
 
-    def begin(self, dtype: str, done: int) -> None:
-        """Record the settings, and drop the log of any steps after the last save."""
+    @contextmanager
+    def recording(self, dtype: str, loaded: Address | None, done: int) -> Iterator[None]:
+        """Keep other runs out, record the settings, and drop the log of any steps after the last save.
+
+        `loaded` is where the model in training came from.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
-        if not self.saved:
-            model = {"model": self.model, "model_identity": model_identity(self.model), "dtype": dtype}
-            fixed = {name: value for name, value in self.fixed.items() if value is not None}
-            self.settings.write_text(json.dumps({"version": VERSION, **fixed, **model}) + "\n")
-        with self.log.open("a+b") as log:
-            log.seek(0)
-            log.truncate(sum(map(len, itertools.islice(log, done))))
-        if find_spec("tensorboard"):
-            from torch.utils.tensorboard import SummaryWriter
+        with ExitStack() as stack:
+            stack.enter_context(locked(self.path / _LOCK, f"another zoo train is writing to {self.path}"))
+            if self._holds_save() != self.saved:
+                raise ValueError(f"{self.path} changed while the model was loading; pass another --output")
+            # A log is this run's only beside its settings, so it is cut before them and made after them.
+            if self.log.exists():
+                with self.log.open("r+b") as log:
+                    log.truncate(sum(map(len, itertools.islice(log, done))))
+            if (settings := self._settings(dtype, loaded) | self.stored) != self.stored:
+                write_whole(self.settings, json.dumps(settings) + "\n")
+            self.log.touch()
+            if find_spec("tensorboard"):
+                from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(str(self.path / "tensorboard"), purge_step=done + 1)
+                self._board = SummaryWriter(str(self.path / "tensorboard"), purge_step=done + 1)
+                stack.callback(self._board.close)
+            yield
+
+    def _settings(self, dtype: str, loaded: Address | None) -> dict[str, Any]:
+        settings = {"version": VERSION, "dtype": dtype}
+        settings |= {name: value for name, value in self.fixed.items() if value is not None}
+        if self.is_model:
+            return settings
+        settings["revision"] = self.origin.revision
+        if loaded and loaded.name == self.origin.name and loaded.revision:
+            settings["commit"] = loaded.revision
+        settings["text_identity"] = text_identity(self.model)
+        if not self.saved:
+            settings |= {"model": self.model, "model_identity": model_identity(self.model)}
+        return settings
+
+    def sync_log(self) -> None:
+        """Called before a save, so that even a loss of power leaves the log of every saved step."""
+        with self.log.open("ab") as log:
+            os.fsync(log.fileno())
 
     def note(self, step: int, measured: Mapping[str, float]) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in measured.items()}

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -25,6 +26,7 @@ from zoo.cli.options import (
     Tp,
     lora_option,
 )
+from zoo.cli.terminal import printable
 
 if TYPE_CHECKING:
     from zoo import Model
@@ -41,6 +43,13 @@ def train(
     show: Annotated[
         int | None,
         Option(min=1, metavar="N", help="Print N samples with the learnt tokens marked, and stop."),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="Fields or parts of records that may be left out, with commas between. May be repeated.",
+        ),
     ] = None,
     epochs: Annotated[int, Option(min=1, help="Passes over the data.")] = 1,
     steps: Annotated[int | None, Option(min=1, help="The number of steps, in place of --epochs.")] = None,
@@ -87,12 +96,14 @@ def train(
 ) -> None:
     """Fine-tune on texts, on the assistant's turns of conversations, or on preferences by DPO."""
     import zoo
+    from zoo.api.omissions import checked_names
     from zoo.api.preferences import is_preference
     from zoo.api.records import read_records
     from zoo.cli.health import Health
     from zoo.cli.objectives import Preference, Supervised
-    from zoo.cli.run_folder import RunFolder, batches, data_digest
+    from zoo.cli.run_folder import RunFolder, batches, data_digest, model_identity
     from zoo.core.checks import number
+    from zoo.loading.locating import Address
 
     number("--lr", lr)
     number("--weight-decay", weight_decay)
@@ -102,7 +113,11 @@ def train(
     balancing, adapter, records = _router_loss(router_loss), lora_option(lora), read_records(data)
     dpo = dpo or is_preference(next(iter(records.values())))
     kind: Any = partial(Preference, beta=number("--beta", beta, zero=False)) if dpo else Supervised
-    objective, held_out = kind(records), eval_data and kind(read_records(eval_data))
+    ignored = sorted({name.strip() for listed in ignore or [] for name in listed.split(",")} - {""})
+    held_records = read_records(eval_data) if eval_data else {}
+    checked_names(ignored, [*records.values(), *held_records.values()])
+    objective = kind(records, ignore=ignored)
+    held_out = kind(held_records, ignore=ignored) if held_records else None
     reports = os.environ.get("RANK", "0") == "0"
     load = partial(
         zoo.load,
@@ -123,14 +138,21 @@ def train(
             if reports:
                 _show(model, zip(records, objective.samples, strict=True), show)
         return
-    fixed = {"data_digest": data_digest(records.values(), whole=dpo), "batch_size": batch_size, "seed": seed}
-    run = RunFolder(
-        output,
-        arch,
-        subfolder,
-        fixed | {"lora": adapter, "quantize": quantize, "dpo_beta": beta if dpo else None},
-        resume,
-    )
+    fixed = {
+        "data_digest": data_digest(records.values(), whole=dpo),
+        "records_digest": data_digest(records.values(), whole=True),
+        "batch_size": batch_size,
+        "seed": seed,
+        "ignore": ignored,
+        "freeze": sorted(set(freeze or ())),
+        "lora": adapter,
+        "quantize": quantize,
+        "dpo_beta": beta if dpo else None,
+    }
+    if dpo and isinstance(adapter, str):
+        fixed["reference_adapter"] = model_identity(adapter)
+    run = RunFolder(output, Address(arch, revision, subfolder), fixed, resume)
+    load_first = partial(load_first, revision=run.revision)
     total = steps or epochs * math.ceil(len(records) / batch_size)
     dtype = run.dtype if dtype == "auto" else dtype
 
@@ -160,7 +182,7 @@ def train(
         load_latest = partial(load_first, lora=output)
     else:
         load_latest = partial(load, output, lora=output if adapter else None)
-    with load_latest(trainable=True, dtype=dtype) as model:
+    with load_latest(trainable=True, dtype=dtype) as model, ExitStack() as stack:
         prepare(model, not run.saved)
         optimizer = model.optimizer(
             lr=lr,
@@ -179,7 +201,8 @@ def train(
             lambda own: objective.run(model, own, **measuring)["loss"], done if run.saved else None
         )
         if reports:
-            run.begin(str(model.dtype).removeprefix("torch."), done)
+            dtype_name = str(model.dtype).removeprefix("torch.")
+            stack.enter_context(run.recording(dtype_name, model._loaded.checkpoint.address, done))
         remaining = itertools.islice(batches(len(records), batch_size, seed), done, total)
         for step, chosen in enumerate(remaining, done + 1):
             measured = objective.run(model, chosen, router_loss=balancing, **learning)
@@ -196,6 +219,8 @@ def train(
             health.after_step(step, chosen, skipped=not math.isfinite(measured["grad_norm"]))
             if saves:
                 health.before_save(step, optimizer.skipped)
+                if reports:
+                    run.sync_log()
                 model.save(output, optimizer=optimizer)
                 health.saved_step = step
     if reports:
@@ -222,5 +247,7 @@ def _show(model: "Model", named: Iterable[tuple[str, list[dict[str, list[int]]]]
     samples = ((name, sample) for name, own in named for sample in own)
     for name, sample in itertools.islice(samples, count):
         learnt = sum(label >= 0 for label in sample["labels"][1:])
-        print(f"{name}: {learnt} of {len(sample['labels'])} tokens are learnt, those between ⟦ and ⟧")
-        print(model.marked_text(sample), end="\n\n")
+        print(
+            f"{printable(name)}: {learnt} of {len(sample['labels'])} tokens are learnt, those between ⟦ and ⟧"
+        )
+        print(printable(model.marked_text(sample)), end="\n\n")
