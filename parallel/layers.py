@@ -40,6 +40,11 @@ def is_summed(module: nn.Module, tp: Communicator) -> bool:
 def term_of(module: Any, tp: Communicator, *inputs: Any) -> Tensor:
     """This rank's term of `module(*inputs)`, for any module."""
     if tp.size > 1 and is_summed(module, tp):
+        if module._forward_hooks or module._forward_pre_hooks:
+            raise ValueError(
+                f"a hook on this {type(module).__name__} cannot run at tp={tp.size}, where no rank has its "
+                "whole result; put the hook on the block around it"
+            )
         return module.term(*inputs)
     return as_term(module(*inputs), tp)
 

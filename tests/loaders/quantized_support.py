@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from parallel.layers import Product
 from tests.support import rewritten
+from tests.support.networks import network_of
 from tests.support.quantized import (
     RECIPES,
     quantized,
@@ -49,8 +50,8 @@ def edited(recipe, config=(), **tensors):
 
 
 def matrices(model):
-    return [module.packed for module in model.module.modules() if isinstance(module, Product)]
+    return [module.packed for module in network_of(model).modules() if isinstance(module, Product)]
 
 
 def held_bytes(model):
-    return sum(m.nbytes for m in matrices(model)) + sum(p.nbytes for p in model.module.parameters())
+    return sum(m.nbytes for m in matrices(model)) + sum(p.nbytes for p in network_of(model).parameters())

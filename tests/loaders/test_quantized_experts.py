@@ -12,6 +12,7 @@ import zoo
 from parallel.layers import Product
 from tests.support.checks import check
 from tests.support.matrix import run
+from tests.support.networks import network_of
 from tests.support.quantized import FP8, Recipe, compressed_config, in_block, quantized
 from tests.support.tiny import Tiny, following_its_config, new_folder, random_model, saved
 from zoo.kernels.quantized.matrix import QuantizedMatrix
@@ -195,12 +196,12 @@ def test_whole_experts_and_a_dequantised_save(load, tmp_path, case):
 def test_weights_stay_packed_in_the_bytes_that_were_planned(load, case):
     reference = checkpoint(case)
     model = load(reference.folder)
-    assert isinstance(model.module.layers[0].mlp.block.weights.down.packed, QuantizedMatrix)
+    assert isinstance(network_of(model).layers[0].mlp.block.weights.down.packed, QuantizedMatrix)
     for name, weight in reference.model.state_dict().items():
         weight = weight.mT if case.startswith("turned") and weight.dim() == 3 else weight
         torch.testing.assert_close(model.get_weight(name), weight, rtol=1e-6, atol=0)
-    matrices = [module.packed for module in model.module.modules() if isinstance(module, Product)]
-    held = sum(x.nbytes for x in (*matrices, *model.module.parameters()))
+    matrices = [module.packed for module in network_of(model).modules() if isinstance(module, Product)]
+    held = sum(x.nbytes for x in (*matrices, *network_of(model).parameters()))
     assert zoo.plan(reference.folder, device="cpu").ranks[0].weight_bytes == held
 
 

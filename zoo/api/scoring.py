@@ -9,6 +9,7 @@ from torch import Tensor
 
 from zoo.api.embedding import finite, stacked
 from zoo.api.handle import AdapterName, Handle, Loaded
+from zoo.api.prefixes import require_prediction
 from zoo.api.prompts import Prompts
 from zoo.api.sampling import MOST_TOP_LOGPROBS
 from zoo.api.texts import TextReader
@@ -56,6 +57,8 @@ class Scoring(Handle):
         read = self._prompting(adapter).reader.read(prompts)
         if any(prompt.embeds is not None for prompt in read):
             raise ValueError("logprobs needs token ids, which a prompt of inputs_embeds lacks")
+        for index, prompt in enumerate(read):
+            require_prediction(prompt, f"prompt {index}")
         results = [
             found[0].split([1, count, count], 1) for found in self._passes(read, reader, adapter=adapter)
         ]

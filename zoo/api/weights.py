@@ -16,10 +16,18 @@ from parallel.launch import ByRank
 from parallel.placement import Piece
 from parallel.transport.wire import SharedTensor, has_own_entries
 from zoo.api.changes import Changing
+from zoo.api.handle import Loaded
 from zoo.rank import weights
+from zoo.rank.edits import ModuleWatch
 
 
 class Weights(Changing):
+    def __init__(self, loaded: Loaded) -> None:
+        super().__init__(loaded)
+        if rank := loaded.ranks.local:
+            runtime = rank.state[loaded.key]
+            runtime.watch = ModuleWatch(runtime.module, has_copy=runtime.module is not runtime.stage.network)
+
     @property
     def dtype(self) -> torch.dtype:
         """What the model computes in."""
@@ -27,11 +35,19 @@ class Weights(Changing):
 
     @property
     def module(self) -> nn.Module:
-        """This rank's part of the model, where the caller is itself a rank."""
+        """This rank's part of the model, where the caller is itself a rank.
+
+        The next call follows an edit to it, or refuses the edit. See docs/blocks.md.
+        """
         self._require_open()
         if (rank := self._loaded.ranks.local) is None:
             raise RuntimeError("the model's ranks are worker processes; `module` needs one rank, or torchrun")
-        return rank.state[self._loaded.key].module
+        runtime = rank.state[self._loaded.key]
+        if not runtime.watch.is_active:
+            with self._client.turn():  # another thread's call may have changed the module for a while
+                runtime.watch.start(runtime.weight_version)
+                self._client.pauses_for_requests = True
+        return runtime.module
 
     def get_weight(self, name: str) -> Tensor:
         """The whole tensor, under the name and in the shape that it has in the checkpoint."""
@@ -89,6 +105,7 @@ class Weights(Changing):
         new_scales = stored_scales(scales, self._family.heads, tp, layers, loaded.kv_scales)
 
         def record(_: None) -> None:
+            loaded.updated_keys.update(tensors)
             if new_scales:
                 loaded.kv_scales |= new_scales
                 loaded.scale_tensors |= scales

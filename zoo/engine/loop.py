@@ -36,6 +36,12 @@ class Engine:
         self.rules = self.runner.rules = self.scheduler.rules = replace(self.rules, pages=pages)
         self.release()
 
+    def set_reuse(self, prefixes: bool, steps: bool) -> None:
+        """Say whether prefixes are cached and decode steps are captured. What is cached now is dropped."""
+        self.rules = self.runner.rules = self.scheduler.rules = replace(self.rules, prefix_cache=prefixes)
+        self.runner.graphs.enabled = steps
+        self.forget()
+
     @torch.inference_mode()
     def run(self, mailbox: SimpleQueue[Mail], weight_version: int) -> None:
         """Take steps until no request is left, or the mail asks for a pause. Only rank 0 has mail."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from loaders.kv_scales import Scales
 from loaders.sources import Source
 from loaders.weights import load_weights, push_slices
+from parallel.communicator import Refusal
 from parallel.launch import Rank, Resident
 from parallel.placement import Region
 from zoo.blocks.attention.cached import CachedAttention
@@ -23,13 +24,14 @@ from zoo.engine.runner import Runner
 from zoo.engine.speculation.model import ModelDrafter
 from zoo.engine.stage import Stage
 from zoo.engine.state.storage import Storage
-from zoo.kernels import choose_kernels
 from zoo.loading.drafts import DraftModel
 from zoo.loading.options import LoadOptions
 from zoo.loading.planning import Planner, RankPlan
 from zoo.loading.quantizing import multiplies_integers
 from zoo.rank.budget import Claims, agree_on_rules, pages_that_fit_now
 from zoo.rank.drafting import draft_stage, new_drafter
+from zoo.rank.edits import ModuleWatch
+from zoo.rank.gpus import agree_on_kernels
 
 _on_gpus: "WeakSet[Runtime]" = WeakSet()  # of this process
 
@@ -40,13 +42,15 @@ class Runtime(Resident):
         device = options.devices[rank.index]
         own_gpu = rank.own_gpu() if "cuda" in options.devices else None
         self.mesh = rank.mesh(blueprint.layout, own_gpu if own_gpu and device == "cuda" else device)
-        kernels = choose_kernels(options.kernels, self.mesh.device, blueprint.exact)
+        kernels = agree_on_kernels(self.mesh, blueprint, options)
         network = blueprint.build(self.mesh, kernels)
         self.stage = Stage(network, kernels, self.mesh, blueprint.dtype)
         self.engine: Engine | None = None
         self._draft: tuple[Blueprint, Stage] | None = None
         self.weight_version = 0  # how many times the weights have changed
         self.adapter_slots: set[int] = set()
+        self.watch: ModuleWatch | None = None  # where the caller is a rank, and so can reach `module`
+        self._is_altered = False  # whether any rank's module has a hook, block or setting of the program's
 
     @property
     def module(self) -> Network:
@@ -60,6 +64,12 @@ class Runtime(Resident):
     def on_device(self) -> AbstractContextManager:
         """Makes its GPU current, for this thread and this while only."""
         return torch.cuda.device(self.mesh.device) if self.options.on_gpu else nullcontext()
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """Surrounds each call on the loaded model."""
+        with self.on_device(), self.watch.during_call() if self.watch else nullcontext():
+            yield
 
     def load(self, source: Source) -> None:
         """Read this rank's weights. Does not communicate."""
@@ -128,7 +138,27 @@ class Runtime(Resident):
 
     def serving(self) -> Stage:
         """The stage for inference, with the current weights. Every rank must ask at once."""
+        if self.watch:
+            self._follow_edits(self.watch)
         return self.stage
+
+    def _follow_edits(self, watch: ModuleWatch) -> None:
+        """Drop what the program's edits to any rank's module have made stale."""
+        found = self.mesh.world.exchange(watch.find_edits(self.weight_version))
+        if any(edits.changed_values for edits in found):
+            self.weights_changed()
+        watch.weight_version = self.weight_version
+        alterations = [edits.alteration for edits in found if edits.alteration]
+        if alterations and watch.has_copy:
+            problem = f"{alterations[0]} is not as it was loaded, but this call runs on a copy that lacks it"
+            advice = "undo that edit, or make it on a model that is loaded without trainable=True and lora="
+            raise Refusal(ValueError(f"{problem}; {advice}"))
+        if self.engine and self._is_altered != bool(alterations):
+            # The program's own code may give another result at any time, so nothing of it is kept.
+            self._is_altered = bool(alterations)
+            self.engine.set_reuse(
+                prefixes=self.options.prefix_cache and not self._is_altered, steps=not self._is_altered
+            )
 
     @contextmanager
     def weights(self) -> Iterator[nn.Module]:

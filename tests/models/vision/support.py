@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from tests.support.cases import gemma4, hybrids
 from tests.support.matrix import run
+from tests.support.networks import network_of
 from tests.support.tiny import SIZES, assert_close, new_folder, randomize, saved
 
 IMAGE, VIDEO = 99, 100
@@ -165,7 +166,7 @@ def each(cases=FAMILIES):
 
 
 def tower_of(model):
-    return next(part.tower for part in model.module.embedding.modules() if hasattr(part, "tower"))
+    return next(part.tower for part in network_of(model).embedding.modules() if hasattr(part, "tower"))
 
 
 @torch.no_grad()

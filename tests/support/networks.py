@@ -1,0 +1,6 @@
+"""A model's network, for tests of zoo's own workings."""
+
+
+def network_of(model):
+    """`model.module` with no watch on it: its parameters can be listed, and hooks turn no cache off."""
+    return model._loaded.ranks.local.state[model._loaded.key].module
