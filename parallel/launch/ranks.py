@@ -208,7 +208,7 @@ class Ranks(ABC):
         return False
 
     def is_within_call(self) -> bool:
-        """Whether this thread is the one that runs a call's function now."""
+        """Whether this thread is the one that runs a call's function now, or waits for it."""
         return False
 
     def close(self) -> None:

@@ -24,6 +24,7 @@ class Call(Caller):
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self.function, self.args = function, args
+        self.thread = threading.get_ident()  # the caller's
         self.unwanted = False
         self.shared_notes: list[Any] | None = None  # if a list, it collects those for the other callers
         self.warnings: list[tuple[str, type[Warning], str, int]] = []
@@ -112,14 +113,17 @@ class Supervised(Ranks):
         self._finalizer = weakref.finalize(self, executor.close)
 
     def is_within_call(self) -> bool:
-        return self._executor.runs_on_this_thread()
+        call = self._executor.current
+        # The waiting thread runs `on_note` and signal handlers, and a call from those would wait for itself.
+        is_waiting = call is not None and call.outcome is None and call.thread == threading.get_ident()
+        return is_waiting or self._executor.runs_on_this_thread()
 
     def _call(self, function: Callable[..., Any], args: tuple[Any, ...], on_note: OnNote | None) -> Any:
         call = Call(function, args)
         try:
             self._executor.submit(call)
             call.wait(on_note)
-        except BaseException as error:  # Ctrl-C, or a failure of `on_note`
+        except BaseException as error:  # from a signal handler, or a failure of `on_note`
             if self._executor.current is call:
                 self._abandon(call, float("inf") if isinstance(error, Exception) else _INTERRUPT_SECONDS)
             raise

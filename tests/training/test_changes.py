@@ -15,7 +15,15 @@ from parallel.launch.ranks import InProcess
 from parallel.transport import wire
 from tests.support.families import tiny
 from tests.support.tiny import assert_close
-from tests.training.support import SAMPLES, assert_weights, reference, train
+from tests.training.support import (
+    SAMPLES,
+    assert_gradients,
+    assert_weights,
+    check_training,
+    expected_for,
+    reference,
+    train,
+)
 
 NORM, SCALE = "model.norm.weight", "model.layers.0.self_attn.k_scale"
 
@@ -58,13 +66,13 @@ def test_a_step_can_be_tried_again_once_its_schedule_is_mended(load, rate):
 
 
 @pytest.mark.parametrize("tp", [1, 2])
-def test_an_optimizer_that_fails_leaves_the_weights_and_the_ranks(load, tp):
+def test_an_optimizer_that_fails_is_closed_and_leaves_the_weights_and_the_ranks(load, tmp_path, tp):
     class Broken(optim.SGD):
         def step(self):
             super().step()
             raise ArithmeticError("no")
 
-    model = load(tiny("llama").folder, tp, trainable=True)
+    model, expected = load(tiny("llama").folder, tp, trainable=True), reference("llama")
     with pytest.raises(ValueError, match="AdamW refused"):
         model.optimizer(capturable=True, fused=False)
     optimizer = model.optimizer(lr=0.1, groups={"norm": {"optimizer": Broken, "lr": 0.1}})
@@ -72,7 +80,50 @@ def test_an_optimizer_that_fails_leaves_the_weights_and_the_ranks(load, tp):
     with pytest.raises(ArithmeticError):
         optimizer.step()
     assert optimizer.steps == 0
-    assert_weights(model, tiny("llama").model)
+    assert_weights(model, expected)
+    for call in optimizer.step, lambda: model.save(tmp_path, optimizer=optimizer):
+        with pytest.raises(RuntimeError, match="the optimizer is closed.*ArithmeticError"):
+            call()
+    with pytest.raises(RuntimeError, match="spoiled by a step that failed"):
+        model.get_gradient(NORM)
+
+    optimizer = model.optimizer(optim.SGD, lr=0.1)
+    model.forward_backward(SAMPLES)
+    optimizer.step()
+    train(expected, optim.SGD(expected.parameters(), lr=0.1), SAMPLES)
+    assert_weights(model, expected)
+
+
+def test_a_failure_between_microbatches_never_leaves_some_of_their_gradients(load):
+    model = load(tiny("llama").folder, trainable=True)
+    optimizer = model.optimizer(optim.SGD, lr=0.1)
+
+    def run_out_of_memory():
+        hook = model.module.embedding.register_forward_hook(mock.Mock(side_effect=[None, MemoryError]))
+        with hook, pytest.raises(MemoryError):
+            model.forward_backward(SAMPLES, microbatch_tokens=16)
+
+    run_out_of_memory()
+    model.forward_backward(SAMPLES)
+    assert_gradients(model, expected_for("llama")[1])
+
+    run_out_of_memory()  # this time its gradients were being added to earlier ones
+    for call in optimizer.step, lambda: model.forward_backward(SAMPLES), lambda: model.get_gradient(NORM):
+        with pytest.raises(RuntimeError, match="spoiled.*zero_grad"):
+            call()
+    optimizer.zero_grad()
+    check_training(model, "llama")
+
+
+def test_a_failure_within_an_update_of_the_weights_closes_the_model(load):
+    model = load(tiny("llama").folder, trainable=True)
+    optimizer = model.optimizer(optim.SGD, lr=0.1, groups={"norm": {}})
+    model.forward_backward(SAMPLES)
+    failing = mock.patch.object(optim.SGD, "step", side_effect=[None, MemoryError])
+    with failing, pytest.raises(MemoryError):
+        optimizer.step()
+    with pytest.raises(RuntimeError, match="closed, since MemoryError left a change half made"):
+        model.get_weight(NORM)
 
 
 @contextmanager

@@ -1,5 +1,8 @@
 """The caller's loss functions, value heads and rollouts."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -141,11 +144,15 @@ def test_a_failing_loss_function_leaves_the_gradients_as_they_were(load, tp, pp,
         (lambda out, _: (out.logprobs.sum(), {"name": "text"}), "name must be one number"),
         (lambda out, _: out.values.sum(), "values"),
         (fails_backward, "in its backward pass"),
+        (lambda out, _: 2, "is 2, but has no gradient"),
+        (lambda out, _: out.logprobs.sum().item(), "has no gradient"),
+        (lambda out, _: out.logprobs.detach().requires_grad_().sum(), "has no gradient"),
+        (lambda out, s: out.logprobs.sum() if "weight" in s else out.logprobs.sum().detach(), "of sample 4"),
     ]:
         with pytest.raises(ValueError, match=message):
             model.forward_backward(samples, loss=function, microbatch_tokens=9)
-    with pytest.warns(UserWarning, match="no gradient"):
-        assert model.forward_backward(samples, loss=lambda out, _: 2) == 10
+    assert model.evaluate(samples, loss=lambda out, _: 2) == 10
+    assert model.forward_backward(samples, loss=lambda out, s: 0 if "weight" in s else torch.zeros(())) == 0
     model.forward_backward(SAMPLES, scale=0.5)
     assert_gradients(model, gradients(expected))
 
@@ -198,6 +205,40 @@ def test_a_model_that_cannot_take_the_call_says_why(load, options, message):
         load(tiny("llama").folder, **options).forward_backward(SAMPLES)
 
 
-def test_training_in_float16_warns(load):
-    with pytest.warns(UserWarning, match="float16"):
-        load(tiny("llama").folder, trainable=True, dtype="float16").forward_backward(SAMPLES)
+@pytest.mark.parametrize(("tp", "pp", "dp"), [(1, 1, 1), pytest.param(2, 2, 2, marks=pytest.mark.slow)])
+def test_float16_loses_neither_small_gradients_nor_large_ones(load, tp, pp, dp):
+    expected = reference("llama")
+    for sample in SAMPLES:
+        logprobs = logits_of(expected, sample)[:-1].log_softmax(-1)
+        logprobs.gather(1, torch.tensor(sample["input_ids"])[1:, None]).sum().backward()
+    plain = gradients(expected)
+    model = load(tiny("llama").folder, tp, pp, dp=dp, trainable=True, dtype="float16")
+    optimizer = model.optimizer()
+    for size, scale in (1e-8, 1), (1, 1e-9), (1e5, 1):
+        for _ in range(2):
+            loss = partial(lambda size, out, _: size * out.logprobs.sum(), size)
+            model.forward_backward(SAMPLES, loss=loss, scale=scale / 2)
+        for name, gradient in plain.items():
+            error = model.get_gradient(name) / (size * scale) - gradient
+            assert error.norm() < 0.01 * gradient.norm(), (size, name)
+        optimizer.zero_grad()
+    assert model.forward_backward(SAMPLES, loss=lambda out, _: out.logprobs.sum() * torch.inf) != 0
+    assert not model.get_gradient("model.norm.weight").isfinite().any()
+
+
+def test_each_thread_sees_what_its_own_call_measured(load):
+    model = load(tiny("mixtral").folder, trainable=True)
+
+    def measure(length):
+        model.evaluate(labelled(length), loss=lambda out, _: (0, {"all": out.logprobs, "n": length}))
+
+    def seen():
+        routed = [int(load.sum()) for load in model.expert_load.values()]
+        return model.metrics, [len(own["all"]) for own in model.outputs], routed
+
+    with ThreadPoolExecutor(1) as other:
+        measure(5)
+        assert other.submit(seen).result() == ({}, [], [])
+        other.submit(measure, 9).result()
+        assert seen() == ({"n": 5}, [4], [10] * 3)
+        assert other.submit(seen).result() == ({"n": 9}, [8], [18] * 3)

@@ -128,11 +128,31 @@ def test_a_step_with_gradients_that_are_not_finite_changes_nothing(load, tp, pp,
     follow(model, optimizer, expected, optim.AdamW(expected.parameters(), **ADAM), steps=2)
 
 
-def test_a_call_without_targets_says_so_and_its_step_changes_nothing(load):
+def test_the_third_skipped_step_in_a_row_is_an_error_even_across_a_save(load, tmp_path):
+    model = load(tiny("llama").folder, trainable=True)
+    optimizer = model.optimizer(**ADAM)
+
+    def step(factor):
+        model.forward_backward(SAMPLES[:1], loss=lambda out, _: out.logprobs.sum() * factor)
+        return optimizer.step()
+
+    with pytest.warns(RuntimeWarning, match="not finite"):
+        for factor in math.nan, math.nan, 1, math.nan, math.nan:
+            step(factor)
+    model.save(tmp_path, optimizer=optimizer)
+    optimizer = model.optimizer(**ADAM, resume=tmp_path)
+    for count in 3, 4:
+        with pytest.raises(RuntimeError, match=f"not finite {count} times in a row"):
+            step(math.nan)
+    assert math.isfinite(step(1)) and (optimizer.steps, optimizer.skipped) == (2, 6)
+
+
+def test_a_call_without_targets_is_refused_and_its_step_changes_nothing(load):
     model = load(tiny(TIED).folder, pp=2, trainable=True)
     optimizer = model.optimizer(**ADAM)
-    with pytest.warns(UserWarning, match="no targets"):
-        assert model.forward_backward([{"input_ids": [1, 2, 3], "labels": [5, -100, -100]}]) == 0
+    for call in model.forward_backward, model.evaluate:
+        with pytest.raises(ValueError, match="no targets"):
+            call([{"input_ids": [1, 2, 3], "labels": [5, -100, -100]}])
     assert optimizer.step() == 0 and optimizer.steps == 0
     assert_weights(model, tiny(TIED).model)
 

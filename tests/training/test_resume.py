@@ -14,6 +14,7 @@ from tests.training.support import SAMPLES, labelled
 
 ADAM = {"lr": 1e-2, "eps": 1e-3, "schedule": lambda step: 0.8**step}
 NORM = "model.norm.weight"
+LORA = {"r": 2, "target_modules": "all-linear"}
 
 
 def run(model, optimizer, steps, **options):
@@ -93,6 +94,7 @@ def test_version_one_opens(load, version_one):
     [
         ({"version": 2}, "has version 2"),
         ({"steps": 10**18}, "steps=1000000000000000000"),
+        ({"loss_scale": 0}, "loss_scale=0"),
         ({"weights": None}, "lists no weights"),
         ({"weights": {NORM: 3}}, "damaged entry"),
         (
@@ -127,3 +129,53 @@ def test_weights_saved_alone_have_no_state_to_resume(load, tmp_path):
     model.save(tmp_path)
     with pytest.raises(OSError, match="no optimizer state"):
         model.optimizer(resume=tmp_path)
+
+
+@pytest.mark.parametrize(("tp", "pp", "dp"), [(1, 1, 1), (2, 1, 2)])
+def test_version_one_is_refused_for_weights_that_differ_in_one_entry(
+    load, version_one, tp, pp, dp
+):
+    model = load(version_one, tp, pp, dp=dp, trainable=True)
+    kept = model.optimizer(torch.optim.SGD, resume=version_one)
+    name = "model.layers.2.mlp.up_proj.weight"
+    changed = model.get_weight(name)
+    changed[-1, -1] += 1e-6
+    model.update_weights({name: changed})
+    with pytest.raises(ValueError, match=f"belongs to other weights.*{name} differs"):
+        model.optimizer(torch.optim.SGD, resume=version_one)
+    assert kept.step() == 0 and kept.steps == 7
+
+
+@pytest.mark.parametrize("lora", [None, LORA])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_state_goes_with_its_own_weights_in_any_dtype_and_with_no_others(load, tmp_path, lora, dtype):
+    base = tiny("mixtral").folder
+    model = load(base, trainable=True, lora=lora)
+    optimizer = model.optimizer(**ADAM)
+    run(model, optimizer, [0])
+    model.save(tmp_path / "run", optimizer=optimizer, dtype=dtype)
+    model.save(tmp_path / "rounded", dtype="bfloat16")
+    for folder in tmp_path / "run", tmp_path / "rounded":
+        reloaded = load(folder, trainable=True, lora=lora and folder)
+        assert reloaded.optimizer(resume=tmp_path / "run").steps == 1
+    optimizer = model.optimizer(**ADAM, resume=tmp_path / "run")
+
+    run(model, optimizer, [1])
+    untrained = load(base, trainable=True, lora=lora)
+    other_kind = load(base, trainable=True, lora=None if lora else LORA)
+    for other in model, untrained, other_kind:
+        with pytest.raises(ValueError, match="belongs to other weights"):
+            other.optimizer(resume=tmp_path / "run")
+
+
+def test_a_float16_run_goes_on_to_the_bit(load, tmp_path):
+    model = load(tiny("llama").folder, trainable=True, dtype="float16")
+    optimizer = model.optimizer(**ADAM)
+    model.forward_backward(SAMPLES, loss=lambda out, _: 1e3 * out.logprobs.sum())  # which lowers the scale
+    optimizer.step(max_grad_norm=1.0)
+    model.save(tmp_path, optimizer=optimizer)
+    resumed = load(tmp_path, trainable=True, dtype="float16")
+    run(resumed, resumed.optimizer(**ADAM, resume=tmp_path), [1])
+    run(model, optimizer, [1])
+    name = "model.layers.0.self_attn.q_proj.weight"
+    assert torch.equal(resumed.get_weight(name), model.get_weight(name))

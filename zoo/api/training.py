@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,27 +12,33 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, optim
 
 from loaders.export import optimizer_folder
 from loaders.files import CheckpointError
 from zoo.api.changes import Changing
+from zoo.api.handle import Loaded
 from zoo.api.samples import SampleReader, pack
 from zoo.core.checks import number, whole_number
 from zoo.core.defaults import calls_with_usual_defaults
 from zoo.rank import training
 from zoo.rank.trainable import TrainableRuntime
-from zoo.training.balance import configured_weight, experts_per_token
+from zoo.training.balance import configured_weight, default_weight, experts_per_token
 from zoo.training.local import LocalStep
-from zoo.training.losses import DIFFERENTIATED, Loss, LossFunction, LossTotals
+from zoo.training.losses import Loss, LossFunction, LossTotals
 from zoo.training.optimizer import ParameterGroup, Status
+from zoo.training.state import SavedRun
 from zoo.training.step import TrainingStep
 
 _UNSUPPORTED = {
     optim.LBFGS: "it runs the model again within a step",
     optim.SparseAdam: "the gradients are dense",
 }
+_MOST_SKIPPED_IN_A_ROW = 3
+
+
+class Diverged(ValueError, RuntimeError):
+    """Step after step was skipped. The run has failed, but as after any `ValueError` the model works."""
 
 
 @calls_with_usual_defaults
@@ -58,17 +65,24 @@ class Optimizer:
 
     def step(self, *, max_grad_norm: float | None = None) -> float:
         """Update the weights and clear the gradients. Returns their global norm before clipping."""
-        self._require_current()
         unclipped = max_grad_norm is None or max_grad_norm == math.inf
         limit = math.inf if unclipped else number("max_grad_norm", max_grad_norm, zero=False)
 
         def record(result: tuple[float, Status]) -> None:
             _, self._status = result
 
-        norm, _ = self._model._change(training.optimizer_step, limit, record=record)
-        if not math.isfinite(norm):
-            message = f"the gradients are not finite (their norm is {norm}), so the step was skipped"
-            warnings.warn(f"{message}; {self.skipped} so far", RuntimeWarning, stacklevel=3)
+        with self._model._alone():
+            self._require_current()
+            norm, status = self._model._change(training.optimizer_step, limit, record=record)
+        if math.isfinite(norm):
+            return norm
+        if status.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+            raise Diverged(
+                f"the gradients were not finite {status.skipped_in_a_row} times in a row, so those steps "
+                "were skipped; lower the learning rate, or look for a value in the loss that is not finite"
+            )
+        message = f"the gradients are not finite (their norm is {norm}), so the step was skipped"
+        warnings.warn(f"{message}; {status.skipped} so far", RuntimeWarning, stacklevel=3)
         return norm
 
     def zero_grad(self) -> None:
@@ -84,11 +98,36 @@ class Optimizer:
             raise ValueError("this optimizer has been replaced by a later call of model.optimizer")
 
 
+class _LastCall(threading.local):
+    """What a thread's last `forward_backward` or `evaluate` measured."""
+
+    def __init__(self) -> None:
+        self.metrics: Mapping[str, float] = {}
+        self.outputs: Sequence[Mapping[str, Tensor]] = ()
+        self.expert_load: Mapping[str, Tensor] = {}
+
+
 class Training(Changing):
-    metrics: Mapping[str, float] = {}  # the sums from the last `forward_backward` or `evaluate`
-    expert_load: Mapping[str, Tensor] = {}  # from the same call: each layer's tokens, by expert
-    outputs: Sequence[Mapping[str, Tensor]] = ()  # and the tensors among each sample's metrics
     _optimizer: weakref.ref[Optimizer] | None = None  # a cycle would keep a dropped model's memory
+
+    def __init__(self, loaded: Loaded) -> None:
+        super().__init__(loaded)
+        self._last_call = _LastCall()
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        """The sums from this thread's last `forward_backward` or `evaluate`."""
+        return self._last_call.metrics
+
+    @property
+    def outputs(self) -> Sequence[Mapping[str, Tensor]]:
+        """From the same call, the tensors among each sample's metrics."""
+        return self._last_call.outputs
+
+    @property
+    def expert_load(self) -> Mapping[str, Tensor]:
+        """From the same call, each layer's tokens by expert."""
+        return self._last_call.expert_load
 
     def optimizer(
         self,
@@ -127,17 +166,14 @@ class Training(Changing):
             )
             left -= keys
         weight_groups.insert(0, ParameterGroup(sorted(left), _optimizer_class(kind), options, scheduler))
-        folder = None if resume is None else optimizer_folder(Path(resume).expanduser().absolute())
-        if resume is not None and folder is None:
-            raise CheckpointError(f"{resume} has no optimizer state; save(folder, optimizer=) writes one")
-
+        saved = None if resume is None else _saved_run(resume)
         made: list[Optimizer] = []
 
         def record(status: Status) -> None:
             made.append(Optimizer(self, status))
             self._optimizer = weakref.ref(made[-1])
 
-        self._change(training.start_optimizer, weight_groups, fixed, folder, record=record)
+        self._change(training.start_optimizer, weight_groups, fixed, saved, record=record)
         return made[-1]
 
     def forward_backward(
@@ -151,7 +187,7 @@ class Training(Changing):
         activation_checkpointing: bool = False,
         dropout: float = 0.0,
         seed: int = 0,
-        router_loss: float | str = 0.0,
+        router_loss: float | str | None = None,
         local: bool = False,
         adapter: bool | None = None,
         backward: bool = True,
@@ -165,8 +201,6 @@ class Training(Changing):
         if adapter not in (None, True, False) or (adapter is False and backward):
             raise ValueError(f"adapter={adapter!r:.80} cannot be trained; lora= names the one that can")
         chosen_experts = experts_per_token(self._loaded.blueprint)
-        if (router_loss == "config" or number("router_loss", router_loss)) and not chosen_experts:
-            raise ValueError(f"router_loss={router_loss!r} needs a model with experts")
         # Greedy outputs report their log-probs at temperature 1, so 0 reproduces them too.
         unscored = Loss(loss, 0, number("temperature", temperature) or 1.0, number("scale", scale))
         step = TrainingStep(
@@ -176,27 +210,12 @@ class Training(Changing):
             bool(activation_checkpointing),
             number("dropout", dropout, 1),
             whole_number("seed", seed, 0),
-            configured_weight(self._family) if router_loss == "config" else float(router_loss),
+            self._router_weight(router_loss, loss, chosen_experts),
             chosen_experts,
             self._adapter_slot(adapter).slot,
         )
-        if backward and self._loaded.blueprint.dtype == torch.float16:
-            warnings.warn("small gradients vanish in float16; load with dtype='bfloat16'", stacklevel=3)
-        totals = self._run_step(
-            step, samples, whole_number("microbatch_tokens", microbatch_tokens), bool(local)
-        )
-        if loss is None and not totals.targets:
-            warnings.warn("there are no targets: every label is masked, so the loss is 0", stacklevel=3)
-        differentiated = totals.metrics.pop(DIFFERENTIATED, 0)
-        self.metrics = ({"targets": totals.targets} if loss is None else {}) | dict(totals.metrics)
-        self.expert_load = totals.expert_load
-        if backward and loss is not None and not differentiated:
-            warnings.warn(
-                "the loss has no gradient: for no sample does the function's result depend on `out`; "
-                "is it detached, or made with .item()?",
-                stacklevel=3,
-            )
-        return totals.loss
+        budget = whole_number("microbatch_tokens", microbatch_tokens)
+        return self._run_step(step, samples, budget, bool(local)).loss
 
     def evaluate(self, samples: Iterable[Any], **options: Any) -> float:
         """`forward_backward` with no backward pass."""
@@ -207,8 +226,17 @@ class Training(Changing):
         self._require_trainable("get_gradient")
         return self._as_stored(name, self._call(training.gradient, self._key(name)))
 
+    def _router_weight(
+        self, given: float | str | None, loss: LossFunction | None, chosen_experts: int
+    ) -> float:
+        if given is None:
+            return default_weight(self._family) if chosen_experts and loss is None else 0.0
+        if (given == "config" or number("router_loss", given)) and not chosen_experts:
+            raise ValueError(f"router_loss={given!r} needs a model with experts")
+        return configured_weight(self._family) if given == "config" else float(given)
+
     def _run_step(self, step: TrainingStep, samples: Iterable[Any], budget: int, local: bool) -> LossTotals:
-        """Runs `step` on `samples`, and keeps their outputs."""
+        """Runs `step` on `samples`, and keeps what it measured for this thread."""
         layout, rank = self._loaded.blueprint.layout, self._loaded.ranks.local
         caller = rank.index if local and rank and layout.dp > 1 else None
         reader = SampleReader(self._reader, self._loaded.blueprint, labelled=step.loss.function is None)
@@ -225,13 +253,20 @@ class Training(Changing):
         targets = sum(int((sample.targets >= 0).sum()) for group in groups for sample in group.samples)
         microbatches = [[groups[index] for index in batch] for batch in packed]
         step = replace(step, microbatches=microbatches, loss=replace(step.loss, targets=targets))
-        totals = self._call(
-            training.forward_backward, step if caller is None else LocalStep(step, caller, failure)
-        )
         replica = None if caller is None else caller // (layout.tp * layout.pp)
-        found = {index: own for (holder, index), own in totals.outputs.items() if replica in (None, holder)}
-        self.outputs = [found.get(index, {}) for index in range(len(groups))] if totals.outputs else []
-        return totals
+
+        def record(totals: LossTotals) -> None:
+            counted = {"targets": totals.targets} if step.loss.function is None else {}
+            found = {
+                index: own for (holder, index), own in totals.outputs.items() if replica in (None, holder)
+            }
+            outputs = [found.get(index, {}) for index in range(len(groups))] if totals.outputs else []
+            self._last_call.metrics = counted | dict(totals.metrics)
+            self._last_call.outputs = outputs
+            self._last_call.expert_load = totals.expert_load
+
+        work = step if caller is None else LocalStep(step, caller, failure)
+        return self._change(training.forward_backward, work, record=record, recovers=True)
 
     def _matching(self, pattern: str) -> set[str]:
         """The usual keys of the weights that have a name with a match."""
@@ -256,6 +291,14 @@ class Training(Changing):
             raise ValueError(f"{call} needs a model loaded with trainable=True")
         if self.task == "embed":
             raise ValueError(f"{call} needs a model with a head, but this one has task='embed'")
+
+
+def _saved_run(name: str | os.PathLike[str]) -> SavedRun:
+    folder = Path(name).expanduser().absolute()
+    state = optimizer_folder(folder)
+    if state is None:
+        raise CheckpointError(f"{name} has no optimizer state; save(folder, optimizer=) writes one")
+    return SavedRun(folder, state)
 
 
 def _optimizer_class(kind: Any) -> type[optim.Optimizer]:

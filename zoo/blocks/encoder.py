@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from parallel.layers import Table, VocabularyTable
@@ -53,7 +52,7 @@ class EncoderEmbedding(nn.Module):
             x = self.kernels.add(x, self.positions(places))
         x = self.norm(x)
         if batch.dropout:
-            x = F.dropout(x, batch.dropout)
+            x = batch.dropped(x)
         return x if self.then is None else self.then(x, batch)
 
 

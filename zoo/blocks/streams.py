@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from parallel.layers import Product
@@ -78,7 +77,7 @@ class HyperConnection(nn.Module):
         streams, (single, shares, mixing) = self.streams, self.gates.with_logits(x)
         y = self.block(self.before(single), batch)
         if batch.dropout:
-            y = F.dropout(y, batch.dropout)
+            y = batch.dropped(y)
         mixing = self.kernels.sinkhorn(
             mixing.unflatten(1, (streams.count, -1)), streams.eps, streams.iterations
         )

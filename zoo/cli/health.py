@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NoReturn
 
-_MOST_SKIPPED_IN_A_ROW = 3
+from zoo.api.training import Diverged, Optimizer
 
 
 class Health:
@@ -12,16 +12,22 @@ class Health:
 
     def __init__(self, loss_of: Callable[[list[int]], float], saved_step: int | None) -> None:
         self.loss_of, self.saved_step = loss_of, saved_step
-        self.skipped_in_a_row = 0
+        self.has_diverged = False
         self.sound_batch: list[int] = []  # the last whose gradients were finite
 
+    def step(self, optimizer: Optimizer, max_grad_norm: float) -> float:
+        """`optimizer.step`. If that gives up, the run ends in `after_step`, once the step is in the log."""
+        try:
+            return optimizer.step(max_grad_norm=max_grad_norm)
+        except Diverged:
+            self.has_diverged = True
+            return math.nan
+
     def after_step(self, step: int, batch: list[int], skipped: bool) -> None:
+        if self.has_diverged:
+            self._fail(step, "the gradients were not finite in too many steps in a row")
         if not skipped:
-            self.skipped_in_a_row, self.sound_batch = 0, batch
-            return
-        self.skipped_in_a_row += 1
-        if self.skipped_in_a_row == _MOST_SKIPPED_IN_A_ROW:
-            self._fail(step, f"the gradients were not finite {self.skipped_in_a_row} times in a row")
+            self.sound_batch = batch
 
     def before_save(self, step: int, skipped: int) -> None:
         if 2 * skipped >= step:

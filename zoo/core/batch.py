@@ -100,6 +100,12 @@ class Batch:
     bundle: Bundle = field(default_factory=Bundle)
     adapters: Tensor | int = NO_ADAPTER  # as `AdapterChoice.slots`
     dropout_seed: int | None = None  # in a backward pass, for an adapter's dropout
+    dropout_generator: torch.Generator | None = None  # draws the masks for `dropout`
+
+    def dropped(self, x: Tensor) -> Tensor:
+        """`x` after dropout."""
+        kept = torch.empty_like(x).bernoulli_(1 - self.dropout, generator=self.dropout_generator)
+        return x * kept if self.dropout == 1 else x * kept.div_(1 - self.dropout)
 
     @classmethod
     def pack(

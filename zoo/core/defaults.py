@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from functools import wraps
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 
@@ -16,33 +17,31 @@ Class = TypeVar("Class", bound=type)
 class _Float32:
     """The default dtype belongs to the process, so the last call to end puts the caller's back."""
 
-    def __init__(self) -> None:
-        self._lock, self._calls = threading.RLock(), 0
-        self._callers: torch.dtype | None = None
+    _lock = threading.RLock()
+    _callers: torch.dtype | None = None
+    # A count would stay too high for good if a signal handler raised just as a call began or ended.
+    _calls: "WeakSet[_Float32]" = WeakSet()
 
     def __enter__(self) -> None:
         with self._lock:
-            self._calls += 1
+            self._calls.add(self)
             if torch.get_default_dtype() != torch.float32:
-                self._callers = torch.get_default_dtype()
+                _Float32._callers = torch.get_default_dtype()
                 torch.set_default_dtype(torch.float32)
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
-            self._calls -= 1
-            if self._callers and not self._calls:
-                torch.set_default_dtype(self._callers)
-                self._callers = None
-
-
-_FLOAT32 = _Float32()
+            self._calls.discard(self)
+            if _Float32._callers and not self._calls:
+                torch.set_default_dtype(_Float32._callers)
+                _Float32._callers = None
 
 
 @contextmanager
 def usual_defaults() -> Iterator[None]:
     """New tensors are float32 and on the CPU, as in a worker."""
     # A device's context slows every call of torch.
-    with _FLOAT32, nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+    with _Float32(), nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
         yield
 
 

@@ -1,25 +1,46 @@
-"""Calls that leave a receipt, by which an interrupted caller learns whether they took place."""
+"""Calls that leave a receipt, by which a caller that met an exception learns how far they came."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from uuid import UUID, uuid4
 from weakref import WeakKeyDictionary
 
+from parallel.communicator import Refusal
 from zoo.rank.runtime import Runtime
 
 
+@dataclass(frozen=True)
+class Ticket:
+    """Tells one call from every other."""
+
+    number: UUID = field(default_factory=uuid4)
+
+    def fingerprint(self) -> None:
+        """Launched callers each have their own, so it plays no part when their calls are compared."""
+
+
 class Receipt(NamedTuple):
-    number: int
-    result: Any
+    ticket: Ticket
+    is_finished: bool
+    result: Any = None
 
 
 _receipts: WeakKeyDictionary[Runtime, Receipt] = WeakKeyDictionary()
 
 
-def with_receipt(runtime: Runtime, number: int, function: Callable[..., Any], *args: Any) -> Any:
-    result = function(runtime, *args)
-    _receipts[runtime] = Receipt(number, result)
+def with_receipt(runtime: Runtime, ticket: Ticket, function: Callable[..., Any], *args: Any) -> Any:
+    _receipts[runtime] = Receipt(ticket, is_finished=False)
+    try:
+        result = function(runtime, *args)
+    except Refusal:
+        del _receipts[runtime]
+        raise
+    _receipts[runtime] = Receipt(ticket, is_finished=True, result=result)
     return result
 
 
-def last_receipt(runtime: Runtime) -> Receipt | None:
-    return _receipts.get(runtime)
+def receipt_for(runtime: Runtime, ticket: Ticket) -> Receipt | None:
+    """None if the call never began, or was refused."""
+    receipt = _receipts.get(runtime)
+    return receipt if receipt and receipt.ticket == ticket else None

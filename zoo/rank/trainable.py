@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from loaders.weights import found_slices
 from parallel.launch import Rank
 from parallel.placement import Region, placed_weights
+from zoo.core.interrupts import HeldSignals
 from zoo.definition.blueprint import Blueprint
 from zoo.definition.network import Network
 from zoo.engine.stage import Stage
@@ -59,9 +60,11 @@ class TrainableRuntime(Runtime):
         return Claims(others.certain + certain, others.working - plan.working.gathered)
 
     def serving(self) -> Stage:
+        super().serving()
         if self.stale:
-            self.refresh()
-            self.stale, self._has_copy = False, True
+            with HeldSignals():  # even a call that Ctrl-C may end must not leave the copy half built
+                self.refresh()
+                self.stale, self._has_copy = False, True
         return self.stage
 
     def refresh(self) -> None:

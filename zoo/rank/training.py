@@ -1,11 +1,13 @@
 """The training calls."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
 
+from parallel.communicator import Refusal
 from zoo.rank.trainable import TrainableRuntime
 from zoo.training import state
 from zoo.training.local import LocalStep
@@ -17,7 +19,8 @@ from zoo.training.step import TrainingStep, run_step
 def forward_backward(runtime: TrainableRuntime, step: TrainingStep | LocalStep) -> LossTotals:
     step = step.joined(runtime.mesh) if isinstance(step, LocalStep) else step
     if step.loss.function is None and not step.loss.targets:
-        return LossTotals()
+        cause = "there are no targets, so there is no mean loss: every label after a sample's first is masked"
+        raise Refusal(ValueError(f"{cause}. Leave such a batch out, or give it together with other samples"))
     return replace(run_step(runtime.trainer, step), targets=step.loss.targets)
 
 
@@ -33,9 +36,9 @@ def start_optimizer(
     runtime: TrainableRuntime,
     weight_groups: Sequence[ParameterGroup],
     frozen: frozenset[str],
-    folder: Path | None,
+    saved: state.SavedRun | None,
 ) -> Status:
-    return state.start_optimizer(runtime.trainer, weight_groups, frozen, folder)
+    return state.start_optimizer(runtime.trainer, runtime.blueprint, weight_groups, frozen, saved)
 
 
 def write_optimizer(runtime: TrainableRuntime, folder: Path) -> None:
@@ -43,15 +46,16 @@ def write_optimizer(runtime: TrainableRuntime, folder: Path) -> None:
 
 
 def optimizer_step(runtime: TrainableRuntime, max_norm: float) -> tuple[float, Status]:
-    trainer, norm = runtime.trainer, 0.0
-    assert trainer.optimizer is not None
-    if trainer.has_gradients:
-        trainer.optimizer.prepare_step()
-        skipped = trainer.optimizer.skipped
-        try:
-            norm = trainer.optimizer.step(max_norm)
-        finally:
-            if trainer.optimizer.skipped == skipped:
-                runtime.weights_changed()
-            trainer.clear_gradients()
-    return norm, trainer.optimizer.status
+    trainer, optimizer = runtime.trainer, runtime.trainer.optimizer
+    assert optimizer is not None
+    optimizer.require_sound()
+    trainer.require_sound_gradients()
+    if not trainer.has_gradients:
+        return 0.0, optimizer.status
+    optimizer.prepare_step()
+    trainer.spoiled_by = "a step that failed"  # which sums and clips them in place
+    norm = optimizer.step(max_norm)
+    if math.isfinite(norm):
+        runtime.weights_changed()
+    trainer.clear_gradients()
+    return norm, optimizer.status

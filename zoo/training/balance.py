@@ -13,7 +13,7 @@ from torch import Tensor
 from parallel.mesh import Mesh
 from zoo.blocks import Router
 from zoo.definition.blueprint import Blueprint
-from zoo.definition.family import Family
+from zoo.definition.family import Family, transformers_config
 from zoo.training.autograd import inject
 
 
@@ -31,29 +31,44 @@ def configured_weight(family: Family) -> float:
     return family.config.number("router_aux_loss_coef")
 
 
+def default_weight(family: Family) -> float:
+    """The weight in transformers' own loss: the config's, if that asks for the routers' logits."""
+    config = family.config
+    if not config.flag("output_router_logits") or config.get("router_aux_loss_coef") is None:
+        return 0.0
+    # A family that has no such loss in transformers ignores a weight in its config.
+    reference = transformers_config(config.get("model_type"))
+    if reference is not None and not hasattr(reference(), "router_aux_loss_coef"):
+        return 0.0
+    return configured_weight(family)
+
+
 class Balance:
     def __init__(self, top_k: int) -> None:
         self.top_k = top_k
         self.sums: list[Tensor] = []  # for each micro-batch: [times chosen, probability] by expert
         self.slope: Tensor | None = None  # the gradient of every token's probabilities, once known
+        self.loss = 0.0
+        self.factor = 1.0  # on its gradients
 
     def __call__(self, hidden: Tensor, logits: Sequence[Tensor]) -> Tensor:
         """Count a micro-batch's choices, or in the second pass, tie their gradients to `hidden`."""
         probabilities = torch.cat(list(logits)).float().softmax(-1)
         if self.slope is not None:
-            return inject(hidden, [probabilities], [self.slope.expand_as(probabilities)])
+            gradient = (self.slope * self.factor).expand_as(probabilities)
+            return inject(hidden, [probabilities], [gradient])
         chosen = probabilities.topk(self.top_k).indices.flatten().bincount(minlength=probabilities.shape[1])
         self.sums.append(torch.stack([chosen.double(), probabilities.double().sum(0)]).cpu())
         return hidden
 
-    def settle(self, mesh: Mesh, factor: float) -> float:
-        """End the first pass. Returns the loss, whose gradients will be multiplied by `factor`."""
+    def settle(self, mesh: Mesh) -> None:
+        """End the first pass, which gives the `loss`."""
         sums = [found for own in mesh.world.exchange([] if mesh.tp.rank else self.sums) for found in own]
         if not sums:
-            return 0.0
+            return
         chosen, probability = torch.stack(sums).sum(0)
         rows = chosen.sum() / self.top_k
         slope = len(chosen) * chosen / rows**2
         # Every tp rank adds this to its copy of the routers, and their gradients are summed.
-        self.slope = (slope * factor / mesh.tp.size).to(mesh.device, torch.float32)
-        return float(slope @ probability)
+        self.slope = (slope / mesh.tp.size).to(mesh.device, torch.float32)
+        self.loss = float(slope @ probability)

@@ -19,11 +19,9 @@ from zoo.blocks import LanguageHead
 from zoo.kernels.autograd import Differentiable
 from zoo.kernels.losses import Head
 from zoo.training.autograd import inject
-from zoo.training.samples import Group
+from zoo.training.samples import Group, LossInput
 
 LossFunction = Callable[[Any, Any], Any]
-# Not the caller's metric: it counts the micro-batches in which the function's loss had a gradient.
-DIFFERENTIATED = "zoo/differentiated"
 
 
 @dataclass
@@ -71,12 +69,12 @@ class Loss:
         # The function has a graph of its own, on one rank. So the ranks stay in step whatever it does.
         gradient = torch.zeros_like(outputs)
         if tp.rank == 0 and totals.failure is None:
-            leaf = outputs.detach().requires_grad_(outputs.requires_grad)
-            views = _views(leaf, groups, isinstance(head, LanguageHead))
-            _differentiate(self.function, views, groups, leaf.device, totals)
+            leaf = outputs.detach().requires_grad_(torch.is_grad_enabled())
+            is_language = isinstance(head, LanguageHead)
+            views = _language_views(leaf, groups) if is_language else _value_views(leaf, groups, head)
+            _differentiate(self.function, views, groups, leaf, totals)
             if leaf.grad is not None:
                 gradient = leaf.grad * self.scale
-                totals.metrics[DIFFERENTIATED] += 1
         if tp.size > 1 and outputs.requires_grad:
             gradient = tp.all_reduce(gradient)
         return inject(outputs.new_zeros(()), [outputs], [gradient])
@@ -109,34 +107,55 @@ def _targets(groups: Sequence[Group], beside: Tensor) -> Tensor:
     return targets.to(beside.device)
 
 
-def _views(outputs: Tensor, groups: Sequence[Group], language: bool) -> Iterator[SimpleNamespace]:
-    """Each sample's `out`."""
+def _by_input(outputs: Tensor, groups: Sequence[Group]) -> Iterator[tuple[Tensor, LossInput]]:
     inputs = [given for group in groups for given in group.inputs]
-    for rows, given in zip(outputs.split([given.tokens for given in inputs]), inputs, strict=True):
-        if not language:
-            yield SimpleNamespace(values=rows.clone())
-            continue
+    return zip(outputs.split([given.tokens for given in inputs]), inputs, strict=True)
+
+
+def _language_views(outputs: Tensor, groups: Sequence[Group]) -> Iterator[SimpleNamespace]:
+    """Each sample's `out`."""
+    for rows, given in _by_input(outputs, groups):
         out = SimpleNamespace(logprobs=rows[:-1, 1].clone(), entropy=rows[:-1, 0].clone())
         if given.target_ids is not None:
             out.target_logprobs = rows[:-1, 2 : 2 + given.target_count].clone()
         yield out
 
 
+def _value_views(outputs: Tensor, groups: Sequence[Group], head: Any) -> Iterator[SimpleNamespace]:
+    """Each sample's `out`. A sample of several documents has the score of its last."""
+    prompts = (sample.prompt for group in groups for sample in group.samples)
+    for rows, given in _by_input(outputs, groups):
+        start, prompt = 0, next(prompts)
+        while start + len(prompt.ids) < given.tokens:
+            start += len(prompt.ids)
+            prompt = next(prompts)
+        yield SimpleNamespace(values=rows.clone(), score=rows[start + head.scored_place(prompt)].clone())
+
+
 def _differentiate(
     function: LossFunction,
     views: Iterator[SimpleNamespace],
     groups: Sequence[Group],
-    device: torch.device,
+    leaf: Tensor,
     totals: LossTotals,
 ) -> None:
-    losses, where = [], ""
+    """Runs `function` on the `views` of `leaf`, which so gets its gradient."""
+    losses, where, device = [], "", leaf.device
     try:
         for group in groups:
             where = f"on {group.name}"
             outs = list(islice(views, len(group.inputs)))
             fields = [_moved(given.fields, device) for given in group.inputs]
             loss, metrics = _checked(function(outs, fields) if group.listed else function(outs[0], fields[0]))
-            losses.append(torch.as_tensor(loss, dtype=torch.float32, device=device).reshape(()))
+            loss = torch.as_tensor(loss, dtype=torch.float32, device=device).reshape(())
+            if leaf.requires_grad and not _depends_on(loss, leaf) and loss != 0:
+                totals.failure = ValueError(
+                    f"the loss of {group.name} is {loss.item():.4g}, but has no gradient, since it does not "
+                    "depend on `out`: is it detached, or made with .item()? Return 0 where there is nothing "
+                    "to learn, and call evaluate to measure without learning"
+                )
+                return
+            losses.append(loss)
             for name, value in metrics.items():
                 if isinstance(value, Tensor):
                     totals.outputs.setdefault(group.index, {})[name] = value.detach().to("cpu", copy=True)
@@ -150,6 +169,21 @@ def _differentiate(
     except Exception as error:
         totals.failure = ValueError(f"the loss function failed {where}: {type(error).__name__}: {error}")
         totals.failure.add_note("".join(traceback.format_exception(error)))
+
+
+def _depends_on(loss: Tensor, leaf: Tensor) -> bool:
+    """`requires_grad` would not tell, for a loss may have a graph of its own that never reaches the model."""
+    nodes = [loss.grad_fn]
+    seen = set()
+    while nodes:
+        node = nodes.pop()
+        if node is None or node in seen:
+            continue
+        if getattr(node, "variable", None) is leaf:
+            return True
+        seen.add(node)
+        nodes.extend(source for source, _ in node.next_functions)
+    return False
 
 
 def _moved(fields: Mapping[str, Any], device: torch.device) -> dict[str, Any]:

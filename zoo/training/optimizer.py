@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn, optim
 
+from parallel.communicator import Refusal
 from zoo.training.schedule import Schedule
 from zoo.training.shards import Part, Shards
 
@@ -33,6 +34,7 @@ class ParameterGroup:
 class Status(NamedTuple):
     steps: int
     skipped: int
+    skipped_in_a_row: int
     lr: float
 
 
@@ -87,7 +89,14 @@ class RankOptimizer:
         self.shards, self.frozen = shards, frozen
         self.updaters = [Updater(weight_group, shards) for weight_group in weight_groups]
         self.schedules = [updater.schedule for updater in self.updaters if updater.schedule]
-        self.steps = self.skipped = 0
+        self.steps = self.skipped = self.skipped_in_a_row = 0
+        self.failure: str | None = None  # what a class raised within a step, with its state half changed
+
+    def require_sound(self) -> None:
+        if self.failure is not None:
+            message = f"the optimizer is closed, since its class raised {self.failure} within a step"
+            advice = "The weights are as before that step; make a new optimizer"
+            raise Refusal(RuntimeError(f"{message}. {advice}"))
 
     def start_schedules(self) -> None:
         """Bring them to where they are after `steps`. Replaying them spares storing their objects."""
@@ -104,7 +113,7 @@ class RankOptimizer:
     @property
     def status(self) -> Status:
         group = self.updaters[0].optimizer.param_groups[0]
-        return Status(self.steps, self.skipped, float(group.get("lr") or 0))
+        return Status(self.steps, self.skipped, self.skipped_in_a_row, float(group.get("lr") or 0))
 
     @property
     def state_bytes(self) -> int:
@@ -139,13 +148,13 @@ class RankOptimizer:
             norm = math.sqrt(sum(shards.world.exchange(_square_sum(gradients))))
             if not math.isfinite(norm):
                 self.skipped += 1
+                self.skipped_in_a_row += 1
                 return norm
             if (factor := max_norm / (norm + 1e-6)) < 1:
                 for alike in _by_density(gradients):
                     torch._foreach_mul_(alike, factor)
             # A user's class may fail. It works on copies, so if it goes first, the weights stay as they are.
-            with shards.world.together():
-                self._update(in_place=False)
+            self._update_copies()
             self._update(in_place=True)
         finally:
             for updater in self.updaters:
@@ -153,9 +162,18 @@ class RankOptimizer:
         for batch in batches:
             shards.spread(batch)
         self.steps += 1
+        self.skipped_in_a_row = 0
         for schedule in self.schedules:
             schedule.apply()
         return norm
+
+    def _update_copies(self) -> None:
+        try:
+            with self.shards.world.together():
+                self._update(in_place=False)
+        except Refusal as refusal:
+            self.failure = repr(refusal.error)
+            raise
 
     def _update(self, in_place: bool) -> None:
         for updater in self.updaters:

@@ -99,6 +99,13 @@ class Shards:
             return self._join([part], self._weight, torch._foreach_copy_)[0]
         return self._weight(part.shards[0]) if part.owner == self.world.rank else None
 
+    def local(self) -> Iterator[tuple[Shard, Tensor]]:
+        """Each shard that this rank holds, with its weight."""
+        for key, shards in self.by_key.items():
+            for shard in shards:
+                if shard.rank == self.world.rank and shard.key == key:
+                    yield shard, self._weight(shard)
+
     def gradient(self, part: Part) -> Tensor | None:
         return self.gradients([part])[0]
 

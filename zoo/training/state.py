@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,41 +12,60 @@ from loaders.export import write_shards
 from loaders.files import CheckpointError, read_object
 from loaders.sources import Source, open_folder
 from parallel.placement import Region, as_index
+from zoo.definition.blueprint import Blueprint
 from zoo.training.optimizer import ParameterGroup, RankOptimizer, Status, Updater
+from zoo.training.saved_weights import require_saved_weights
 from zoo.training.shards import Part
-from zoo.training.trainer import Trainer
+from zoo.training.trainer import LOSS_SCALES, Trainer
 
 VERSION = 1
 _MANIFEST = "optimizer.json"
-_COUNTS = ("steps", "skipped", "passes")
+_COUNTS = ("steps", "skipped", "skipped_in_a_row", "passes")
+_OPTIONAL = {"skipped_in_a_row": 0, "loss_scale": LOSS_SCALES[1]}
 _COUNT_LIMIT = 10**8
 
 
+class SavedRun(NamedTuple):
+    weights: Path  # the folder that was given to `save`
+    state: Path  # the optimizer's, within it
+
+
 def start_optimizer(
-    trainer: Trainer, weight_groups: Sequence[ParameterGroup], frozen: frozenset[str], folder: Path | None
+    trainer: Trainer,
+    blueprint: Blueprint,
+    weight_groups: Sequence[ParameterGroup],
+    frozen: frozenset[str],
+    saved: SavedRun | None,
 ) -> Status:
-    """Give the model a new optimizer, with the state in `folder` if there is one."""
-    passes = trainer.passes
+    """Give the model a new optimizer, with the state of the `saved` run if there is one."""
+    manifest = None
     with trainer.mesh.world.together():
         optimizer = RankOptimizer(trainer.shards, weight_groups, frozen)
-        if folder is not None:
-            passes = _read_state(optimizer, folder)
+        if saved is not None:
+            manifest = _read_manifest(saved.state / _MANIFEST)
+            require_saved_weights(trainer.shards, blueprint, saved.weights)
+            _read_state(optimizer, manifest, saved.state)
         optimizer.start_schedules()
     if trainer.optimizer is not None:
         trainer.shards.require_gradients(trainer.optimizer.frozen, True)
     trainer.shards.require_gradients(frozen, False)
-    trainer.optimizer, trainer.passes = optimizer, passes
+    trainer.optimizer = optimizer
+    if manifest is not None:
+        trainer.passes = manifest["passes"]
+        trainer.loss_scale = manifest["loss_scale"]
+    if trainer.spoiled_by is not None:
+        trainer.clear_gradients()
     return optimizer.status
 
 
 def write_state(trainer: Trainer, folder: Path) -> None:
     """Run on every rank. Rank 0 writes."""
     optimizer, world = trainer.optimizer, trainer.mesh.world
+    assert optimizer is not None
+    optimizer.require_sound()
     states: dict[str, list[tuple[Part, dict[str, Any]]]] = {}
     entries: dict[str, Any] = {}
     with world.together():
-        if optimizer is None:
-            raise ValueError("the optimizer belongs to another model")
         for updater in optimizer.updaters:
             for part, weight in updater.weights.items():
                 if state := updater.optimizer.state.get(weight):
@@ -65,10 +84,18 @@ def write_state(trainer: Trainer, folder: Path) -> None:
 
     stream, failure = tensors(), None
     if world.rank == 0:
-        counts = dict(zip(_COUNTS, (optimizer.steps, optimizer.skipped, trainer.passes), strict=True))
+        manifest = {
+            "version": VERSION,
+            "steps": optimizer.steps,
+            "skipped": optimizer.skipped,
+            "skipped_in_a_row": optimizer.skipped_in_a_row,
+            "passes": trainer.passes,
+            "loss_scale": trainer.loss_scale,
+            "weights": entries,
+        }
         try:
             write_shards(folder, stream)
-            (folder / _MANIFEST).write_text(json.dumps({"version": VERSION, **counts, "weights": entries}))
+            (folder / _MANIFEST).write_text(json.dumps(manifest))
         except OSError as error:
             failure = error
     for _ in stream:  # keeps the ranks in step, even past a failure
@@ -102,9 +129,8 @@ def _joined(found: Sequence[tuple[Any, Tensor]]) -> Tensor:
     return whole
 
 
-def _read_state(optimizer: RankOptimizer, folder: Path) -> int:
-    """Returns the number of backward passes. Does not communicate."""
-    manifest = _read_manifest(folder / _MANIFEST)
+def _read_state(optimizer: RankOptimizer, manifest: dict[str, Any], folder: Path) -> None:
+    """Does not communicate."""
     entries = manifest["weights"]
     if unknown := entries.keys() - optimizer.shards.by_key.keys():
         raise CheckpointError(f"{folder} has state for {min(unknown)}, which this model lacks")
@@ -122,11 +148,11 @@ def _read_state(optimizer: RankOptimizer, folder: Path) -> int:
             saved["state"][index] = entry["values"] | tensors
         updater.optimizer.load_state_dict(saved)
     optimizer.steps, optimizer.skipped = manifest["steps"], manifest["skipped"]
-    return manifest["passes"]
+    optimizer.skipped_in_a_row = manifest["skipped_in_a_row"]
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:
-    manifest = read_object(path)
+    manifest = _OPTIONAL | read_object(path)
     if manifest.get("version") != VERSION:
         raise CheckpointError(
             f"{path} has version {manifest.get('version')!r}, but this zoo reads version {VERSION}"
@@ -134,6 +160,11 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     for name in _COUNTS:
         if type(count := manifest.get(name)) is not int or not 0 <= count <= _COUNT_LIMIT:
             raise CheckpointError(f"{path} has {name}={count!r}, which is not a count up to {_COUNT_LIMIT}")
+    scale, (least, most) = manifest["loss_scale"], LOSS_SCALES
+    if type(scale) not in (int, float) or not least <= scale <= most:
+        raise CheckpointError(
+            f"{path} has loss_scale={scale!r}, which is not a number from {least} to {most}"
+        )
     if not isinstance(manifest.get("weights"), dict):
         raise CheckpointError(f"{path} lists no weights")
     for key, entry in manifest["weights"].items():

@@ -1,7 +1,7 @@
 """A call's micro-batches through the pipeline, forward and backward."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,6 +15,7 @@ from zoo.core.batch import Batch, Chunk
 from zoo.definition.network import Network
 from zoo.training.autograd import inject
 from zoo.training.balance import Balance
+from zoo.training.gradients import accumulating, with_loss_scaling
 from zoo.training.load import ExpertLoad
 from zoo.training.losses import Loss, LossTotals
 from zoo.training.samples import Group
@@ -35,25 +36,38 @@ class TrainingStep:
 
 
 def run_step(trainer: Trainer, step: TrainingStep) -> LossTotals:
-    with torch.inference_mode(False), ExitStack() as stack:
-        # The caller's function may fail half-way, and a new torch pipeline clears FSDP2's gradients.
-        at_risk = step.loss.function is not None or min(trainer.mesh.pp.size, trainer.mesh.dp.size) > 1
-        if step.backward and at_risk:
-            stack.enter_context(_earlier_gradients_apart(trainer.shards.weights))
-        if step.backward and step.checkpointing:
-            stack.enter_context(_recomputed(trainer.network))
-        balance = Balance(step.chosen_experts) if step.router_loss else None
-        if balance or not step.backward:
-            totals = _Pass(trainer, step, balance, scored=not step.backward).run(backward=False)
-        imbalance = balance.settle(trainer.mesh, step.router_loss * step.loss.scale) if balance else 0.0
+    balance = Balance(step.chosen_experts) if step.router_loss else None
+    with torch.inference_mode(False):
         if step.backward:
-            totals = _Pass(trainer, step, balance, scored=True).run(backward=True)
-            trainer.has_gradients = True
-            trainer.passes += 1
+            totals = _forward_backward(trainer, step, balance)
+        else:
+            totals = _Pass(trainer, step, balance, scored=True).run(backward=False)
+            if balance:
+                balance.settle(trainer.mesh)
     if balance:
-        totals.loss += step.router_loss * imbalance
-        totals.metrics["router_loss"] = imbalance
+        totals.loss += step.router_loss * balance.loss
+        totals.metrics["router_loss"] = balance.loss
     return totals
+
+
+def _forward_backward(trainer: Trainer, step: TrainingStep, balance: Balance | None) -> LossTotals:
+    def backward(scale: float) -> LossTotals:
+        if balance:
+            balance.factor = step.router_loss * scale
+        scaled = replace(step, loss=replace(step.loss, scale=scale))
+        return _Pass(trainer, scaled, balance, scored=True).run(backward=True)
+
+    is_float16 = trainer.stage.dtype == torch.float16
+    # The caller's function may fail half-way, and a new torch pipeline clears FSDP2's gradients.
+    at_risk = step.loss.function is not None or min(trainer.mesh.pp.size, trainer.mesh.dp.size) > 1
+    if balance:
+        _Pass(trainer, step, balance, scored=False).run(backward=False)
+        balance.settle(trainer.mesh)
+    recomputing = _recomputed(trainer.network) if step.checkpointing else nullcontext()
+    with accumulating(trainer, apart=at_risk or is_float16), recomputing:
+        if is_float16:
+            return with_loss_scaling(trainer, backward, step.loss.scale)
+        return backward(step.loss.scale)
 
 
 class _Pass:
@@ -132,6 +146,9 @@ class _Pass:
         batch.dropout, batch.router_logits = self.step.dropout, [] if self.balance else None
         place = (self.step.seed, self.trainer.passes, index, self.mesh.dp.rank, self.mesh.pp.rank)
         batch.dropout_seed = hash(place) if self.step.backward else None
+        if self.step.dropout:
+            # The tp ranks share their masks, and torch's own generator is left to the program's threads.
+            batch.dropout_generator = torch.Generator(self.mesh.device).manual_seed(hash(place))
 
         def take_logits(*_: object) -> None:
             # After every layer, for FSDP2 would hand the next one a copy of a list that has gradients.
@@ -178,22 +195,6 @@ class _Pass:
 
 
 @contextmanager
-def _earlier_gradients_apart(weights: Sequence[Tensor]) -> Iterator[None]:
-    """Add the block's gradients to the earlier ones only once it has succeeded."""
-    kept = [weight.grad for weight in weights]
-    for weight in weights:
-        weight.grad = None
-    try:
-        yield
-        for index, (weight, earlier) in enumerate(zip(weights, kept, strict=True)):
-            if weight.grad is not None:
-                kept[index] = weight.grad if earlier is None else earlier.add_(weight.grad)
-    finally:
-        for weight, gradient in zip(weights, kept, strict=True):
-            weight.grad = gradient
-
-
-@contextmanager
 def _recomputed(network: Network) -> Iterator[None]:
     """Have each layer keep only its input, and run again in the backward pass."""
     layers = [network.layers[index] for index in network.local]
@@ -212,10 +213,14 @@ def _checkpointed(
     from torch.utils.checkpoint import checkpoint
 
     found = dict(batch.bundle.tensors)
+    generator = batch.dropout_generator
+    random_state = None if generator is None else generator.get_state()
 
     def run(x: Tensor) -> Tensor:
         batch.bundle.tensors = dict(found)  # by the second run, later layers may have replaced some
         adapters.follow(batch)
+        if generator is not None and random_state is not None:
+            generator.set_state(random_state)
         return forward(x, batch)
 
     return checkpoint(run, x, use_reentrant=False)

@@ -5,12 +5,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from parallel.communicator import Refusal
 from zoo.definition.family import Family
 from zoo.definition.network import Network
 from zoo.engine.stage import Stage
 from zoo.training.optimizer import RankOptimizer
 from zoo.training.replicas import shard_over_replicas
 from zoo.training.shards import Shards
+
+LOSS_SCALES = (2.0**-8, 2.0**16)  # the least and the most
 
 
 class Root(nn.Module):
@@ -38,9 +41,17 @@ class Trainer:
         self.optimizer: RankOptimizer | None = None
         self.has_gradients = False
         self.passes = 0  # backward passes so far, which seed dropout
+        self.loss_scale = LOSS_SCALES[1]  # for float16: the last that did not overflow
+        self.spoiled_by: str | None = None  # what may have left the gradients half changed
+
+    def require_sound_gradients(self) -> None:
+        if self.spoiled_by is not None:
+            message = f"the gradients were spoiled by {self.spoiled_by}"
+            raise Refusal(RuntimeError(f"{message}; optimizer.zero_grad() or a new optimizer drops them"))
 
     def gradient(self, key: str) -> Tensor | None:
         """On rank 0, the whole gradient that has been accumulated for a tensor, if it has one."""
+        self.require_sound_gradients()
         part = self.shards.whole(key, owner=0)
         frozen = self.shards.without_gradients().union(self.optimizer.frozen if self.optimizer else ())
         if not self.has_gradients or all(shard.key in frozen for shard in part.shards):
@@ -49,6 +60,8 @@ class Trainer:
         return None if gradient is None else gradient.cpu()
 
     def clear_gradients(self) -> None:
-        self.has_gradients = False
+        self.spoiled_by = "a call of zero_grad that was cut short"
         for weight in self.shards.weights:
             weight.grad = None
+        self.has_gradients = False
+        self.spoiled_by = None
