@@ -1,13 +1,16 @@
 """Generation, as the caller sees it."""
 
+import bisect
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Unpack
 from weakref import WeakKeyDictionary
 
+from zoo.api.capturing import Captures
 from zoo.api.chats import ChatOptions, read_chat_options, without_chat_options
+from zoo.api.constraining import Grammars
 from zoo.api.handle import Handle, Loaded, Prompting
 from zoo.api.output import Output, OutputBuilder
 from zoo.api.prompts import Prompts, conversations
@@ -17,8 +20,9 @@ from zoo.api.tracking import CallProgress, TrackedRequest
 from zoo.core.adapters import OWN_ADAPTER
 from zoo.core.prompt import Prompt
 from zoo.engine.request import EngineRequest
+from zoo.engine.sampling.params import Grammar
 from zoo.rank import generation
-from zoo.text.grammars import TokenTable
+from zoo.text.matchers import TextCheck
 from zoo.text.replies import Turn
 from zoo.text.tokenizer import Messages, Tokenizer
 
@@ -26,7 +30,8 @@ from zoo.text.tokenizer import Messages, Tokenizer
 class Generating(Handle):
     def __init__(self, loaded: Loaded) -> None:
         super().__init__(loaded)
-        self._ranks_have_token_table = False
+        self._captures = Captures(self._client, loaded.options.on_gpu)
+        self._grammars = Grammars(self._client, self._family.vocabulary)
         self._special_ids: WeakKeyDictionary[Tokenizer, dict[str, int]] = WeakKeyDictionary()
         if self.task == "generate":
             self._rules = self._call(generation.engine_rules)
@@ -64,10 +69,11 @@ class Generating(Handle):
         client, tracker = self._client, self._client.tracker
         client.wait(lambda: not tracker.submitted)
         with client.turn():
-            own = (next(client.numbers), dict(tracker.counts), self._ranks_have_token_table, self._adapters)
+            own = (next(client.numbers), dict(tracker.counts), self._grammars.sent, self._adapters)
             if shared := self._loaded.ranks.follow(own):
-                number, counts, self._ranks_have_token_table, self._adapters = shared
+                number, counts, self._grammars.sent, self._adapters = shared
                 client.numbers, tracker.counts = itertools.count(number + 1), Counter(counts)
+                self._captures.expire()  # on every rank, so that their next calls are the same
                 return
         self.close()
 
@@ -79,6 +85,7 @@ class Generating(Handle):
     def release_cache(self) -> None:
         """Give back the KV cache's memory until it is next needed."""
         self._call(generation.release_cache)
+        self._captures.expire()
 
     def _special_tokens(self, prompting: Prompting) -> Mapping[str, int]:
         tokenizer = prompting.reader.tokenizer
@@ -90,13 +97,6 @@ class Generating(Handle):
     def _eos_ids(self, prompting: Prompting) -> list[int]:
         more = prompting.reader.tokenizer.stop_ids if prompting.reader.has_tokenizer else []
         return eos_ids(prompting.generation, more)
-
-    @cached_property
-    def _token_table(self) -> TokenTable:
-        ends = [
-            token for token in self._eos_ids(self._prompting(None)) if 0 <= token < self._family.vocabulary
-        ]
-        return TokenTable.of(self._reader.tokenizer, self._family.vocabulary, ends)
 
     def _one_request(self, call: str, prompt: Any, options: ChatOptions) -> TrackedRequest:
         self._require_task(call, "generate")
@@ -139,8 +139,12 @@ class Generating(Handle):
             partial(self._special_tokens, prompting),
         )
         prompts = self._adapted(prompts, given.get("adapter"))
-        if options.constraint and options.sampling.grammar:
-            self._prepare_grammar(options.constraint, options.sampling.grammar)
+        sampling = options.sampling
+        table = None
+        if options.constraint:
+            table = self._grammars.prepare(prompting.reader.tokenizer, options.constraint)
+            sampling = sampling._replace(grammar=Grammar(table.key, options.constraint.grammar))
+            decode = table.decode
         call, progress = next(self._client.numbers), CallProgress(len(prompts) * options.samples)
         requests = []
         for index, (prompt, stream) in enumerate(zip(prompts, options.streams, strict=True)):
@@ -148,29 +152,34 @@ class Generating(Handle):
                 raise ValueError(
                     f"prompt {index} has {len(prompt.ids)} tokens, which fill the limit of {self.max_length}"
                 )
-            max_tokens = min(options.max_tokens, room)
+            max_tokens = min(options.max_tokens or self._most_new_tokens(prompt), room)
             image_rows = self._cached_image_rows(prompt, len(prompt.ids) + max_tokens)
             for sample in range(options.samples):
                 request = EngineRequest(
                     next(self._client.numbers),
                     prompt,
                     max_tokens,
-                    options.sampling,
+                    sampling,
                     options.stop_ids,
                     stream and f"{stream}/{sample}",
                     call,
                     live or bool(options.stop_texts),
                     image_rows,
                 )
-                builder = OutputBuilder(decode, prompt.ids, options.stop_texts, options.sampling)
+                builder = OutputBuilder(decode, prompt.ids, options.stop_texts, sampling)
+                if table and sampling.grammar and options.stop_texts:
+                    builder.may_stop_after = TextCheck(table, sampling.grammar.text)
                 requests.append(TrackedRequest(request, builder, progress))
         return requests
 
-    def _prepare_grammar(self, kind: str, grammar: str) -> None:
-        self._token_table.check(kind, grammar)
-        if not self._ranks_have_token_table:
-            self._call(generation.set_token_table, self._token_table)
-            self._ranks_have_token_table = True
+    def _most_new_tokens(self, prompt: Prompt) -> int:
+        """Enough to fill the context, or the cache if that is smaller."""
+        rules = self._rules
+        chunk = rules.chunk_tokens + len(prompt.reach or ())
+        held = bisect.bisect_right(
+            range(self.max_length), rules.pages, key=lambda rows: rules.groups.pages_for(rows, chunk)
+        )
+        return max(held - len(prompt.ids), 1)
 
     def _cached_image_rows(self, prompt: Prompt, length: int) -> int:
         """The rows of its images' keys, if the cache has room. Refuses tokens that it has no room for."""
@@ -185,6 +194,7 @@ class Generating(Handle):
         return rows if rules.groups.pages_for(length - 1, chunk, rows) <= rules.pages else 0
 
     def _add(self, requests: list[TrackedRequest], background: bool = False) -> None:
+        self._captures.ensure()
         prompt = requests[0].request.prompt
         if prompt.adapter <= OWN_ADAPTER:
             self._client.add(requests, background)

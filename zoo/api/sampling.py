@@ -1,19 +1,23 @@
 """The options of a generation call, checked, with the checkpoint's defaults filled in."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, TypedDict
 
+import numpy as np
+
 from zoo.core.checks import number, one_of, whole_number
-from zoo.engine.sampling.params import SamplingParams
+from zoo.engine.sampling.params import BIAS, SamplingParams
 from zoo.loading.settings import check_generation
-from zoo.text.grammars import read_grammar
+from zoo.text.grammars import Constraint, read_constraint
 
 DEFAULT_MAX_TOKENS = 256
 MOST_TOP_LOGPROBS = 1024
+MOST_STOP_CHARACTERS = 4096  # of all stop texts, which the engine's thread looks for after every token
 _MOST_SAMPLES = 2**16
+_MOST_BIAS = 100
 _LEAST_PENALTY = 1e-30  # a logit divided by less could overflow
 
 
@@ -45,12 +49,12 @@ class CallOptions:
     """What the requests of one call have in common."""
 
     sampling: SamplingParams
-    max_tokens: int
+    max_tokens: int | None  # None for a constrained output, which runs to its end
     samples: int
     streams: list[str | None]  # for each prompt, the name of its random numbers
     stop_ids: tuple[int, ...]
     stop_texts: tuple[str, ...]
-    constraint: str | None  # the option that gave the grammar
+    constraint: Constraint | None
 
 
 def read_options(
@@ -68,31 +72,35 @@ def read_options(
     if unknown := set(options) - set(SamplingOptions.__annotations__):
         known = ", ".join(SamplingOptions.__annotations__)
         raise ValueError(f"{', '.join(sorted(unknown))} is no sampling option; these are: {known}")
-    check_generation(stored, has_max_tokens=options.get("max_tokens") is not None)
     given = {name: value for name, value in options.items() if value is not None}
-    stops = _as_list(given.get("stop", stored.get("stop_strings")))
-    texts = tuple(stop for stop in stops if isinstance(stop, str))
+    constraint = read_constraint(given)
+    check_generation(stored, has_max_tokens="max_tokens" in given or constraint is not None)
+    # A checkpoint's defaults for where to stop are meant for free text.
+    stops = _as_list(given.get("stop", None if constraint else stored.get("stop_strings")))
+    texts = _stop_texts(stops)
     ids = [stop for stop in stops if not isinstance(stop, str)]
-    if "" in texts:
-        raise ValueError("stop holds an empty string")
     if texts:
         ids += _special_stops(texts, special_tokens())
-    constraint, grammar = read_grammar(given) or (None, None)
+    if texts and constraint:
+        texts = tuple(text for text in texts if text not in special_tokens())
+    if texts and constraint and constraint.kind == "grammar":
+        raise ValueError(f"the stop text {texts[0]!r:.40} cannot go with a grammar; end the grammar there")
     if not one_of("ignore_eos", given.get("ignore_eos", False), (False, True)):
         ids += eos()
     elif constraint:
-        raise ValueError(f"ignore_eos cannot go with {constraint}, whose output ends when it is complete")
-    sampling = _sampling(given, stored, vocabulary)._replace(grammar=grammar)
-    usual = stored.get("max_new_tokens") or max(DEFAULT_MAX_TOKENS, sampling.min_tokens)
-    max_tokens = whole_number("max_tokens", given.get("max_tokens", usual))
-    if "min_tokens" in given and sampling.min_tokens > max_tokens:
-        raise ValueError(f"min_tokens={sampling.min_tokens} is more than max_tokens={max_tokens}")
+        raise ValueError(
+            f"ignore_eos cannot go with {constraint.kind}, whose output ends when it is complete"
+        )
+    stop_ids = _drawable(ids, vocabulary)
+    if constraint and not stop_ids:
+        raise ValueError("a constrained output needs an end-of-sequence token, and the model has none")
+    sampling = _sampling(given, stored, vocabulary)
     return CallOptions(
         sampling,
-        max_tokens,
+        _max_tokens(given, stored, sampling.min_tokens, constraint),
         whole_number("n", given.get("n", 1), 1, _MOST_SAMPLES),
         _streams(given.get("seed"), prompts),
-        tuple(sorted({whole_number("a stop token", token, -1, 2**62) for token in ids})),
+        stop_ids,
         texts,
         constraint,
     )
@@ -100,6 +108,44 @@ def read_options(
 
 def eos_ids(stored: Mapping[str, Any], more: Iterable[int]) -> list[int]:
     return [*_as_list(stored.get("eos_token_id")), *more]
+
+
+def _max_tokens(
+    given: Mapping[str, Any], stored: Mapping[str, Any], min_tokens: int, constraint: Constraint | None
+) -> int | None:
+    if constraint and "max_tokens" not in given:
+        return None
+    usual = stored.get("max_new_tokens") or max(DEFAULT_MAX_TOKENS, min_tokens)
+    max_tokens = whole_number("max_tokens", given.get("max_tokens", usual))
+    if "min_tokens" in given and min_tokens > max_tokens:
+        raise ValueError(f"min_tokens={min_tokens} is more than max_tokens={max_tokens}")
+    return max_tokens
+
+
+def _stop_texts(stops: Sequence[Any]) -> tuple[str, ...]:
+    texts = tuple(dict.fromkeys(stop for stop in stops if isinstance(stop, str)))
+    if "" in texts:
+        raise ValueError("stop holds an empty string")
+    characters = sum(map(len, texts))
+    if characters > MOST_STOP_CHARACTERS:
+        raise ValueError(
+            f"the stop texts have {characters} characters, and the limit is {MOST_STOP_CHARACTERS}; "
+            "token ids in `stop` have no limit"
+        )
+    return texts
+
+
+def _drawable(stop_ids: Sequence[Any], vocabulary: int) -> tuple[int, ...]:
+    """Checkpoints list -1 and other ids outside their vocabulary, which can never end an output."""
+    ids = _token_ids("a stop token", stop_ids, -1, 2**62)
+    return tuple(np.unique(ids[(ids >= 0) & (ids < vocabulary)]).tolist())
+
+
+def _token_ids(name: str, ids: Collection[Any], least: int, most: int) -> np.ndarray:
+    # A check of each id in Python would keep the engine's thread waiting for the interpreter.
+    if set(map(type, ids)) != {int} or min(ids) < least or max(ids) > most:
+        ids = [whole_number(name, token, least, most) for token in ids]
+    return np.fromiter(ids, np.int64)
 
 
 def _special_stops(texts: Sequence[str], special: Mapping[str, int]) -> list[int]:
@@ -141,16 +187,17 @@ def _signed(name: str, value: Any, most: float) -> float:
     return float(value)
 
 
-def _biases(given: Any, vocabulary: int) -> tuple[tuple[int, float], ...]:
+def _biases(given: Any, vocabulary: int) -> bytes:
     if not isinstance(given, Mapping):
         raise ValueError(f"logit_bias must be a dict from token ids to numbers, not {given!r:.80}")
-    return tuple(
-        (
-            whole_number("a token of logit_bias", token, 0, vocabulary - 1),
-            bias if bias == -math.inf else _signed(f"logit_bias[{token}]", bias, 100),
-        )
-        for token, bias in given.items()
-    )
+    biases = np.zeros(len(given), BIAS)
+    biases["token"] = _token_ids("a token of logit_bias", given.keys(), 0, vocabulary - 1)
+    for token, bias in given.items():
+        is_plainly_right = type(bias) in (int, float) and -_MOST_BIAS <= bias <= _MOST_BIAS
+        if not is_plainly_right and bias != -math.inf:
+            _signed(f"logit_bias[{token}]", bias, _MOST_BIAS)
+    biases["bias"] = np.fromiter(given.values(), np.float32)
+    return biases.tobytes()
 
 
 def _streams(seed: Any, prompts: int) -> list[str | None]:

@@ -1,6 +1,5 @@
 """`model.serve`, and what the server needs of a model beyond its public calls."""
 
-import bisect
 import copy
 import os
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from zoo.api.generating import Generating
 from zoo.api.scoring import Scoring
 from zoo.api.texts import TextReader
 from zoo.core.checks import number, whole_number
+from zoo.core.prompt import Prompt
 from zoo.text.tokenizer import Messages
 
 API_KEY = "ZOO_API_KEY"
@@ -49,6 +49,8 @@ class Serving(Generating, Scoring, EmbeddingCalls, Adapters):
         if not isinstance(api_key, str):
             raise ValueError(f"api_key must be a text, not {type(api_key).__name__}")
         port, max_queue = whole_number("port", port, 0, 65535), whole_number("max_queue", max_queue)
+        if self.task == "generate":
+            self._captures.ensure()
         # The server is built on this folder, and its libraries are imported only for those who serve.
         start = import_module("zoo.server.server").Server
         return start(
@@ -102,11 +104,9 @@ class ServedModel:
         """The checkpoint's, or else enough to fill the context, or the cache if that is smaller."""
         if stored := self.prompting.generation.get("max_new_tokens"):
             return stored
-        rules, longest = self.model._rules, self.model.max_length
-        held = bisect.bisect_right(
-            range(longest), rules.pages, key=lambda rows: rules.groups.pages_for(rows, rules.chunk_tokens)
-        )
-        return longest if held == longest else max(held - len(self.chat_ids(messages, options)), 1)
+        if self.model._most_new_tokens(Prompt([])) == self.model.max_length:
+            return self.model.max_length
+        return self.model._most_new_tokens(self._chat_prompt(messages, options))
 
     def prompt_ids(self, prompts: Sequence[Any]) -> list[list[int]]:
         return [prompt.ids for prompt in self._reader.read(prompts)]
@@ -117,10 +117,13 @@ class ServedModel:
 
     def chat_ids(self, messages: Messages, options: ChatOptions) -> list[int]:
         """As many as they are, since a caller may count them to learn whether they fit."""
+        return self._chat_prompt(messages, options).ids
+
+    def _chat_prompt(self, messages: Messages, options: ChatOptions) -> Prompt:
         reader = copy.copy(self._reader)
         reader.max_length *= 16
         settings, _ = read_chat_options(options, reader.tokenizer)
-        return reader.read_chats(messages, **settings.variables)[0].ids
+        return reader.read_chats(messages, **settings.variables)[0]
 
     def embed(
         self,

@@ -13,6 +13,7 @@ import typer
 from typer.core import TyperCommand
 
 from zoo.cli.options import LORA_RANK
+from zoo.cli.terminal import printable
 
 COMMANDS = ("generate", "chat", "embed", "train", "eval", "export", "serve", "plan", "verify", "calibrate")
 _PASSING_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -76,7 +77,7 @@ def _before(
 
 
 def main() -> None:
-    warnings.formatwarning = lambda message, *_: f"zoo: warning: {message}\n"  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *_: f"zoo: warning: {printable(str(message))}\n"  # type: ignore[assignment]
     try:
         sys.exit(app(prog_name="zoo", standalone_mode=False))
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
@@ -90,5 +91,5 @@ def main() -> None:
 
 
 def _fail(message: str, status: int) -> None:
-    print("zoo: error:", *message.split(), file=sys.stderr)
+    print("zoo: error:", printable(" ".join(message.split())), file=sys.stderr)
     sys.exit(status)

@@ -1,3 +1,4 @@
+import sys
 from collections.abc import Iterable
 from typing import Annotated, Any
 
@@ -5,6 +6,7 @@ from typer import Argument
 
 import zoo
 from zoo.cli import options
+from zoo.cli.terminal import printable
 
 
 def generate(
@@ -47,7 +49,7 @@ def generate(
         else:
             show(model.stream(prompts[0], **sampling))
             return
-        print(*(output.text for output in outputs), sep="\n\n")
+        print(*(_for_stdout(output.text) for output in outputs), sep="\n\n")
 
 
 def user_turn(text: str, images: list[str] | None) -> dict[str, Any]:
@@ -59,7 +61,12 @@ def show(pieces: Iterable[str]) -> str:
     """Print text as it comes, and return all of it."""
     text = ""
     for piece in pieces:
-        print(piece, end="", flush=True)
+        print(_for_stdout(piece), end="", flush=True)
         text += piece
     print()
     return text
+
+
+def _for_stdout(text: str) -> str:
+    """A model can write escape codes, which a terminal would obey. A pipe gets the exact text."""
+    return printable(text) if sys.stdout.isatty() else text

@@ -15,7 +15,7 @@ class EngineRequest:
     prompt: Prompt
     max_tokens: int
     sampling: SamplingParams = SamplingParams()
-    stop_ids: tuple[int, ...] = ()
+    stop_ids: tuple[int, ...] = ()  # all within the vocabulary
     stream: str | None = None  # names its random numbers
     call: int = 0  # calls take turns at admitting their requests
     live: bool = False  # whether the caller wants each token as soon as it is drawn

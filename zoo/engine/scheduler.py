@@ -105,7 +105,9 @@ class Scheduler:
         if (rows := tokens.rows) is not None:
             drew, lengths, tickets = drew[rows], lengths[rows], tickets[rows]
         ids, logprobs, kept = tokens.ids, tokens.logprobs, seats.tickets[drew] == tickets
-        stopped = (seats.stop_ids[drew] == ids[:, None]).any(1)
+        stopped = seats.are_stops(drew, ids)
+        if tokens.unmet:
+            stopped[tokens.unmet] = False
         ended = stopped | (lengths + 1 == seats.limits[drew])
         if tokens.errors:
             ended[list(tokens.errors)] = True
@@ -300,7 +302,8 @@ class Scheduler:
         sampling, length = request.sampling, len(prompt.ids)
         history = tokens if sampling.has_penalty or sampling.grammar or self.rules.drafts else tokens[:0]
         images = (prompt.axes_at(length)[0] - length, request.image_rows, prompt.image_view()[1])
-        drawing = (sampling, request.stream, history, length, request.stop_ids)
+        stop_ids = request.stop_ids if sampling.min_tokens or sampling.grammar else ()
+        drawing = (sampling, request.stream, history, length, stop_ids)
         self._plan.admissions.append(Admission(sequence.seat, *drawing, *images, prompt.adapter))
 
     def _preempt(self, sequence: Sequence) -> None:

@@ -7,8 +7,6 @@ import numpy as np
 
 from zoo.engine.sequence import Sequence
 
-_NO_TOKEN = -1
-
 
 class Seats:
     def __init__(self, count: int) -> None:
@@ -22,7 +20,9 @@ class Seats:
         self.limits = np.zeros(count, np.int64)  # the length at which it ends
         self.decodes_to = np.zeros(count, np.int64)  # the position before which it decodes; 0 until it does
         self.tokens = np.zeros((count, 0), np.int32)
-        self.stop_ids = np.zeros((count, 0), np.int64)
+        # A bit for each token, so that a step costs the same however many stop tokens there are.
+        # The last column stays empty, and stands for all higher ids.
+        self._stop_bits = np.zeros((count, 1), np.uint8)
         self._tickets = itertools.count(1)
 
     def take(self, sequence: Sequence, computed: int) -> None:
@@ -33,10 +33,12 @@ class Seats:
         self.tickets[seat], self.requests[seat] = next(self._tickets), request.id
         self.known[seat], self.computed[seat] = known, computed
         self.limits[seat] = len(request.prompt.ids) + request.max_tokens
-        if (lacking := len(request.stop_ids) - self.stop_ids.shape[1]) > 0:
-            self.stop_ids = np.pad(self.stop_ids, [(0, 0), (0, lacking)], constant_values=_NO_TOKEN)
-        self.stop_ids[seat] = _NO_TOKEN
-        self.stop_ids[seat, : len(request.stop_ids)] = request.stop_ids
+        self._set_stops(seat, np.array(request.stop_ids, np.int64))
+
+    def are_stops(self, seats: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        """Whether each token is a stop token of its seat."""
+        columns = np.minimum(ids >> 3, self._stop_bits.shape[1] - 1)
+        return (self._stop_bits[seats, columns] >> (ids & 7) & 1).astype(bool)
 
     def leave(self, sequence: Sequence) -> None:
         seat = sequence.seat
@@ -58,3 +60,11 @@ class Seats:
         """The seats that can decode now."""
         has_token = self.computed <= self.known if lookahead else self.computed < self.known
         return (has_token & (self.computed < self.decodes_to)).nonzero()[0]
+
+    def _set_stops(self, seat: int, ids: np.ndarray) -> None:
+        lacking = int(ids.max(initial=0)) // 8 + 2 - self._stop_bits.shape[1]
+        if lacking > 0:
+            self._stop_bits = np.pad(self._stop_bits, [(0, 0), (0, lacking)])
+        is_stop = np.zeros(8 * self._stop_bits.shape[1], bool)
+        is_stop[ids] = True
+        self._stop_bits[seat] = np.packbits(is_stop, bitorder="little")

@@ -3,8 +3,10 @@
 import torch
 
 from zoo.engine.rules import Rules
+from zoo.engine.sampling.params import Grammar
+from zoo.rank.capturing import prepare_engine
 from zoo.rank.runtime import Runtime
-from zoo.text.grammars import TokenTable
+from zoo.text.token_table import TokenTable
 
 
 def engine_rules(runtime: Runtime) -> Rules:
@@ -14,15 +16,22 @@ def engine_rules(runtime: Runtime) -> Rules:
 
 def run_engine(runtime: Runtime, mailbox: int) -> None:
     assert runtime.engine is not None
-    runtime.serving()
-    runtime.fit_cache()
+    prepare_engine(runtime)
     runtime.engine.run(runtime.rank.mailbox(mailbox), runtime.weight_version)
 
 
-def set_token_table(runtime: Runtime, table: TokenTable) -> None:
+def add_token_table(runtime: Runtime, table: TokenTable) -> None:
     assert runtime.engine is not None
     if sampler := runtime.engine.runner.sampler:
-        sampler.constraints.table = table
+        sampler.constraints.tables[table.key] = table
+
+
+def is_compiled(runtime: Runtime, grammar: Grammar) -> bool:
+    """Whether every sampler has compiled it. Those that have not start to, while the engine runs on."""
+    assert runtime.engine is not None
+    sampler = runtime.engine.runner.sampler
+    is_busy = sampler and not sampler.constraints.tables[grammar.table].compile(grammar.text).done()
+    return not runtime.mesh.world.all_reduce(torch.tensor([float(bool(is_busy))])).item()
 
 
 def release_cache(runtime: Runtime) -> None:

@@ -13,6 +13,7 @@ from zoo.server.exchange import Exchange
 from zoo.server.generation import Answer, Choice, alternatives, constraint, sampling_options, submit_samples
 from zoo.server.token_texts import TokenTexts
 from zoo.server.tool_choice import ForcedCalls, forced_schema
+from zoo.text.grammars import KINDS
 from zoo.text.reply_parsers import CALLS, CONTENT, REASONING, Piece
 
 
@@ -20,7 +21,7 @@ async def chat(exchange: Exchange) -> None:
     body = await exchange.read(ChatBody)
     served = exchange.served
     served.require_generator("/v1/chat/completions")
-    sampling = sampling_options(body, served.temperature)
+    sampling = await exchange.prepare(sampling_options, body, served.temperature)
     exchange.take_places(body.n)
 
     def start() -> list[ChatChoice]:
@@ -29,7 +30,8 @@ async def chat(exchange: Exchange) -> None:
 
         def submit(chat: list[Json]) -> list[Request]:
             length = body.max_completion_tokens or body.max_tokens
-            length = length or served.default_max_tokens(chat, options)
+            if length is None and not options.keys() & KINDS:  # a constrained reply runs to its end
+                length = served.default_max_tokens(chat, options)
             return submit_samples(exchange, body, chat, options | {"max_tokens": length})
 
         requests = with_conversation(body.messages, served.template, submit)

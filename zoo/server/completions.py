@@ -35,9 +35,12 @@ async def completions(exchange: Exchange) -> None:
         raise refused("max_tokens", "can be 0 only with echo")
     texts = await exchange.prepare(lambda: exchange.texts)
     body.return_token_ids |= served.tokenizer is None
-    options = sampling_options(body, served.temperature) | constraint(body)
-    options |= {"max_tokens": body.max_tokens, "top_logprobs": body.logprobs}
     given = await exchange.prepare(prompts_in, body.prompt, "prompt")
+    options = await exchange.prepare(sampling_options, body, served.temperature, len(given))
+    held = constraint(body)
+    options |= held | {"top_logprobs": body.logprobs}
+    if not held or "max_tokens" in body.model_fields_set:  # a constrained output runs to its end
+        options["max_tokens"] = body.max_tokens
     exchange.take_places(len(given) * body.n)
 
     def start() -> tuple[list[list[int]], list[Sequence[Request | None]]]:

@@ -26,11 +26,15 @@ _PASSED_ON = (
 )
 
 
-def sampling_options(body: GenerationBody, default_temperature: float) -> Json:
+def sampling_options(body: GenerationBody, default_temperature: float, prompts: int = 1) -> Json:
     """For `submit`, but for the seed and the length."""
     limits.require_at_most(body.n, limits.SAMPLES, "samples of a prompt", "n")
     stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
     limits.require_at_most(sum(map(len, stops)), limits.STOP_CHARACTERS, "characters to stop at", "stop")
+    # Each output is submitted alone, and so has these lists checked and sent to the ranks once more.
+    for field in "logit_bias", "stop_token_ids":
+        listed = len(getattr(body, field)) * prompts * body.n
+        limits.require_at_most(listed, limits.LISTED_TOKENS, f"tokens in all its outputs' {field}", field)
     if not all(token.isascii() and token.isdigit() for token in body.logit_bias):
         raise refused("logit_bias", "must have token ids as its keys")
     options = {name: getattr(body, name) for name in _PASSED_ON} | {

@@ -8,6 +8,7 @@ SAMPLES = 128
 IMAGES = 16
 PIXELS = 2**26  # of all of a request's images
 STOP_CHARACTERS = 1024  # of all its stop texts, which are looked for after every token
+LISTED_TOKENS = 2**20  # in its logit_bias or its stop_token_ids, times its outputs
 TOP_LOGPROBS = 20
 SCORED_TOKENS = 2**20  # of the prompts that it echoes with log-probs
 INPUTS = 2048  # to embed or to rerank

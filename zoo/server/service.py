@@ -3,12 +3,15 @@
 import hmac
 import logging
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakKeyDictionary
 
+from zoo.api.capturing import never_capture_on_this_thread
 from zoo.api.client import QueueFull
 from zoo.api.handle import Prompting
 from zoo.api.serving import ServedModel
+from zoo.cli.terminal import printable
 from zoo.server.errors import ApiError
 from zoo.server.metrics import Metrics
 from zoo.server.token_texts import TokenTexts
@@ -28,7 +31,7 @@ class Service:
         self.metrics.queue.set_function(lambda: self.queued)
         # Calls that wait for the ranks have a thread of their own. They take turns there anyway.
         self.scoring = ThreadPoolExecutor(1, "zoo-scoring")
-        self.preparing = ThreadPoolExecutor(_PREPARING_THREADS, "zoo-preparing")
+        self.preparing = ThreadPoolExecutor(_PREPARING_THREADS, "zoo-preparing", never_capture_on_this_thread)
         self._key = api_key.encode()
 
     def authorize(self, header: str) -> None:
@@ -72,7 +75,7 @@ class Service:
             return ApiError(400, str(error))
         if self.served.failure:
             return ApiError(503, str(error))
-        _log.error("a request failed", exc_info=error)
+        _log.error("a request failed\n%s", printable("".join(traceback.format_exception(error))))
         return ApiError(500, f"{type(error).__name__}: {error}")
 
     def close(self) -> None:

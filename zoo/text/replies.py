@@ -96,6 +96,8 @@ class ReplyParser:
         self._turn, self._parser, self._detokenizer = turn, parser, detokenizer
         self._fields: dict[str, list[Any]] = {CONTENT: [], REASONING: [], CALLS: []}
         self._tokens = 0
+        self._stop_ids = frozenset(turn.stop_ids)
+        self._held: list[int] = []  # the last token, if it is a stop token
         # Characters of the detokenizer's: those that were parsed, and those of the first `min_tokens`.
         self._read = self._unstoppable = 0
         self._keep(parser.feed(begun))
@@ -104,8 +106,12 @@ class ReplyParser:
         if self._detokenizer is None:
             return self._keep(self._parser.feed(delta.text))
         for token in delta.token_ids:
-            if token not in self._turn.stop_ids:
-                self._detokenizer.add(token)
+            # A stop token that another token follows was text, which a grammar needed.
+            self._held.append(token)
+            spoken = self._held[:-1] if token in self._stop_ids else self._held
+            self._held = self._held[len(spoken) :]
+            for spoken_token in spoken:
+                self._detokenizer.add(spoken_token)
                 self._tokens += 1
                 if self._tokens <= self._turn.min_tokens:
                     self._unstoppable = len(self._detokenizer.text)

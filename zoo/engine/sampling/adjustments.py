@@ -1,44 +1,64 @@
 """Biases and penalties, for all rows of a step at once."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from zoo.core.batch import upload
-from zoo.engine.sampling.params import SamplingParams
+from zoo.engine.sampling.params import BIAS, SamplingParams
 from zoo.engine.uploads import Uploads
 
 # Finite, so that a banned token can still be drawn if a grammar allows no other.
 BANNED = -1e30
+_MOST_KEPT_ENTRIES = 2**16  # a device keeps several steps' biases, which must stay small
 _IN_PROMPT = 1  # the low bit of a count, whose other bits count the output
 
 
-class Biases:
-    """`logit_bias`, and a ban on the stop tokens until `min_tokens`."""
+class _Bias(NamedTuple):
+    tokens: np.ndarray
+    values: np.ndarray
+    lapse: float  # the length of the sequence from which it no longer holds
 
-    def __init__(self, device: torch.device, seats: int, vocabulary: int) -> None:
-        self._upload, self.vocabulary = Uploads(device), vocabulary
-        self._sizes = np.zeros(seats, np.int64)
-        self._entries = np.zeros((3, seats, 0))  # tokens, biases, and the lengths at which they lapse
+
+class Biases:
+    """`logit_bias`, and a ban on the stop tokens until `min_tokens`. A row costs only its own entries."""
+
+    def __init__(self, device: torch.device, seats: int) -> None:
+        self.device = device
+        self._upload = Uploads(device)
+        self._used = np.zeros(seats, bool)
+        self._biases: list[list[_Bias]] = [[] for _ in range(seats)]
 
     def admit(self, seat: int, params: SamplingParams, prompt_length: int, stop_ids: Sequence[int]) -> None:
-        entries = [(token, max(bias, BANNED), np.inf) for token, bias in params.logit_bias]
-        if params.min_tokens:
-            lapse = prompt_length + params.min_tokens
-            entries += [(token, BANNED, lapse) for token in stop_ids if 0 <= token < self.vocabulary]
-        if (lacking := len(entries) - self._entries.shape[2]) > 0:
-            self._entries = np.pad(self._entries, [(0, 0), (0, 0), (0, lacking)])
-        self._entries[:, seat], self._sizes[seat] = 0, len(entries)
-        self._entries[:, seat, : len(entries)] = np.array(entries).T
+        biases = []
+        if params.logit_bias:
+            given = np.frombuffer(params.logit_bias, BIAS)
+            biases.append(_Bias(given["token"].astype(np.int64), given["bias"].clip(min=BANNED), np.inf))
+        if params.min_tokens and stop_ids:
+            bans = np.full(len(stop_ids), BANNED, np.float32)
+            biases.append(_Bias(np.array(stop_ids, np.int64), bans, prompt_length + params.min_tokens))
+        self._biases[seat] = biases
+        self._used[seat] = bool(biases)
 
     def apply(self, scores: Tensor, seats: np.ndarray, lengths: np.ndarray) -> Tensor:
-        if not (width := self._sizes[seats].max()):
+        places = []
+        values = []
+        for row in self._used[seats].nonzero()[0].tolist():
+            for bias in self._biases[seats[row]]:
+                if lengths[row] < bias.lapse:
+                    places.append(bias.tokens + row * scores.shape[1])
+                    values.append(bias.values)
+        if not places:
             return scores
-        tokens, biases, lapses = self._entries[:, seats, :width]
-        biases = np.where(lengths[:, None] < lapses, biases, 0).astype(np.float32)
-        return scores.scatter_add(1, self._upload(tokens.astype(np.int64)), self._upload(biases))
+        biased = scores.flatten().scatter_add(0, self._joined(places), self._joined(values))
+        return biased.view(scores.shape)
+
+    def _joined(self, arrays: list[np.ndarray]) -> Tensor:
+        joined = np.concatenate(arrays)
+        return self._upload(joined) if len(joined) <= _MOST_KEPT_ENTRIES else upload(joined, self.device)
 
 
 class Penalties:

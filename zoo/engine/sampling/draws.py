@@ -10,6 +10,14 @@ NOT_FINITE = "the model's logits are not finite; if its dtype is float16, try bf
 
 
 @dataclass
+class GrammarStates:
+    """Of the rows that have a grammar, just before they draw."""
+
+    ending: dict[int, frozenset[int]] = field(default_factory=dict)  # the tokens that would end each
+    errors: dict[int, str] = field(default_factory=dict)
+
+
+@dataclass
 class Tokens:
     """A token for each row of a plan's `draws`, or for those of `rows`."""
 
@@ -19,6 +27,8 @@ class Tokens:
     errors: dict[int, str] = field(default_factory=dict)
     rows: np.ndarray | None = None  # all but those that follow a wrong draft
     drafts: dict[int, list[int]] = field(default_factory=dict)  # guesses at what comes next, by seat
+    # The places whose grammar goes on. If one has drawn a stop token, that is text which the grammar needs.
+    unmet: list[int] = field(default_factory=list)
 
     def wait(self) -> "Tokens":
         return self
@@ -32,9 +42,11 @@ class PendingTokens:
         ids: Tensor,
         logprobs: Tensor,
         top: tuple[np.ndarray, np.ndarray, Tensor, Tensor] | None = None,
-        errors: dict[int, str] | None = None,
+        grammars: GrammarStates | None = None,
     ) -> None:
-        self.ids, self._top, self._errors = ids, top and top[:2], errors or {}
+        self.ids = ids
+        self._top = top and top[:2]
+        self._grammars = grammars or GrammarStates()
         self._host = [ids, logprobs, *(top[2:] if top else ())]
         self._arrived: torch.cuda.Event | None = None
         self._tokens: Tokens | None = None
@@ -54,5 +66,6 @@ class PendingTokens:
             ):
                 top[row] = dict(zip(top_ids[:count], values[:count], strict=True))
             errors = dict.fromkeys(np.isnan(logprobs).nonzero()[0].tolist(), NOT_FINITE)
-            self._tokens = Tokens(ids, logprobs, top, errors | self._errors)
+            unmet = [row for row, ending in self._grammars.ending.items() if int(ids[row]) not in ending]
+            self._tokens = Tokens(ids, logprobs, top, errors | self._grammars.errors, unmet=unmet)
         return self._tokens

@@ -2,6 +2,15 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
+BIAS = np.dtype([("token", np.int32), ("bias", np.float32)])
+
+
+class Grammar(NamedTuple):
+    table: str  # the key of the token table, which the ranks have been sent
+    text: str  # as llguidance takes it
+
 
 class SamplingParams(NamedTuple):
     temperature: float = 0.0
@@ -12,9 +21,9 @@ class SamplingParams(NamedTuple):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     top_logprobs: int = 0
-    logit_bias: tuple[tuple[int, float], ...] = ()
+    logit_bias: bytes = b""  # an array of `BIAS`, which costs little to send however long it is
     min_tokens: int = 0
-    grammar: str | None = None  # as llguidance takes it
+    grammar: Grammar | None = None
 
     @property
     def has_penalty(self) -> bool:

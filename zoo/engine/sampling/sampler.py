@@ -17,6 +17,7 @@ from zoo.kernels.softmax import Softmax
 
 _FLOAT32 = torch.finfo(torch.float32)
 _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P = range(4)
+_MOST_SHARED_TOP_K = 1024
 
 
 class Sampler:
@@ -24,7 +25,8 @@ class Sampler:
 
     def __init__(self, kernels: Kernels, device: torch.device, seats: int, vocabulary: int) -> None:
         self.kernels, self.device, self.vocabulary = kernels, device, vocabulary
-        self.biases, self.penalties = Biases(device, seats, vocabulary), Penalties(device, seats, vocabulary)
+        self.biases = Biases(device, seats)
+        self.penalties = Penalties(device, seats, vocabulary)
         self.constraints = Constraints(device, seats, vocabulary)
         self.skipped = np.zeros(seats, np.int64)  # tokens before each sequence, which count towards its noise
         self._settings = np.zeros((seats, 4))
@@ -53,7 +55,7 @@ class Sampler:
         self._first_seeds[seat] = self._fresh_seeds.integers(2**56) if stream is None else _seed(stream)
         self.biases.admit(seat, params, prompt_length, stop_ids)
         self.penalties.admit(seat, params, history, prompt_length)
-        self.constraints.admit(seat, params.grammar, history[prompt_length:])
+        self.constraints.admit(seat, params.grammar, stop_ids, history[prompt_length:])
 
     def __call__(self, logits: Tensor, seats: np.ndarray, lengths: np.ndarray) -> PendingTokens:
         """Each row's token, and its log-prob after temperature but before any filter, penalty or mask.
@@ -69,7 +71,7 @@ class Sampler:
         )
         columns = self._upload(settings.astype(np.float32))[:, :, None]
         scores = self.penalties.apply(self.biases.apply(logits, seats, lengths), seats, rows)
-        scores, errors = self.constraints.apply(scores, seats)
+        scores, grammars = self.constraints.apply(scores, seats)
         if sampled.all():
             ids = self._race(scores, settings, columns, self._seeds(seats, lengths))
         else:
@@ -82,7 +84,7 @@ class Sampler:
         self.penalties.note(rows, ids.flatten())
         softmax = self.kernels.softmax(logits, columns[:, _TEMPERATURE, 0])
         logprobs = softmax.logprobs(logits.gather(-1, ids)).flatten()
-        drawn = PendingTokens(ids.flatten(), logprobs, self._top(logits, softmax, seats), errors)
+        drawn = PendingTokens(ids.flatten(), logprobs, self._top(logits, softmax, seats), grammars)
         self.constraints.note(seats, drawn)
         return drawn
 
@@ -116,10 +118,9 @@ class Sampler:
         """
         # Shifted first, so that a tiny temperature cannot overflow.
         shifted = (scores - scores.amax(-1, keepdim=True)).div_(columns[:, _TEMPERATURE])
-        if most := int(settings[:, _TOP_K].max()):
-            top_k = columns[:, _TOP_K].long()
-            least = scores.topk(most).values.gather(-1, (top_k - 1).clamp(0, most - 1))
-            shifted.masked_fill_(scores < least.masked_fill(top_k == 0, -torch.inf), -torch.inf)
+        if settings[:, _TOP_K].any():
+            least = _kth_largest(scores, settings[:, _TOP_K].astype(np.int64), columns[:, _TOP_K].long())
+            shifted.masked_fill_(scores < least, -torch.inf)
         probabilities = shifted.softmax(-1)
         noise = self.kernels.uniform(seeds, scores.shape[1])
         speeds = probabilities / noise.clamp_(min=2**-25).log_().neg_()
@@ -138,6 +139,17 @@ class Sampler:
             if not outside.any():
                 return winners
             winners = speeds.masked_fill_(outside & ~likelier, -1).argmax(-1, keepdim=True)
+
+
+def _kth_largest(scores: Tensor, top_k: np.ndarray, column: Tensor) -> Tensor:
+    """For each row, or minus infinity where `top_k` is 0. `column` is `top_k` on the device."""
+    # The rows share one search. A large top_k would make that a sort for them all, so it gets its own.
+    is_large = top_k > _MOST_SHARED_TOP_K
+    most = int(top_k.max(initial=1, where=~is_large))
+    least = scores.topk(most).values.gather(-1, (column - 1).clamp(0, most - 1))
+    for row in is_large.nonzero()[0].tolist():
+        least[row] = scores[row].topk(int(top_k[row]), sorted=False).values.amin()
+    return least.masked_fill(column == 0, -torch.inf)
 
 
 def _seed(name: str) -> int:

@@ -30,4 +30,5 @@ def verified(sampler: Sampler, logits: Tensor, drawing: np.ndarray) -> Tokens:
         joined.ids[places], joined.logprobs[places] = tokens.ids, tokens.logprobs
         joined.top |= {places[row]: top for row, top in tokens.top.items()}
         joined.errors |= {places[row]: error for row, error in tokens.errors.items()}
+        joined.unmet += [places[row] for row in tokens.unmet]
     return joined
