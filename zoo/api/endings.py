@@ -39,8 +39,7 @@ class Endings:
         self.end_of_turn = candidates[0] if candidates else None
         self.surplus = closing[closing.index(candidates[0]) + 1 :] if candidates else []
         # GLM writes no mark of its own: an answer ends where the next role's turn begins.
-        next_mark = self._next_mark(turns, answered, "user")
-        self.ends_at_next_turn = not candidates and next_mark in self.stops
+        self.ends_at_next_turn = not candidates and self._next_mark(turns, answered, "user") in self.stops
 
     def closed(self, answer: list[int], turns: Turns, turn: int) -> tuple[list[int], int]:
         """An answer's ids, with an ending if the template writes none, and how many the model writes."""

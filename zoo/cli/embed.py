@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import zoo
+from loaders.outputs import check_output
 from zoo.api.progress import progress_bar
 from zoo.cli import options
-from zoo.cli.outputs import check_output
 from zoo.cli.text_files import SUFFIXES, Record, TextFile
 
 if TYPE_CHECKING:

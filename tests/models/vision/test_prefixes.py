@@ -51,6 +51,8 @@ def test_a_sample_that_would_see_its_answer_is_refused(paligemma):
         paligemma.evaluate([given | {"labels": given["input_ids"]}])
     with pytest.raises(ValueError, match="all of sample 0 is a prefix.* token_type_ids"):
         paligemma.evaluate([given | {"labels": None}], loss=answer_loss)
+    with pytest.raises(ValueError, match="all of prompt 0 is a prefix.* token_type_ids"):
+        paligemma.logprobs([given | {"labels": None}])
 
 
 def test_a_record_keeps_its_prefix(paligemma):
