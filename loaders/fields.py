@@ -48,7 +48,8 @@ class Fields:
         return value
 
     def flag(self, name: str, default: bool = False) -> bool:
-        return self.typed(name, default, (bool,), "true or false")
+        """A null is false whatever the default, since the formats' own readers test the bare value."""
+        return self.typed(name, default and name not in self.fields, (bool,), "true or false")
 
     def text(self, name: str, default: str | None = None) -> str:
         return self.typed(name, default, (str,), "a string")

@@ -5,6 +5,7 @@ from typing import Any
 
 from loaders.files import CheckpointError, inside
 from loaders.folder import Folder
+from loaders.quantized import describes_weights
 from loaders.sources import WEIGHT_FILES, Source, listed_shards, open_start, weights_file
 
 CONFIG = "config.json"
@@ -22,10 +23,8 @@ def detect(folder: Folder) -> bool:
 
 def read_config(folder: Folder, config_only: bool = False) -> dict[str, Any]:
     config = _replaced(folder.object(CONFIG), _STORED_INFINITIES, _INFINITIES)
-    if not config.get("quantization_config") and (
-        name := next(filter(folder.has, _OLDER_QUANTIZATION), None)
-    ):
-        config["quantization_config"] = folder.object(name)
+    if not config.get("quantization_config") and (names := _quantization_files(folder)):
+        config["quantization_config"] = folder.object(names[0])
     return config
 
 
@@ -56,7 +55,19 @@ def own_files(folder: Folder) -> list[str]:
             names += [name for name in listed_shards(folder, index).values() if name.endswith(_SUFFIXES)]
         except CheckpointError:  # a damaged index names nothing
             continue
-    return [*names, CONFIG, *_OLDER_QUANTIZATION]
+    return [*names, CONFIG, *_quantization_files(folder)]
+
+
+def _quantization_files(folder: Folder) -> list[str]:
+    """Those in which older tools say how the weights are quantised."""
+    return [name for name in _OLDER_QUANTIZATION if folder.has(name) and _describes_weights(folder, name)]
+
+
+def _describes_weights(folder: Folder, name: str) -> bool:
+    try:
+        return describes_weights(folder.object(name))
+    except CheckpointError:  # a load then names the damage
+        return True
 
 
 def _replaced(value: Any, old: tuple, new: tuple, depth: int = 0) -> Any:

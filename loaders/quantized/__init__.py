@@ -1,7 +1,17 @@
 """Quantised checkpoints. Each format is read into one form, `Quantized`, a slice at a time."""
 
-from loaders.quantized.formats import format_of, unpacked
+from loaders.quantized.formats import describes_weights, format_of, unpacked, unread_settings
 from loaders.quantized.local import is_quantized, local_weight
 from loaders.quantized.weight import Code, LocalWeight, Quantized
 
-__all__ = ["Code", "LocalWeight", "Quantized", "format_of", "is_quantized", "local_weight", "unpacked"]
+__all__ = [
+    "Code",
+    "LocalWeight",
+    "Quantized",
+    "describes_weights",
+    "format_of",
+    "is_quantized",
+    "local_weight",
+    "unpacked",
+    "unread_settings",
+]

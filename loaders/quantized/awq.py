@@ -6,6 +6,7 @@ from torch import Tensor
 from loaders.quantized.config import Format, Settings
 from loaders.quantized.gptq import TOOL_SETTINGS
 from loaders.quantized.layer import FLOATS, QuantizedLayer, Scheme
+from loaders.quantized.patterns import Modules
 
 _NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's eight outputs lies
 
@@ -42,4 +43,4 @@ class Awq(Format):
         config.harmless("do_fuse", "fuse_max_seq_len", "modules_to_fuse")
         bits = config.choice("bits", "w_bit", of=[4], default=4)
         self.usual = Scheme(AwqLayer, bits, config.group_size("group_size", "q_group_size", default=128))
-        self.skipped = config.names("modules_to_not_convert")
+        self.skipped = Modules(config.names("modules_to_not_convert"))

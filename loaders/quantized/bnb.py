@@ -9,6 +9,7 @@ from torch import Tensor
 from loaders.files import CheckpointError
 from loaders.quantized.config import Format, Settings
 from loaders.quantized.layer import FLOATS, QuantizedLayer, Scheme
+from loaders.quantized.patterns import Modules
 from loaders.quantized.weight import Code, ceil_div
 
 _STATES = ("weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4")
@@ -90,7 +91,7 @@ class EightBitLayer(QuantizedLayer):
 
 class BitsAndBytes(Format):
     def __init__(self, config: Settings) -> None:
-        self.skipped = config.names("llm_int8_skip_modules")
+        self.skipped = Modules(config.names("llm_int8_skip_modules"))
         # A layer's own state says how it is stored. The rest is about activations and devices.
         config.harmless("bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "bnb_4bit_quant_storage")
         config.harmless("bnb_4bit_compute_dtype", "llm_int8_threshold", "llm_int8_enable_fp32_cpu_offload")

@@ -1,16 +1,17 @@
 """compressed-tensors: integers, FP8, MXFP4 and NVFP4."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from loaders.files import CheckpointError
-from loaders.quantized.config import Format, Settings, matches, spellings
+from loaders.quantized.config import Format, Settings
 from loaders.quantized.fp4 import DividedNvfp4Layer, Fp4Layer, Mxfp4Layer
 from loaders.quantized.fp8 import BlockLayer, Fp8Layer, check_cache_scheme
 from loaders.quantized.layer import INTEGERS, QuantizedLayer, Scheme
+from loaders.quantized.patterns import Patterns, spellings
 
 _ZEROS = "weight_zero_point"
 _EMBEDDING = re.compile(r"(embed_\w+|_embeddings?|wte|wpe)$")
@@ -74,6 +75,8 @@ def _scheme(weights: Settings, layout: str) -> Scheme:
     weights.refuse("sub_block_structure")
     # The tensors have their own types, and scales that are `dynamic` are not among them.
     weights.harmless("observer", "observer_kwargs", "scale_dtype", "zp_dtype", "dynamic")
+    weights.harmless("type", "num_bits", "symmetric", "strategy", "actorder", "group_size", "block_structure")
+    weights.refuse_unread()
     kinds = _KINDS[layout]
     kind = kinds[weights.choice("type", of=list(kinds), default="int")]
     if issubclass(kind, Fp4Layer):
@@ -109,7 +112,8 @@ class CompressedTensors(Format):
         sparsity.choice("format", of=["dense"], default="dense")
         sparsity.harmless(*sparsity.fields)  # the zeros are stored like any other value
         check_cache_scheme(config)
-        self.ignored = config.names("ignore")
+        self.ignored = set(config.names("ignore"))
+        self.ignored_patterns = _patterns(self.ignored)
         self.targets: dict[str, Scheme | None] = {}
         groups = config.section("config_groups")
         for group in map(groups.section, groups.fields):
@@ -121,22 +125,27 @@ class CompressedTensors(Format):
             self.targets |= dict.fromkeys(group.names("targets"), scheme)
             for setting in filter(group.get, ("input_activations", "output_activations")):
                 self.activations = setting
+            group.refuse_unread()
+        self.pattern_targets = sorted(target for target in self.targets if target.startswith("re:"))
+        self.patterns = _patterns(self.pattern_targets)
 
     def scheme_under(self, names: Sequence[str]) -> Scheme | None:
         """A layer's own name comes before a pattern, and that before its class."""
-        patterns = sorted(t for t in self.targets if any(_is_pattern_for(t, name) for name in names))
-        candidates = [*names, *patterns, _class_of(names[0])]
-        return next((self.targets[target] for target in candidates if target in self.targets), None)
+        for name in names:
+            if name in self.targets:
+                return self.targets[name]
+        index = self.patterns.first_match(names)
+        return self.targets.get(_class_of(names[0]) if index is None else self.pattern_targets[index])
 
     def covers(self, layer: str) -> bool:
         names = spellings(layer)
-        if any(target in self.ignored for target in (*names, _class_of(layer))):
+        if not self.ignored.isdisjoint((*names, _class_of(layer))):
             return False
-        return not any(_is_pattern_for(target, name) for target in self.ignored for name in names)
+        return self.ignored_patterns.first_match(names) is None
 
 
-def _is_pattern_for(target: str, layer: str) -> bool:
-    return target.startswith("re:") and matches(target.removeprefix("re:"), layer)
+def _patterns(targets: Iterable[str]) -> Patterns:
+    return Patterns.of_regexes(target.removeprefix("re:") for target in targets if target.startswith("re:"))
 
 
 def _class_of(layer: str) -> str:

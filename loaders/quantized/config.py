@@ -7,22 +7,9 @@ from typing import Any
 
 from loaders.files import CheckpointError
 from loaders.quantized.layer import Scheme
+from loaders.quantized.patterns import Modules, spellings
 
-_TOWERS = r"(vision_tower|vision_model|visual|multi_modal_projector)\."
 _ROUTERS = (".gate", ".router", ".shared_expert_gate")
-# Each is tried on the names that those before it gave.
-_RESPELLINGS = (
-    (r"^model\.language_model\.", "language_model.model."),
-    (r"^language_model\.model\.", "model."),
-    (r"^model\.(?=layers\.|embed_tokens)", "model.language_model."),
-    (r"^language_model\.lm_head", "lm_head"),
-    (r"^lm_head", "language_model.lm_head"),
-    (rf"^model\.(?={_TOWERS})", ""),
-    (r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model."),
-    (r"^vision_tower\.vision_model\.", "vision_tower."),
-    (rf"^(?={_TOWERS})", "model."),
-    (r"\.block_sparse_moe\.", ".mlp."),
-)
 
 
 class Settings:
@@ -48,10 +35,8 @@ class Settings:
         self._known.update(keys)
 
     def unread(self) -> list[str]:
-        """The fields that are switched on, and that nothing has asked for."""
-        own = [
-            f"{self.where}.{key}" for key, value in self.fields.items() if value and key not in self._known
-        ]
+        """The fields that nothing has asked for. The formats' own readers pass over these too."""
+        own = [f"{self.where}.{key}" for key in self.fields if key not in self._known]
         return own + [name for section in self._sections.values() for name in section.unread()]
 
     def choice(self, *keys: str, of: Sequence[Any], default: Any = None) -> Any:
@@ -91,7 +76,14 @@ class Settings:
     def refuse(self, *keys: str) -> None:
         for key in keys:
             if self.get(key):
-                raise self._unsupported([key], "unset")
+                raise CheckpointError(
+                    f"{self.where}.{key} is {self.get(key)!r:.80}, which is not supported. If the weights do "
+                    f"not depend on it, load with config={{{key!r}: None}}"
+                )
+
+    def refuse_unread(self) -> None:
+        """For a section in which the format's own reader allows no unknown field."""
+        self.refuse(*(key for key in self.fields if key not in self._known))
 
     def _unsupported(self, keys: Sequence[str], wanted: str) -> CheckpointError:
         key = next((key for key in keys if self.get(key) is not None), keys[0])
@@ -107,7 +99,7 @@ class Format(ABC):
     parts: tuple[str, ...]  # all that such a layer may have, but for its bias and the marks
     stack_parts: Mapping[str, str] = {}  # what each part adds to the name of a stack; the first is its mark
     usual: Scheme
-    skipped: Sequence[str] = ()
+    skipped = Modules()
     activations: str | None = None  # the setting, if any, that asks for quantised activations
 
     @abstractmethod
@@ -124,27 +116,4 @@ class Format(ABC):
     def covers(self, layer: str) -> bool:
         """Whether the format's tools quantise `layer` under this config. A load asks the tensors instead."""
         in_block = re.search(r"\.\d+\.", layer) is not None
-        return in_block and not layer.endswith(_ROUTERS) and not listed(layer, self.skipped)
-
-
-def spellings(layer: str) -> list[str]:
-    """A layer's name, and then those that it has in other versions of transformers.
-
-    A tool's config has the names of the model in memory, while the tensors are saved under older ones.
-    """
-    names = [layer]
-    for pattern, replacement in _RESPELLINGS:
-        names += [re.sub(pattern, replacement, name) for name in names]
-    return list(dict.fromkeys(names))
-
-
-def matches(pattern: str, name: str) -> bool:
-    try:
-        return re.match(pattern, name) is not None
-    except re.error as error:
-        raise CheckpointError(f"quantization_config has the bad pattern {pattern!r}: {error}") from None
-
-
-def listed(layer: str, names: Sequence[str]) -> bool:
-    """Whether `layer` is one of `names` or lies within one, which may leave out leading modules."""
-    return any(f".{name}." in f".{own}." for own in spellings(layer) for name in names)
+        return in_block and not layer.endswith(_ROUTERS) and not self.skipped.hold(spellings(layer))

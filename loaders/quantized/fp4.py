@@ -6,6 +6,7 @@ from torch import Tensor
 from loaders.files import CheckpointError
 from loaders.quantized.config import Format, Settings
 from loaders.quantized.layer import E8M0, FLOATS, QuantizedLayer, Scheme
+from loaders.quantized.patterns import Modules
 from loaders.quantized.weight import Code, ceil_div, unpack_fields
 
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -87,7 +88,8 @@ class Mxfp4(Format):
 
     def __init__(self, config: Settings) -> None:
         config.harmless("dequantize")
-        self.usual, self.skipped = Scheme(Mxfp4Layer, 4, 32), config.names("modules_to_not_convert")
+        self.usual = Scheme(Mxfp4Layer, 4, 32)
+        self.skipped = Modules(config.names("modules_to_not_convert"))
 
     def covers(self, layer: str) -> bool:
         return ".experts." in layer and super().covers(layer)

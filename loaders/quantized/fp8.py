@@ -1,15 +1,15 @@
 """FP8 weights with a scale for the tensor, for each row, or for each block, and ModelOpt's formats."""
 
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor
 
 from loaders.files import CheckpointError
-from loaders.quantized.config import Format, Settings, spellings
+from loaders.quantized.config import Format, Settings
 from loaders.quantized.fp4 import Fp4Layer, Mxfp4Layer, Nvfp4Layer
 from loaders.quantized.layer import E8M0, FLOATS, QuantizedLayer, Scheme
+from loaders.quantized.patterns import Modules, Patterns, spellings
 from loaders.quantized.weight import Code, ceil_div
 
 
@@ -71,6 +71,10 @@ class Fp8(Format):
 
     def __init__(self, config: Settings) -> None:
         config.choice("fmt", of=["e4m3", "float8_e4m3fn"], default="e4m3")
+        if config.get("store_dtype") != "fp8":  # vLLM reads it as the experts' format
+            config.refuse("store_dtype")
+        if config.get("weight_scale_semantics") != "multiplier":  # GPTQModel would divide by the scales
+            config.refuse("weight_scale_semantics")
         self.experts: Scheme | None = None
         if config.choice("expert_dtype", of=["fp8", "fp4"], default="fp8") == "fp4":
             self.experts = Scheme(Mxfp4Layer if config.get("scale_fmt") == "ue8m0" else Fp4Layer, 4, 32)
@@ -79,7 +83,7 @@ class Fp8(Format):
         self.activations = f"activation_scheme: {activations}"
         rows, columns = config.block("weight_block_size") if config.get("weight_block_size") else (1, None)
         self.usual = Scheme(Fp8Layer, 8, columns, rows)
-        self.skipped = config.names("ignored_layers") + config.names("modules_to_not_convert")
+        self.skipped = Modules(config.names("ignored_layers") + config.names("modules_to_not_convert"))
 
     def scheme_under(self, names: Sequence[str]) -> Scheme:
         return self.experts if self.experts and ".experts." in names[0] else self.usual
@@ -105,11 +109,12 @@ class ModelOpt(Format):
             self.usual = Scheme(Fp8Layer, 8, 128, 128) if algorithm == "fp8_pb_wo" else Scheme(Fp8Layer, 8)
         if algorithm not in ("fp8_pb_wo", "w4a16_nvfp4"):
             self.activations = f"quant_algo: {algorithm.upper()}"
-        self.skipped = own.names("ignore", "exclude_modules")
+        excluded = own.names("ignore", "exclude_modules")
+        self.skipped = Modules(excluded)
+        self.excluded = Patterns.of_globs(excluded)
 
     def covers(self, layer: str) -> bool:
-        excluded = any(fnmatchcase(name, pattern) for name in spellings(layer) for pattern in self.skipped)
-        return super().covers(layer) and not excluded
+        return super().covers(layer) and self.excluded.first_match(spellings(layer)) is None
 
 
 def check_cache_scheme(config: Settings) -> None:

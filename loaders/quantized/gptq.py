@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from loaders.quantized.config import Format, Settings, listed, matches, spellings
+from loaders.quantized.config import Format, Settings
 from loaders.quantized.layer import FLOATS, QuantizedLayer, Scheme
+from loaders.quantized.patterns import Modules, Patterns, spellings
 
 # How the weights were chosen, and which kernel the tool would run.
 TOOL_SETTINGS = (
@@ -66,8 +68,8 @@ class Gptq(Format):
     parts = ("qzeros", "scales", "g_idx")
 
     def __init__(self, config: Settings) -> None:
-        config.refuse("is_marlin_format", "adapter", "rotation")
-        config.harmless("lm_head", "modules_in_block_to_quantize")  # only `covers` needs them
+        config.refuse("is_marlin_format", "rotation")
+        config.harmless("lm_head")  # only `covers` needs it
         config.choice("pack_dtype", of=["int32"], default="int32")
         self.version = config.choice("checkpoint_format", "format", of=["gptq", "gptq_v2"], default="gptq")
         self.writer = _gptqmodel_version(config)
@@ -76,15 +78,19 @@ class Gptq(Format):
         # GPTQModel's settings for some layers: by pattern, after "+:", or after "-:" to leave them out.
         dynamic = config.section("dynamic")
         dynamic.harmless(*dynamic.fields)
-        self.special = {
-            pattern.removeprefix("+:").removeprefix("-:"): None
-            if pattern.startswith("-:")
-            else self._scheme(dynamic.section(pattern), config)
+        self.special = [
+            None if pattern.startswith("-:") else self._scheme(dynamic.section(pattern), config)
             for pattern in dynamic.fields
-        }
+        ]
+        self.patterns = Patterns.of_regexes(
+            key.removeprefix("+:").removeprefix("-:") for key in dynamic.fields
+        )
+        steps = config.get("modules_in_block_to_quantize")
+        self.chosen = Modules(_module_names(steps)) if steps else None
 
     def _scheme(self, own: Settings, usual: Settings) -> Scheme:
         own.harmless(*TOOL_SETTINGS)
+        own.refuse("adapter")
         bits = own.choice("bits", of=[2, 3, 4, 8], default=usual.get("bits"))
         columns = own.group_size("group_size", default=usual.get("group_size", default=-1))
         reordered, static = (own.get(key, default=usual.get(key)) for key in ("desc_act", "static_groups"))
@@ -100,14 +106,21 @@ class Gptq(Format):
         return GptqV1WordLayer if self.writer < by_field_from else GptqV1Layer
 
     def scheme_under(self, names: Sequence[str]) -> Scheme | None:
-        found = (own for key, own in self.special.items() if any(matches(key, name) for name in names))
-        return next(found, self.usual)
+        index = self.patterns.first_match(names)
+        return self.usual if index is None else self.special[index]
 
     def covers(self, layer: str) -> bool:
-        if "lm_head" in spellings(layer):
+        names = spellings(layer)
+        if "lm_head" in names:
             return bool(self.config.get("lm_head"))
-        steps = self.config.get("modules_in_block_to_quantize")
-        return any(listed(layer, step) for step in steps) if steps else super().covers(layer)
+        return self.chosen.hold(names) if self.chosen else super().covers(layer)
+
+
+def _module_names(steps: Any) -> list[str]:
+    """Those of `modules_in_block_to_quantize`, which lists the modules of each step."""
+    if not isinstance(steps, list | tuple):
+        return [str(steps)]
+    return [name for step in steps for name in _module_names(step)]
 
 
 def _gptqmodel_version(config: Settings) -> tuple[int, ...] | None:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import zoo
-from loaders.quantized import format_of
+from loaders.quantized import format_of, unread_settings
 from tests.loaders.quantized_support import (
     LAYER,
     checkpoint,
@@ -28,11 +28,10 @@ from tests.support.quantized import (
     packed,
     write_quantized,
 )
+from tests.support.rewritten import respelt
 from tests.support.tiny import new_folder
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:the checkpoint asks for quantised activations", "error:the config has"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:the checkpoint asks for quantised activations")
 
 
 # Over tp=4, the 104 columns of down_proj and the 48 of o_proj are cut inside groups and inside words.
@@ -217,14 +216,66 @@ def test_the_settings_that_the_tools_write_are_all_known(load):
         ),
     }
     for recipe, section in written.items():
+        assert [name for name in unread_settings(section) if section.get(name.split(".")[1])] == []
         model = load(reconfigured(recipe, quantization_config=section), kernels="torch")
         assert_holds(model, {f"{LAYER}.weight": checkpoint(recipe).model.get_parameter(f"{LAYER}.weight")})
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_setting_that_the_formats_readers_ignore_is_silent(load):
+    leftovers = {"shuffled": True, "dynamic": {".*": {"shuffled": 1}}, "hyb_act": False, "gptaq": True}
+    check(load(edited("gptq", leftovers)), checkpoint("gptq"))
+
+
+def _with_group(**changes):
+    group = RECIPES["compressed/packed"].config["config_groups"]["group_0"]
+    weights = group["weights"] | changes.pop("weights", {})
+    return {"config_groups": {"group_0": group | {"weights": weights} | changes}}
+
+
 @pytest.mark.parametrize(
-    ("config", "named"),
-    [({"shuffled": True}, "shuffled"), ({"dynamic": {".*": {"shuffled": 1}}}, "dynamic.*shuffled")],
+    ("recipe", "config", "name"),
+    [
+        ("fp8/block", {"weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
+        ("fp8/block", {"store_dtype": "mxfp4"}, "store_dtype"),
+        ("gptq", {"dynamic": {"+:.*": {"adapter": {"rank": 8}}}}, "adapter"),
+        ("compressed/packed", _with_group(weights={"codebook": "e8"}), "codebook"),
+        ("compressed/packed", _with_group(rotation="hadamard"), "rotation"),
+    ],
 )
-def test_a_setting_that_is_not_known_is_named(load, config, named):
-    with pytest.warns(UserWarning, match=f"quantization_config.{named}, which zoo does not read"):
-        load(edited("gptq", config))
+def test_a_setting_that_they_read_is_refused_until_it_is_dropped(load, recipe, config, name):
+    folder = edited(recipe, config)
+    for call in (load, zoo.plan):
+        with pytest.raises(ValueError, match=re.escape(f"config={{'{name}': None}}")):
+            call(folder)
+    weight = {f"{LAYER}.weight": checkpoint(recipe).model.get_parameter(f"{LAYER}.weight")}
+    assert_holds(load(folder, config={name: None}, kernels="torch"), weight)
+
+
+def test_config_amends_the_stored_settings_and_refuses_a_misspelt_one(load):
+    folder = edited("gptq", {"rotation": "hadamard", "group_size": 4})
+    change = {"rotation": None, "group_size": 16}
+    check(load(folder, config={"quantization_config": change}), checkpoint("gptq"))
+    with pytest.raises(ValueError, match="config= sets quantization_config.grop_size"):
+        zoo.plan(folder, config={"quantization_config": change | {"grop_size": 16}})
+
+
+def test_gptqmodels_name_for_the_method_is_read():
+    with pytest.raises(ValueError, match="method is 'qqq'"):
+        format_of({"method": "qqq", "bits": 4})
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"per_channel": True, "reduce_range": True, "per_model_config": {"model": {"weight_type": "QInt8"}}},
+        {"modes": ["fp16", "q8"], "block_size": None, "is_symmetric": True},
+    ],
+)
+def test_the_settings_of_an_onnx_export_are_neither_read_nor_deleted(load, fields):
+    folder = respelt(plain("llama"))
+    (folder / "quantize_config.json").write_text(json.dumps(fields))
+    model = load(folder, trainable=True)
+    assert_holds(model, plain("llama").model.state_dict())
+    model.save(folder)
+    assert json.loads((folder / "quantize_config.json").read_text()) == fields

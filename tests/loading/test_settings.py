@@ -1,4 +1,4 @@
-"""Every field of a config or a generation config is followed, harmless, or named."""
+"""Every field of a config or a generation config is followed, changes nothing, or is refused."""
 
 import copy
 import json
@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+import zoo
 from loaders.folder import Folder
 from loaders.formats.transformers import read_config
 from parallel.mesh import Layout
@@ -22,10 +23,12 @@ from zoo.definition.family import transformers_config
 from zoo.definition.network import Task
 from zoo.loading import settings
 from zoo.loading.settings import generation
+from zoo.loading.settings.code import ModelCode, transformers_code
 from zoo.models.llama import Llama
 
 (IDS,) = random_prompts(20)
 LINEAR = {"rope_type": "linear", "factor": 2.0}
+DENSE_DEEPSEEK = {"num_key_value_heads": 6, "n_routed_experts": 16, "routed_scaling_factor": 1.5}
 
 
 def written(model_type, **fields):
@@ -40,14 +43,19 @@ def built(fields, kind=None, task=None, vision=True):
     return Blueprint(family, Task(task or kind.tasks[0]), torch.float32, Layout())
 
 
-def remarks(stored, config=None, generation=None, **options):
-    """The warnings of a load, as one text."""
+def remarks(stored, config=None, generation=None, code=(), **options):
+    """The refusal of a load, or else its warnings, as one text."""
     fields = settings.with_changes(stored, config)
     blueprint = built(fields, **options)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        settings.review(blueprint, fields, stored=stored, config=config, generation=generation)
-    return "\n".join(str(warning.message) for warning in caught)
+        try:
+            settings.review(
+                blueprint, fields, stored=stored, config=config, generation=generation, code=ModelCode(code)
+            )
+        except ValueError as error:
+            return str(error)
+    return "\n".join(f"warning: {warning.message}" for warning in caught)
 
 
 def with_fields(reference, **fields):
@@ -69,7 +77,6 @@ def spellings():
     ]
 
 
-@pytest.mark.filterwarnings("error:config= sets", "error:the config has")
 @pytest.mark.parametrize(
     ("config", "meant"),
     [
@@ -111,7 +118,6 @@ def test_a_change_to_gemma_3s_rotary_reaches_its_own_type_of_layer(config, full,
         assert remarks(plain | stored, config) == ""
 
 
-@pytest.mark.filterwarnings("error:config= sets")
 def test_switching_qwens_windows_on_outdates_its_stored_layer_types(load):
     folder = respelt(tiny("qwen2"), sliding_window=5, max_window_layers=1)
     expected = with_fields(tiny("qwen2"), use_sliding_window=True, sliding_window=5, max_window_layers=1)
@@ -134,6 +140,10 @@ def test_changes_reach_sections_aliases_and_the_number_of_labels(load):
     ("model_type", "config", "named"),
     [
         ("llama", {"rope_thetta": 5.0}, "rope_thetta"),
+        ("llama", {"sliding_windw": None}, "sliding_windw"),
+        ("llama", {"atention_dropout": 0.0}, "atention_dropout"),
+        ("llama", {"eos_tokn_id": 5}, "eos_tokn_id"),
+        ("gpt2", {"intermediate_size": 8}, "intermediate_size"),
         ("llama", {"sliding_window": 4}, "sliding_window"),
         ("llama", {"attention_dropout": 0.1}, "attention_dropout"),
         ("llama", {"rope_parameters": {"rope_type": "default", "factor": 2.0}}, "rope_parameters.factor"),
@@ -146,17 +156,30 @@ def test_changes_reach_sections_aliases_and_the_number_of_labels(load):
         ("llava", {"vision_config": {"rms_norm_eps": 0.5}}, "vision_config.rms_norm_eps"),
     ],
 )
-def test_a_change_without_effect_is_named(model_type, config, named):
-    found = remarks(written(model_type), config)
-    assert found.startswith(f"config= sets {named}, which has no effect")
-    assert "\n" not in found
+def test_a_change_without_effect_is_refused(model_type, config, named):
+    assert remarks(written(model_type), config).startswith(f"config= sets {named}, which has no effect")
 
 
-def test_a_load_names_a_change_without_effect(load):
-    with pytest.warns(UserWarning, match="config= sets eos_token_id, rope_thetta, which has no effect"):
-        folder = respelt(tiny("llama"))
-        (folder / "generation_config.json").write_text('{"eos_token_id": 2}')
-        load(folder, config={"eos_token_id": 5, "rope_thetta": 5.0})
+def test_a_load_and_a_plan_refuse_a_misspelt_change(load):
+    whole = transformers.AutoConfig.from_pretrained(tiny("llama").folder)
+    whole.rope_thetta = 5.0
+    for call in (load, zoo.plan):
+        for arch in (tiny("llama").folder, "llama"):
+            for config in ({"rope_thetta": 5.0}, whole):
+                with pytest.raises(ValueError, match="config= sets rope_thetta.*rope_theta may be meant"):
+                    call(arch, config=config)
+
+
+def test_a_change_that_leaves_the_model_as_asked_is_accepted():
+    stored = written("llama", attention_dropout=0.1) | {"leftover": 3}
+    for config in (
+        {"attention_dropout": 0.0, "use_cache": False, "initializer_range": 0.1},
+        {"leftover": None, "layer_types": None, "partial_rotary_factor": None, "sliding_window": None},
+    ):
+        assert remarks(stored, config) == ""
+    # Its one layer is dense, so nothing reads the sizes of experts.
+    assert zoo.plan("deepseek_v3", config={"num_hidden_layers": 1, "n_routed_experts": 4}).ranks
+    assert zoo.plan("llama", config=stored | {"is_llama_config": True, "rope_interleaved": False}).ranks
 
 
 def test_a_change_with_effect_is_silent():
@@ -178,23 +201,27 @@ def test_a_change_with_effect_is_silent():
     [kind for kind in registry.families() if transformers_config(kind.model_type)],
     ids=lambda k: k.model_type,
 )
-def test_a_config_from_transformers_draws_no_warning(kind, tmp_path):
+def test_a_config_from_transformers_draws_no_remark(kind, tmp_path):
     transformers_config(kind.model_type)(**kind.small({})).to_json_file(tmp_path / "config.json", False)
     stored = read_config(Folder(tmp_path)) | {"a_stray_field": 3}
-    assert remarks(stored) == remarks(stored, task="embed", vision=False) == ""
+    code = transformers_code(kind.model_type).texts  # as if the folder had a copy
+    assert remarks(stored) == remarks(stored, code=code, task="embed", vision=False) == ""
 
 
 def test_a_part_that_is_left_out_does_not_make_its_fields_unread():
     assert remarks(written("cohere", logit_scale=0.5), task="embed") == ""
     assert remarks(written("llava"), vision=False) == ""
     assert remarks(written("qwen2_5_vl"), {"vision_config": {"tokens_per_second": 3}}) == ""
-    assert "logit_scale" in remarks(written("cohere"), {"logit_scale": 0.5}, task="embed")
+    assert remarks(written("deepseek_v3", **DENSE_DEEPSEEK)) == ""
 
 
-def test_a_forced_family_names_the_fields_that_it_never_read(load):
+def test_a_forced_family_refuses_the_fields_that_only_the_folders_own_reads(load):
     folder = saved(random_model("smollm3", **LLAMA, no_rope_layer_interval=2)).folder
-    with pytest.warns(UserWarning, match="no_rope_layers.* which zoo's LlamaForCausalLM does not read"):
+    with pytest.raises(ValueError, match="no_rope_layers, which transformers reads and zoo's Llama"):
         load("llama", weights=folder)
+    everywhere = saved(random_model("smollm3", **LLAMA, no_rope_layer_interval=9))
+    model = load("llama", weights=everywhere.folder, config={"no_rope_layers": None})
+    assert_close(model.logits([IDS])[0], everywhere.logits(IDS))
 
 
 def test_a_family_that_overlooks_a_field_of_transformers_is_told():
@@ -223,82 +250,26 @@ def test_a_family_may_read_through_configs_of_its_own_and_need_its_fields():
 
     stored = {"model_type": "own", **SIZES, **LLAMA, "gain": 2.0, "epsilon": 0.5}
     assert remarks(stored, kind=Own) == ""
-    assert remarks(stored | {"shift": 1}, kind=Own).startswith("the config has shift, which")
+    shifted = stored | {"shift": 1}
+    assert remarks(shifted, kind=Own) == ""
+    assert remarks(shifted, kind=Own, code=["config.gain + config.shift"]).startswith("the config has shift,")
 
 
-def test_where_transformers_is_no_guide_every_unread_field_is_named():
-    sizes = SIZES | {"intermediate_size": 8, "use_cache": True, "z_loss_weight": 0, "rope_theta": 10000.0}
-    for model_type, own in (("baichuan", {"model_max_length": 128}), ("internlm", {"bias": True})):
-        stored = {"model_type": model_type, **sizes, **own, "position_embedding": "rope"}
-        stored.pop("max_position_embeddings" if model_type == "baichuan" else "position_embedding")
-        assert remarks(stored) == ""
-        assert remarks(stored | {"scale_emb": 12}).startswith("the config has scale_emb, which")
-    own_code = {"auto_map": {"AutoModel": "modeling.Model"}, "scale_emb": 12}
-    assert remarks(written("llama") | own_code).startswith("the config has scale_emb, which")
-
-
-def test_stored_rotary_fields_that_count_for_nothing_are_named():
+def test_stored_rotary_fields_that_count_for_nothing_are_refused_only_if_the_folders_code_reads_them():
     stored = written("llama", rope_parameters={"rope_type": "yarn", "factor": 2.0, "rope_theta": 50.0})
-    assert remarks(stored | {"rope_theta": 50}) == ""
-    assert remarks(stored | {"rope_theta": 60}).startswith("the config has rope_theta, which")
+    code = ["base = config.rope_theta; gain = config.rope_scaling['attn_factor']"]
+    assert remarks(stored | {"rope_theta": 60}) == remarks(stored | {"rope_theta": 50}, code=code) == ""
+    assert remarks(stored | {"rope_theta": 60}, code=code).startswith("the config has rope_theta, which")
+    assert remarks(stored | {"rope_theta": 60}, {"rope_theta": None}, code=code) == ""
     stored["rope_parameters"]["attn_factor"] = 0.8
-    assert remarks(stored).startswith("the config has rope_parameters.attn_factor, which")
+    assert remarks(stored) == ""
+    assert remarks(stored, code=code).startswith("the config has rope_parameters.attn_factor, which")
+    assert remarks(stored, {"attn_factor": None}, code=code) == ""
 
 
 def test_settings_for_single_layers_are_refused():
-    with pytest.raises(ValueError, match="per_layer_config"):
-        remarks(
-            written("llama") | {"per_layer_config": {"1": {"attention_dropout": 0.5, "hidden_act": "relu"}}}
-        )
-
-
-@pytest.mark.parametrize(
-    ("model_type", "fields", "differs"),
-    [
-        ("llama", {"partial_rotary_factor": 0.5}, True),
-        ("phi3", {"partial_rotary_factor": 0.5}, False),
-        ("phi3", {"layer_types": ["full_attention"] * 3}, True),
-        ("ministral", {"layer_types": ["full_attention"] * 3}, False),
-    ],
-)
-def test_a_difference_is_warned_of_exactly_where_transformers_differs(
-    load, recwarn, model_type, fields, differs
-):
-    windows = {} if model_type == "llama" else {"sliding_window": 4}
-    reference = saved(random_model(model_type, **LLAMA, head_dim=8, **windows, **fields))
-    (logits,) = load(reference.folder, kernels="torch").logits([IDS])
-    assert ((logits - reference.logits(IDS)).abs().max() > 1e-3) == differs
-    assert sum(f"follows the config's {next(iter(fields))}" in str(w.message) for w in recwarn) == differs
-
-
-def test_the_other_differences_are_warned_of():
-    mixed = {"sliding_window": 4, "layer_types": ["full_attention", "sliding_attention", "full_attention"]}
-    assert "layer_types" in remarks(written("mixtral") | mixed)
-    assert "layer_types" in remarks(written("qwen3_moe", use_sliding_window=True) | mixed)
-    assert remarks(written("mistral") | mixed) == ""
-    assert "use_logn_attn" in remarks(written("llama") | {"use_logn_attn": True})
-    capped = {"text_config": {"final_logit_softcapping": 2.0}}
-    assert "caps the logits" in remarks(written("gemma3"), capped)
-    scaled = CONFIGS["llava"]["text_config"] | {"model_type": "cohere"}
-    assert "scales or caps" in remarks(written("llava", text_config=scaled))
-
-
-def test_score_can_skip_padding_as_transformers_does(load):
-    auto = transformers.AutoModelForSequenceClassification
-    reference = saved(random_model("llama", auto, **LLAMA, pad_token_id=7))
-    prompts, model = [[1, 7, 2, 7, 7], [1, 2], [7, 7]], load(reference.folder)
-    with torch.no_grad():
-        expected = torch.cat([reference.model(torch.tensor([ids])).logits for ids in prompts])
-    last = torch.stack([values[-1] for values in model.values(prompts)])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert_close(model.score(prompts, skip_padding=True), expected)
-        assert_close(model.score(prompts, skip_padding=False), last)
-        model.score([[1, 7, 2]])
-        assert not caught
-        for _ in range(2):
-            assert_close(model.score(prompts), last)
-    assert ["skip_padding" in str(warning.message) for warning in caught] == [True]
+    single = {"per_layer_config": {"1": {"attention_dropout": 0.5, "hidden_act": "relu"}}}
+    assert "per_layer_config is not supported" in remarks(written("llama") | single)
 
 
 def test_every_field_of_transformers_generation_config_is_classed_once():
@@ -335,8 +306,9 @@ def test_a_generation_setting_that_changes_the_tokens_is_refused(name, value):
 
 
 @pytest.mark.filterwarnings("error")
-def test_other_generation_settings_are_warned_of_where_they_count():
-    settings.check_generation(transformers.GenerationConfig._get_default_generation_params())
-    for name in ("num_return_sequences", "max_time", "max_length", "temprature"):
-        with pytest.warns(UserWarning, match=name):
-            settings.check_generation({name: 2}, has_max_tokens=False)
+def test_a_count_of_outputs_or_a_time_is_refused_unless_the_call_replaces_it():
+    settings.check_generation(transformers.GenerationConfig._get_default_generation_params() | {"stray": 1})
+    for name, option in (("num_return_sequences", "n"), ("max_time", "max_tokens")):
+        with pytest.raises(ValueError, match=f"{name}=2 is not supported; pass {option}="):
+            settings.check_generation({name: 2})
+        settings.check_generation({name: 2}, {option: 1})

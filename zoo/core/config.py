@@ -69,6 +69,10 @@ class Config:
     def flag(self, name: str, default: bool = False) -> bool:
         return self._typed(name, default, (bool,), "true or false")
 
+    def is_on(self, name: str) -> bool:
+        """A flag that is true if absent. A null is false, since transformers tests the value as it stands."""
+        return self.flag(name, name not in self.fields)
+
     def text(self, name: str, default: str | None = None) -> str:
         return self._typed(name, default, (str,), "a string")
 

@@ -50,7 +50,7 @@ class Family:
         self.length_limit = self.max_length  # the most that `max_length=` may ask for
         self.takes_embeds = True  # whether a prompt's own embeddings can stand in for its ids
         self.tied = config.flag("tie_word_embeddings")
-        self.causal = config.flag("is_causal", True)
+        self.causal = config.is_on("is_causal")
         heads = config.size("num_attention_heads")
         self.heads = Heads(
             heads, config.size("num_key_value_heads", heads), config.size("head_dim", self.width // heads)
@@ -93,7 +93,7 @@ class Family:
         return []
 
     def differences(self) -> list[str]:
-        """A warning for each way in which this model departs from transformers on purpose."""
+        """A warning for each way in which this model computes with more precision than transformers."""
         return []
 
     def prompt(self, ids: list[int], inputs: Mapping[str, Any]) -> Prompt:

@@ -6,9 +6,9 @@ import importlib
 import pkgutil
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from parallel.transport.wire import send_by_value
 
@@ -70,8 +70,13 @@ def find(*names: str) -> "type[Family] | None":
     return next((_families[name] for name in names if name in _families), None)
 
 
-def nearest(name: str) -> str:
-    """Advice for a name that is not registered: the names that it may be a slip for, and how to add one."""
+def nearest(name: str, fields: Mapping[str, Any] | None = None) -> str:
+    """Advice for a name that is not registered: the names that it may be a slip for, and how to add one.
+
+    `fields` is the config that has the name, if one does.
+    """
+    if kind := _kind_not_offered(fields or {"model_type": name}):
+        return f"It is {kind}, which zoo does not run, and which no definition of a family can add."
     known = {_stem(known): known for known in architectures()}
     matches = [known[stem] for stem in difflib.get_close_matches(_stem(name), known, n=3, cutoff=0.75)]
     similar = f"Similar names are {', '.join(matches)}. " if matches else ""
@@ -79,6 +84,23 @@ def nearest(name: str) -> str:
         f"{similar}`zoo list` shows the registered names. docs/adding-a-family.md tells how to add one, "
         "and `zoo --define FILE` loads it."
     )
+
+
+def _kind_not_offered(fields: Mapping[str, Any]) -> str | None:
+    """A family is one stack of layers over token ids, so some kinds of model cannot be defined as one."""
+    from transformers.models.auto import modeling_auto as auto
+
+    from zoo.definition.family import transformers_config
+
+    model_type = str(fields.get("model_type"))
+    usually = getattr(transformers_config(model_type), "is_encoder_decoder", False)
+    if fields.get("is_encoder_decoder", usually):
+        return "an encoder-decoder model"
+    if model_type in auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES | auto.MODEL_FOR_CTC_MAPPING_NAMES:
+        return "a model of audio"
+    if model_type in auto.MODEL_FOR_IMAGE_MAPPING_NAMES:
+        return "a model of images alone"
+    return None
 
 
 def _stem(name: str) -> str:

@@ -30,7 +30,7 @@ class DeepseekV3(GLM4Moe):
 
     @cached_property
     def rotary(self) -> Rotary:
-        rotary = Rotary(self.config, self.sizes.rotary, self.config.flag("rope_interleave", True))
+        rotary = Rotary(self.config, self.sizes.rotary, self.config.is_on("rope_interleave"))
         if rotary.frequencies.is_partial:
             raise ValueError("the config's partial_rotary_factor is not supported by latent attention")
         return rotary

@@ -73,9 +73,7 @@ class Falcon(Llama):
     def differences(self) -> list[str]:
         # Only up to 8 heads are all slopes powers of two, whose products with small positions are exact.
         if self.slopes and (self.heads.query > 8 or self.max_length > _EXACT_POSITIONS):
-            return [
-                "transformers rounds Falcon's ALiBi biases to bfloat16 and zoo does not, so results differ"
-            ]
+            return ["transformers rounds Falcon's ALiBi biases to bfloat16, and zoo keeps them in float32"]
         return []
 
     @classmethod

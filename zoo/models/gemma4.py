@@ -19,7 +19,8 @@ _PER_LAYER = "hidden_size_per_layer_input"
 
 @register("Gemma4ForCausalLM", model_type="gemma4_text")
 class Gemma4(Gemma2):
-    harmless = ("vocab_size_per_layer_input",)  # where there are no per-layer embeddings
+    # These go unread where there are no per-layer embeddings, or no experts.
+    harmless = ("vocab_size_per_layer_input", "num_experts", "top_k_experts")
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

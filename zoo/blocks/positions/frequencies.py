@@ -90,7 +90,7 @@ class Yarn(Frequencies):
         self.gain = rope.number("attention_factor", gain(own) / gain(shared) if own and shared else gain(1))
         low = pair_making(rope.number("beta_fast", 0) or 32)
         high = pair_making(rope.number("beta_slow", 0) or 1)
-        if rope.flag("truncate", True):
+        if rope.is_on("truncate"):
             low, high = math.floor(low), math.ceil(high)
         low, high = max(low, 0), min(high, self.width - 1)
         ramp = (torch.arange(len(plain)).to(plain) - low) / (high - low or 0.001)

@@ -52,7 +52,7 @@ class ClipTower(nn.Module):
         depth = config.size("num_hidden_layers")
         self.layers = nn.ModuleList(_layer(at / "encoder.layers" / index, config) for index in range(depth))
         self.last_norm = LayerNorm(at / "post_layernorm", width, eps)
-        if not is_clip and config.flag("vision_use_head", True):
+        if not is_clip and config.is_on("vision_use_head"):
             self.pooler = _pooler_weights(at / "head", width, config.size("intermediate_size"))
 
     def forward(self, image: Tensor) -> Tensor:

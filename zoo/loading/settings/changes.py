@@ -8,8 +8,13 @@ from zoo.definition.family import transformers_config
 # The two spellings of the rotary section, and the fields that may stand in it or beside it.
 ROTARY_SECTIONS = ("rope_parameters", "rope_scaling")
 ROTARY_NUMBERS = ("rope_theta", "partial_rotary_factor")
+ROTARY_FIELDS = (*ROTARY_SECTIONS, *ROTARY_NUMBERS, "rope_local_base_freq")
+SUB_CONFIGS = ("text_config", "vision_config")
+QUANTIZATION = "quantization_config"
 # These belong to the trained model, so they outlast a change of scaling.
 _TRAINED_ROTARY = (*ROTARY_NUMBERS, "mrope_section", "mrope_interleaved")
+# A null in one of these would switch it off, so dropping it takes it out.
+_ON_UNLESS_STORED = ("is_causal", "rope_interleave", "vision_use_head")
 # transformers works out each of these lists from other fields, but then stores it and prefers it to them.
 DERIVED_FROM = {
     "layer_types": (
@@ -39,12 +44,27 @@ def given_fields(config: Any) -> Mapping[str, Any]:
     return fields or {}
 
 
+def is_whole_config(given: Mapping[str, Any]) -> bool:
+    """Whether `config=` is a model's whole config, as transformers makes one, and not a few fields."""
+    return "model_type" in given
+
+
 def _changed(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    if not is_whole_config(given):
+        for name in (name for name, value in given.items() if value is None):
+            # This one may stand both in the rotary section and beside it.
+            if name not in stored or name == "partial_rotary_factor":
+                stored = _dropped_from_sections(stored, name)
     changes = {name: value for name, value in given.items() if name not in stored or stored[name] != value}
     fields = {**stored, **changes}
+    for name in _ON_UNLESS_STORED:
+        if name in given and given[name] is None and not is_whole_config(given):
+            del fields[name]
     for name, value in changes.items():
         if _is_same_sub_config(name, stored.get(name), value):
             fields[name] = _changed(stored[name], value)
+        elif name == QUANTIZATION and _amends_quantization(stored.get(name), value):
+            fields[name] = _merged(stored[name], value)
     if changes and (reader := transformers_config(stored.get("model_type"))):
         for pair in reader.attribute_map.items():
             for name, alias in (pair, pair[::-1]):
@@ -58,9 +78,49 @@ def _changed(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
     return _with_rotary(stored, changes, fields)
 
 
+def _dropped_from_sections(stored: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """`config={name: None}` also reaches a field that is stored only within a section."""
+    fields = dict(stored)
+    for key, section in stored.items():
+        if not isinstance(section, dict):
+            continue
+        if key in SUB_CONFIGS:
+            fields[key] = _dropped_from_sections(section, name)
+            if name in section:
+                fields[key][name] = None
+        elif key in (*ROTARY_SECTIONS, QUANTIZATION) and name != "rope_theta":
+            fields[key] = _without(section, name)
+    return fields
+
+
+def _without(section: Mapping[str, Any], name: str) -> dict[str, Any]:
+    kept = {key: value for key, value in section.items() if key != name}
+    return {key: _without(value, name) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
+def _amends_quantization(stored: Any, given: Any) -> bool:
+    """Settings that name no method are changes to the stored ones."""
+    return (
+        isinstance(stored, dict) and isinstance(given, dict) and bool(given) and "quant_method" not in given
+    )
+
+
+def _merged(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`stored` with `given` at every depth. None drops a setting."""
+    merged = dict(stored)
+    for name, value in given.items():
+        if value is None:
+            merged.pop(name, None)
+        elif isinstance(value, dict) and isinstance(stored.get(name), dict):
+            merged[name] = _merged(stored[name], value)
+        else:
+            merged[name] = value
+    return merged
+
+
 def _is_same_sub_config(name: str, stored: Any, given: Any) -> bool:
     """A change to a part's config is merged into it, as in transformers, unless it names another model."""
-    if not (isinstance(stored, dict) and isinstance(given, dict)) or name == "quantization_config":
+    if not (isinstance(stored, dict) and isinstance(given, dict)) or name == QUANTIZATION:
         return False
     kind = stored.get("model_type")
     return str(name).endswith("_config") and given.get("model_type", kind) == kind
@@ -70,7 +130,7 @@ def _with_rotary(
     stored: Mapping[str, Any], changes: Mapping[str, Any], fields: dict[str, Any]
 ) -> dict[str, Any]:
     """`fields` with one rotary section, if the changes touch rotary."""
-    if not changes.keys() & {*ROTARY_SECTIONS, *ROTARY_NUMBERS, "rope_local_base_freq"}:
+    if not changes.keys() & set(ROTARY_FIELDS):
         return fields
     sections = (source.get(name) or {} for source in (stored, changes) for name in ROTARY_SECTIONS)
     parameters, scaling, new_parameters, new_scaling = found = list(sections)

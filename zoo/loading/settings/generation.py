@@ -1,14 +1,13 @@
 """The fields of a generation config. The groups below cover all that transformers' GenerationConfig has."""
 
-import warnings
+import difflib
 from collections.abc import Mapping
 from typing import Any
 
-from loaders.names import listing
 from zoo.definition.family import Family
 
 FOLLOWED = (
-    *("max_new_tokens", "min_new_tokens", "stop_strings", "eos_token_id", "do_sample"),
+    *("max_new_tokens", "max_length", "min_new_tokens", "stop_strings", "eos_token_id", "do_sample"),
     *("temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
 )
 _OFF: tuple[Any, ...] = (None, 0, [], {})
@@ -24,8 +23,8 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "watermarking_config"], (None,)),
     "guidance_scale": (None, 1),
 }
-# These change only how many tokens or outputs there are. Each has the option that takes its place.
-REPLACED = {"max_length": "max_tokens", "max_time": "max_tokens", "num_return_sequences": "n"}
+# These change how many tokens or outputs there are. Each is refused unless the call gives this option.
+REPLACED = {"max_time": "max_tokens", "num_return_sequences": "n"}
 HARMLESS = (
     *("_from_model_config", "_commit_hash", "transformers_version"),
     *("pad_token_id", "bos_token_id", "decoder_start_token_id"),
@@ -44,6 +43,7 @@ HARMLESS = (
     *("user_token_id", "assistant_token_id", "chat_format", "attn_implementation", "trust_remote_code"),
 )
 DECISIVE = (*FOLLOWED, *REFUSED, *REPLACED)
+_UNSET_MAX_LENGTH = 20  # transformers 4 wrote its default into the sections of a config.json
 
 
 def generation_fields(
@@ -59,11 +59,36 @@ def generation_fields(
 def _from_model_config(fields: Mapping[str, Any]) -> dict[str, Any]:
     text = fields.get("text_config")
     sources = (text if isinstance(text, Mapping) else {}, fields)
-    return {name: source[name] for source in sources for name in DECISIVE if source.get(name) is not None}
+    found = {name: source[name] for source in sources for name in DECISIVE if source.get(name) is not None}
+    if found.get("max_length") == _UNSET_MAX_LENGTH:
+        del found["max_length"]
+    return found
 
 
-def check_generation(stored: Mapping[str, Any], *, has_max_tokens: bool = True) -> None:
-    """`has_max_tokens` says whether the call gave `max_tokens`."""
+def generation_changes(stored: Mapping[str, Any] | None, given: Any) -> dict[str, Any]:
+    """The caller's `generation_config=`, once its names are checked. `stored` is `generation_config.json`.
+
+    A stored field that is unknown is ignored, as in transformers, so the caller may repeat or drop it.
+    """
+    changes = given.to_diff_dict() if hasattr(given, "to_diff_dict") else given
+    if not isinstance(changes, Mapping | None):
+        raise ValueError(f"generation_config must be a dict or a GenerationConfig, not {given!r:.80}")
+    stored = stored or {}
+    for name, value in (changes or {}).items():
+        if name in (*DECISIVE, *HARMLESS) or (name in stored and value in (None, stored[name])):
+            continue
+        similar = difflib.get_close_matches(str(name), DECISIVE, n=1, cutoff=0.75)
+        advice = f"{similar[0]} may be meant" if similar else f"zoo follows {', '.join(FOLLOWED)}"
+        raise ValueError(
+            f"generation_config= sets {name}, which is no field of a generation config; {advice}"
+        )
+    return dict(changes or {})
+
+
+def check_generation(
+    stored: Mapping[str, Any], options: Mapping[str, Any] | None = None, *, has_max_tokens: bool = False
+) -> None:
+    """Refuse the defaults that a call with these sampling `options` would not follow."""
     for name, neutral in REFUSED.items():
         if stored.get(name) not in neutral:
             raise ValueError(
@@ -71,16 +96,9 @@ def check_generation(stored: Mapping[str, Any], *, has_max_tokens: bool = True) 
                 f"to do without it, load with generation_config={{{name!r}: None}}"
             )
     for name, option in REPLACED.items():
-        superseded = name == "max_length" and (has_max_tokens or stored.get("max_new_tokens"))
-        if stored.get(name) not in (None, 1) and not superseded:
-            warnings.warn(
-                f"unlike transformers, zoo does not follow the generation config's {name}={stored[name]!r}; "
-                f"pass {option}= instead",
-                stacklevel=1,
+        is_neutral = stored.get(name) is None or (name == "num_return_sequences" and stored[name] == 1)
+        if not is_neutral and (options or {}).get(option) is None:
+            raise ValueError(
+                f"the generation config's {name}={stored[name]!r} is not supported; "
+                f"pass {option}= instead, or load with generation_config={{{name!r}: None}}"
             )
-    known = {*DECISIVE, *HARMLESS}
-    if unknown := [str(name) for name, value in stored.items() if name not in known and value is not None]:
-        warnings.warn(
-            f"the generation config has {listing(unknown)}, which neither zoo nor transformers follows",
-            stacklevel=1,
-        )
