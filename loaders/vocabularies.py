@@ -11,6 +11,8 @@ from typing import Any
 from loaders.files import CheckpointError
 from loaders.folder import Files
 
+# In a `tokenizer_config.json` with no vocabulary beside it: why zoo could not write the model's own.
+REFUSAL_FIELD = "zoo_refusal"
 # Llama 3's file holds neither the pattern that splits its text nor its special tokens.
 _LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from loaders.files import CheckpointError
 from loaders.formats.gguf.blocks import PACKED
-from loaders.formats.gguf.config import ROTARY_TENSORS
 from loaders.formats.gguf.container import Container, Entry
+from loaders.formats.gguf.rotary import ROTARY_TENSORS
 from loaders.quantized.coded import CodedMatrix, CodedStack, in_pieces
 from loaders.quantized.weight import Quantized
 from loaders.sources import Joined, Source, Stored

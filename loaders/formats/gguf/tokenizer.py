@@ -1,167 +1,150 @@
-"""The tokenizer, chat template and stop tokens inside a GGUF file, as the files that transformers reads."""
+"""The tokenizer, chat templates and stop tokens inside a GGUF file, as the files that transformers reads."""
 
 import json
-import warnings
+import re
 from typing import Any
 
 from loaders.fields import Fields
+from loaders.formats.gguf import pipelines
 from loaders.formats.gguf.container import Container
+from loaders.formats.gguf.generation import generation_config
+from loaders.formats.gguf.pre_tokenizers import PRE_TOKENIZERS
+from loaders.formats.gguf.vocabulary import PREFIX, TokenType, Vocabulary
+from loaders.vocabularies import REFUSAL_FIELD
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)  # as in SentencePiece
-_CONTRACTIONS, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-
-
-def _pattern(words: str, digits: str, after_marks: str) -> list[str]:
-    return [rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[{after_marks}]*|\s*[\r\n]+|\s+(?!\S)|\s+"]
-
-
-def _cased(ending: str) -> str:
-    return f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-
-
-_WORDS = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+"
-_LLAMA3, _QWEN = ("llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral"), ("qwen2", "deepseek-r1-qwen")
-# How a text is split before merging, by the name that the file gives.
-_SPLITS = {
-    "gpt-2": [_GPT2],
-    "smollm": [r"\p{N}", _GPT2],
-    **dict.fromkeys(_LLAMA3, _pattern(_WORDS, "{1,3}", r"\r\n")),
-    "dbrx": _pattern(_WORDS, "{1,3}", r"\r\n"),
-    **dict.fromkeys(_QWEN, _pattern(_WORDS, "", r"\r\n")),
-    "tekken": _pattern(_cased(""), "", r"\r\n/"),
-    "gpt-4o": _pattern(_cased(f"{_CONTRACTIONS}?"), "{1,3}", r"\r\n/"),
-}
-# A file names one end of text, and llama.cpp knows the other ends of a turn by their spelling.
-_STOPS = (
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<end_of_turn>",
-    "<|end|>",
-)
-_HARMONY_STOPS = ("<|return|>", "<|call|>", "<|endoftext|>")  # there <|end|> closes only a part of the reply
+_MODELS = ("llama", "gpt2", "gemma4", "bert")
+_TEMPLATE = "tokenizer.chat_template"
+_TEMPLATE_NAME = re.compile(r"[\w.-]+")  # such as mistral-v3, in place of a template
+_QWEN2 = PRE_TOKENIZERS["qwen2"]
 
 
 def tokenizer_files(container: Container) -> dict[str, bytes]:
-    fields = Fields(
-        {key.removeprefix("tokenizer.ggml."): x for key, x in container.metadata.items()}, str(container.path)
-    )
-    model, splitting = fields.text("model", "none"), fields.text("pre", "default")
-    if model in ("none", "no_vocab"):
-        return {}
-    tokens, kinds = fields.listed("tokens"), fields.listed("token_type", int)
-    if len(kinds := kinds or [_NORMAL] * len(tokens)) != len(tokens):
-        raise fields.wrong("token_type", f"as long as its {len(tokens)} tokens")
-    ids = {
-        name: fields.get(f"{name}_token_id") for name in ("bos", "eos", "eot", "eom", "unknown", "padding")
-    }
-    ids = {name: token for name, token in ids.items() if type(token) is int and 0 <= token < len(tokens)}
-    spelt = _HARMONY_STOPS if "<|return|>" in tokens else _STOPS
-    stops = [token for name, token in ids.items() if name in ("eos", "eot", "eom")]
-    stops += [token for token, text in enumerate(tokens) if text in spelt and kinds[token] != _NORMAL]
-    documents: dict[str, Any] = {"generation_config.json": {"eos_token_id": list(dict.fromkeys(stops))}}
-    adds_bos = fields.flag("add_bos_token", model == "llama" or splitting in (*_LLAMA3, "tekken"))
-    roles = {"bos": "bos", "eos": "eos", "pad": "padding"}
-    settings: dict[str, Any] = {
-        f"{role}_token": tokens[ids[name]] for role, name in roles.items() if name in ids
-    }
-    settings["chat_template"] = fields.get("tokenizer.chat_template")
-    added = {
-        token: {"content": tokens[token], "special": kind != _USER_DEFINED, "normalized": False}
-        | dict.fromkeys(("single_word", "lstrip", "rstrip"), False)
-        for token, kind in enumerate(kinds)
-        if kind in (_CONTROL, _USER_DEFINED, _UNKNOWN)
-    }
+    """A tokenizer that zoo cannot follow gets no vocabulary, and the reason in its config."""
+    fields = Fields(container.metadata, str(container.path))
     files = {}
-    if model == "llama":
-        files["tokenizer.model"] = _sentencepiece(fields, tokens, kinds, ids)
-        strips = fields.get("general.architecture") == "phi3"  # its role tokens swallow the space after them
-        settings |= {"add_bos_token": adds_bos, "add_eos_token": fields.flag("add_eos_token")}
-        settings["added_tokens_decoder"] = {
-            token: own | {"rstrip": strips and own["content"] not in ("<unk>", "<s>", "<|endoftext|>")}
-            for token, own in added.items()
-            if own["special"]
-        }
-    elif model == "gpt2" and splitting in _SPLITS:
-        ends = [
-            ids.get("bos") if adds_bos else None,
-            ids.get("eos") if fields.flag("add_eos_token") else None,
-        ]
-        documents["tokenizer.json"] = _byte_pairs(fields, tokens, added, splitting, ends)
+    stops = []
+    if fields.text(f"{PREFIX}model", "none") not in ("none", "no_vocab"):
+        vocabulary = Vocabulary(fields)
+        stops = vocabulary.stops
+        settings: dict[str, Any] = {"chat_template": _chat_templates(fields)}
+        if refusal := _refusal(vocabulary):
+            settings[REFUSAL_FIELD] = f"{container.path.name} {refusal}"
+        else:
+            settings |= _named_tokens(vocabulary) | _class_settings(vocabulary)
+            if vocabulary.model == "llama":
+                files["tokenizer.model"] = pipelines.sentencepiece(vocabulary)
+                settings |= _sentencepiece_settings(vocabulary)
+            else:
+                files["tokenizer.json"] = json.dumps(_pipeline(vocabulary)).encode()
+        files["tokenizer_config.json"] = json.dumps(settings).encode()
+    if generation := generation_config(fields, stops):
+        files["generation_config.json"] = json.dumps(generation).encode()
+    return files
+
+
+def _pre_tokenizer_name(vocabulary: Vocabulary) -> str:
+    return "gemma4" if vocabulary.model == "gemma4" else vocabulary.fields.text(f"{PREFIX}pre", "")
+
+
+def _refusal(vocabulary: Vocabulary) -> str | None:
+    """What in the file keeps zoo from giving a text the ids that the model was trained on."""
+    if vocabulary.model not in _MODELS:
+        return f"has {PREFIX}model={vocabulary.model!r}, but zoo follows only {', '.join(_MODELS)}"
+    if vocabulary.model in ("gpt2", "gemma4"):
+        name = _pre_tokenizer_name(vocabulary)
+        if not name:
+            return (
+                f"lacks {PREFIX}pre, which says how a text is split into words (convert the model again, or "
+                "give the name to `gguf-new-metadata --pre-tokenizer`)"
+            )
+        if name not in PRE_TOKENIZERS:
+            return f"has {PREFIX}pre={name!r}, which zoo does not know"
+        if vocabulary.fields.get(f"{PREFIX}merges") is None:
+            return f"lacks {PREFIX}merges"
+    needed = ["unknown", "bos", "separator"] if vocabulary.model == "bert" else []
+    needed += [role for role in ("bos", "eos") if vocabulary.flag(f"add_{role}_token")]
+    for role in needed:
+        if role not in vocabulary.roles:
+            return f"needs a {role} token, but gives no id for one"
+    return None
+
+
+def _pipeline(vocabulary: Vocabulary) -> dict[str, Any]:
+    roles = vocabulary.roles
+    if vocabulary.model == "bert":
+        return pipelines.word_pieces(vocabulary, [roles["bos"]], [roles["separator"]])
+    pre_tokenizer = PRE_TOKENIZERS[_pre_tokenizer_name(vocabulary)]
+    adds_bos = vocabulary.flag("add_bos_token", pre_tokenizer.adds_bos)
+    adds_bos |= pre_tokenizer is PRE_TOKENIZERS["gemma4"]  # it needs one, though its first files deny that
+    before = [roles["bos"]] if adds_bos and "bos" in roles else []
+    after = [roles["eos"]] if vocabulary.flag("add_eos_token") else []
+    return pipelines.byte_pairs(vocabulary, pre_tokenizer, before, after)
+
+
+def _class_settings(vocabulary: Vocabulary) -> dict[str, Any]:
+    """What keeps transformers from opening a saved folder with the usual tokenizer of its architecture."""
+    architecture = vocabulary.fields.text("general.architecture", "")
+    settings: dict[str, Any] = {}
+    if vocabulary.model != "llama":
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-    else:
-        warnings.warn(
-            f"{container.path} has an unknown tokenizer ({model!r}, splitting as {splitting!r}), "
-            "so its prompts must be token ids",
-            stacklevel=1,
-        )
-    documents["tokenizer_config.json"] = settings
-    return files | {name: json.dumps(document).encode() for name, document in documents.items()}
+    elif architecture.startswith("qwen"):
+        settings["tokenizer_class"] = "SentencePieceTokenizer"  # it has no such class, so the file decides
+    is_usual = vocabulary.model == "gpt2" and PRE_TOKENIZERS[_pre_tokenizer_name(vocabulary)] is _QWEN2
+    if architecture == "qwen2" and not is_usual:
+        # For Qwen2 it overrides the named class, unless there is a map of classes. This one names no code.
+        settings["auto_map"] = {"AutoTokenizer": ["", None]}
+    return settings
 
 
-def _byte_pairs(
-    fields: Fields, tokens: list[str], added: dict[int, Any], splitting: str, ends: list[int | None]
-) -> dict[str, Any]:
-    splits = [
-        {"type": "Split", "pattern": {"Regex": own}, "behavior": "Isolated", "invert": False}
-        for own in _SPLITS[splitting]
-    ]
-    as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    before, after = (
-        [] if token is None else [{"SpecialToken": {"id": tokens[token], "type_id": 0}}] for token in ends
-    )
-    first, second = ([*before, {"Sequence": {"id": name, "type_id": 0}}, *after] for name in "AB")
-    specials = {
-        tokens[own]: {"id": tokens[own], "ids": [own], "tokens": [tokens[own]]}
-        for own in ends
-        if own is not None
-    }
+def _sentencepiece_settings(vocabulary: Vocabulary) -> dict[str, Any]:
+    added = vocabulary.added_tokens()
+    # The library finds user-defined tokens by itself, but begins no new word and strips no space after one.
+    if not vocabulary.flag("add_space_prefix", True):
+        added = {token: entry for token, entry in added.items() if entry["special"] or entry["rstrip"]}
     return {
-        "version": "1.0",
-        "added_tokens": [own | {"id": token} for token, own in added.items()],
-        "normalizer": {"type": "NFC"} if splitting in _QWEN else None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, as_bytes]},
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": first,
-            "pair": first + second,
-            "special_tokens": specials,
-        },
-        "decoder": as_bytes,
-        "model": {
-            "type": "BPE",
-            "ignore_merges": splitting in (*_LLAMA3, "tekken", "gpt-4o"),
-            "vocab": {text: token for token, text in enumerate(tokens)},
-            "merges": fields.listed("merges"),
-        },
+        "add_bos_token": vocabulary.flag("add_bos_token", True),
+        "add_eos_token": vocabulary.flag("add_eos_token"),
+        "added_tokens_decoder": added,
     }
 
 
-def _sentencepiece(fields: Fields, tokens: list[str], kinds: list[int], ids: dict[str, int]) -> bytes:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
+def _named_tokens(vocabulary: Vocabulary) -> dict[str, Any]:
+    """transformers makes these special, so it is told of none that is a piece of ordinary text."""
+    names = {"bos": "bos_token", "eos": "eos_token", "padding": "pad_token", "unknown": "unk_token"}
+    named = {}
+    for role, name in names.items():
+        token = vocabulary.roles.get(role)
+        if token is None:
+            continue
+        text = vocabulary.tokens[token]
+        is_special = vocabulary.types[token] in (TokenType.CONTROL, TokenType.UNKNOWN)
+        # Old converters typed every token as normal, and templates need the two ends.
+        if is_special or (role in ("bos", "eos") and len(text) > 1):
+            named[name] = text
+    return named
 
-    model, seen = ModelProto(), set()
-    unknown = kinds.index(_UNKNOWN) if _UNKNOWN in kinds else ids.get("unknown", 0)
-    if len(scores := fields.listed("scores", float) or [0.0] * len(tokens)) != len(tokens):
-        raise fields.wrong("scores", f"as long as its {len(tokens)} tokens")
-    for token, (text, score, kind) in enumerate(zip(tokens, scores, kinds, strict=True)):
-        if not text or text in seen or not _NORMAL <= kind <= _BYTE:  # the library refuses these
-            text, kind = f"[UNUSED{token}]", _UNUSED
-        seen.add(text)
-        text = text.replace(" ", "▁") if kind == _USER_DEFINED else text
-        kind = (
-            _UNKNOWN if token == unknown else _CONTROL if kind == _UNKNOWN or token in ids.values() else kind
-        )
-        model.pieces.add(piece=text, score=score, type=kind)
-    trainer, normalizer = model.trainer_spec, model.normalizer_spec
-    trainer.model_type, trainer.byte_fallback = TrainerSpec.BPE, _BYTE in kinds
-    trainer.unk_piece, trainer.bos_piece, trainer.eos_piece = (
-        tokens[own] for own in (unknown, ids.get("bos", unknown), ids.get("eos", unknown))
+
+def _chat_templates(fields: Fields) -> str | list[dict[str, str]] | None:
+    """The one template, or several with their names. `tool_use` is the default too, if that is missing."""
+    templates = {}
+    for key in fields.fields:
+        if key == _TEMPLATE or key.startswith(f"{_TEMPLATE}."):
+            name = key.removeprefix(_TEMPLATE).removeprefix(".") or "default"
+            templates[name] = fields.text(key)
+    if "tool_use" in templates and templates.get("default", "") in ("", "chatml"):
+        templates["default"] = templates["tool_use"]
+    templates = {name: _runnable(source) for name, source in templates.items() if source}
+    if templates.keys() <= {"default"}:
+        return templates.get("default")
+    return [{"name": name, "template": source} for name, source in templates.items()]
+
+
+def _runnable(source: str) -> str:
+    """The name of a template that is built into llama.cpp would be rendered as itself, for any messages."""
+    if not _TEMPLATE_NAME.fullmatch(source):
+        return source
+    message = (
+        f"the GGUF file holds only the name of the template {source}, which is built into llama.cpp; "
+        "give the template itself to `gguf-new-metadata --chat-template`"
     )
-    normalizer.name, normalizer.remove_extra_whitespaces = "identity", False
-    normalizer.add_dummy_prefix = fields.flag("add_space_prefix", True)
-    return model.SerializeToString()
+    return f"{{{{ raise_exception({message!r}) }}}}"
