@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from parallel.collectives import reduce_from_tp, with_one_gradient_sum
@@ -57,7 +56,7 @@ class Residual(nn.Module):
         if self.after is not None:
             y = self.after(y)
         if batch.dropout:
-            y = F.dropout(y, batch.dropout)
+            y = batch.dropped(y)
         if self.next_norm is not None and not self.next_norm.is_hooked():
             norm = self.next_norm.norm
             batch.memo[norm] = self.kernels.add_and_rms_norm(
