@@ -181,7 +181,7 @@ class _Operations:
         )
         yield (
             "the convolution's gradients",
-            self.passes.convolve_backward(grad, x, weight, None, False, sequences),
+            self.passes.convolve_backward(grad, x, weight, self.values(_WIDTH), False, sequences),
         )
 
     def recurrence(self) -> Results:

@@ -20,7 +20,9 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     """Run on the device of the first argument. Only the grid's first axis may exceed 65,535."""
     if all(grid):
         with torch.cuda.device_of(args[0]):
-            kernel[grid](*args, **options)
+            # Left free, the compiler may fuse a product into a sum in one variant of a kernel and not in
+            # another, and whether it is free by default depends on Triton's version and the environment.
+            kernel[grid](*args, **options, enable_fp_fusion=False)
 
 
 def dense_product(x: Tensor, weight: Tensor, bias: Tensor | None, precise: bool) -> Tensor:
@@ -56,6 +58,16 @@ def alignment(*tensors: Tensor) -> int:
 def aligned(stride, ALIGN: tl.constexpr):
     """Tells the compiler of `alignment`. It sees only multiples of 16, or else loads values singly."""
     return stride // ALIGN * ALIGN
+
+
+def as_if_new(x: Tensor) -> Tensor:
+    """`[rows, width]` with the stride and alignment of a new tensor, copied if need be.
+
+    Triton chooses by those how many values a thread loads at once, and so the order of a row's sum.
+    """
+    if x.stride(0) == x.shape[1] and x.storage_offset() * x.itemsize % 16 == 0:
+        return x
+    return x.new_empty(x.shape).copy_(x)
 
 
 def with_heads(x: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from zoo.kernels.triton import logits as logit_kernels
 from zoo.kernels.triton import router
 from zoo.kernels.triton.attention import attention_forward, paged_attention
 from zoo.kernels.triton.cache import write_cache
-from zoo.kernels.triton.common import dense_product
+from zoo.kernels.triton.common import as_if_new, dense_product
 from zoo.kernels.triton.elementwise import ACTIVATIONS, activate, gated_by, rotate
 from zoo.kernels.triton.experts import add_expert_biases, combine, exact_product, routed_product
 from zoo.kernels.triton.graphs import Graphs
@@ -118,6 +118,8 @@ class TritonKernels(TritonRecurrentKernels, Kernels):
         return combine(outputs, weights)
 
     def softmax(self, logits: Tensor, temperatures: Tensor | None = None, entropy: bool = False) -> Softmax:
+        if self.exact:
+            logits = as_if_new(logits)
         return logit_kernels.softmax(logits, temperatures, entropy)
 
     logit_gradient = staticmethod(logit_kernels.logit_gradient)  # type: ignore[assignment]

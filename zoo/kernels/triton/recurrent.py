@@ -1,5 +1,8 @@
 """The recurrent part of the GPU back end, and the step form of a recurrence."""
 
+import math
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,12 +11,13 @@ from zoo.core.batch import Sequences
 from zoo.core.state import SlotRows
 from zoo.kernels.activations import GATES
 from zoo.kernels.recurrent import KEY_EPS, Dynamics, RecurrentKernels
-from zoo.kernels.triton.common import below_if, indices, launch, load_float, program, slot_arguments
+from zoo.kernels.triton.common import aligned, below_if, indices, launch, load_float, program, slot_arguments
 from zoo.kernels.triton.convolution import convolve
 from zoo.kernels.triton.elementwise import gated
 from zoo.kernels.triton.scan import scan
 
 _COLUMNS = 32
+_SLOT_ALIGN = 4  # values. The cache begins each block's part of a slot at a multiple of 16 bytes
 
 
 class TritonRecurrentKernels(RecurrentKernels):
@@ -51,13 +55,18 @@ class TritonRecurrentKernels(RecurrentKernels):
         if not (is_decoding or self.steps_prompts):
             return super().recur(q, k, v, steps, betas, dynamics, sequences, slots)
         out, columns = v.new_empty(v.shape), min(triton.next_power_of_2(width), _COLUMNS)
+        has_slots = int(slots is not None)
+        if slots is None:
+            slots = _unread_slots(v)
         launch(
             _step,
             (len(sequences.lengths), heads, triton.cdiv(width, columns)),
             *(q, *q.stride()[:2], k, *k.stride()[:2], v, *v.stride()[:2], steps, steps.stride(0)),
             *(betas, 0 if betas is None else betas.stride(0), out, *slot_arguments(sequences, slots)),
+            has_slots,
             *(dynamics.log_rates, dynamics.step_biases, dynamics.skips, *map(float, dynamics.step_limits)),
             *(KEY_EPS, heads // groups, size, width, triton.next_power_of_2(size), columns),
+            SLOT_ALIGN=math.gcd(_SLOT_ALIGN, slots.values.stride(0)),
         )
         return out
 
@@ -75,6 +84,14 @@ class TritonRecurrentKernels(RecurrentKernels):
         return scan(q, k, v, log_decays, gains, delta, sequences, slots)[0]
 
 
+def _unread_slots(v: Tensor) -> SlotRows:
+    """What stands in for absent slots, so that generation and training run the same binary.
+
+    Triton would compile a kernel without slots apart, lay its state out otherwise, and sum in another order.
+    """
+    return SlotRows(v.new_empty(1, _SLOT_ALIGN, dtype=torch.float32), v.new_empty(1, dtype=torch.int64))
+
+
 @triton.jit
 def _softplus(x):
     """The series keeps small time steps precise, which `log(1 + exp(x))` would not."""
@@ -83,22 +100,22 @@ def _softplus(x):
     return tl.maximum(x, 0.0) + tl.where(small < 0.06, series, tl.log(1 + small))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["slot_stride", "seats", "has_slots"])
 def _step(
     q, q_stride, q_head_stride, k, k_stride, k_head_stride, v, v_stride, v_head_stride, steps, steps_stride,
-    betas, betas_stride, out, starts, lengths, slots, slot_stride, seats, log_rates, step_biases, skips,
-    least, most, EPS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
-    KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    betas, betas_stride, out, starts, lengths, slots, slot_stride, seats, has_slots, log_rates, step_biases,
+    skips, least, most, EPS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    KEYS: tl.constexpr, COLUMNS: tl.constexpr, SLOT_ALIGN: tl.constexpr,
 ):  # fmt: skip
     """Some columns of one head's state stay in registers while a sequence's tokens pass."""
     sequence, head = program(0), program(1)
     key, column = indices(KEYS), program(2) * COLUMNS + indices(COLUMNS)
-    state = tl.zeros((KEYS, COLUMNS), tl.float32)
-    if slots is not None:
-        slot = slots + tl.load(seats + sequence) * slot_stride
-        slot += (head * SIZE + key[:, None]) * WIDTH + column[None, :]
-        seated = below_if(key[:, None], SIZE, tl.load(lengths + sequence) > 0) & (column[None, :] < WIDTH)
-        state = load_float(slot, seated)
+    seat = tl.load(seats + sequence, has_slots != 0, other=0)
+    slot = slots + seat * aligned(slot_stride, SLOT_ALIGN)
+    slot += (head * SIZE + key[:, None]) * WIDTH + column[None, :]
+    is_seated = has_slots * tl.load(lengths + sequence) > 0  # a padding row has length 0
+    seated = below_if(key[:, None], SIZE, is_seated) & (column[None, :] < WIDTH)
+    state = load_float(slot, seated)
     for token in range(tl.load(starts + sequence).to(tl.int64), tl.load(starts + sequence + 1)):
         own_q = load_float(q + token * q_stride + head // GROUP * q_head_stride + key, key < SIZE)
         own_k = load_float(k + token * k_stride + head // GROUP * k_head_stride + key, key < SIZE)
@@ -118,5 +135,4 @@ def _step(
         if skips is not None:
             result += tl.load(skips + head) * value
         tl.store(out + (token * tl.num_programs(1) + head) * WIDTH + column, result, column < WIDTH)
-    if slots is not None:
-        tl.store(slot, state, seated)
+    tl.store(slot, state, seated)
