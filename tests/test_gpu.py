@@ -186,6 +186,10 @@ def test_every_vision_family_is_split_and_trains(gpus, case, load):
     samples = [
         each | {"labels": each["input_ids"].where(each["input_ids"] < vision.IMAGE, -100)} for each in prompts
     ]
+    if case.startswith("paligemma"):  # the prefix sees all of itself, so it cannot be learnt
+        for each in samples:
+            if "token_type_ids" in each:
+                each["labels"] = each["labels"].masked_fill(each["token_type_ids"] == 0, -100)
     ours, on_cpu = (
         (each.forward_backward(samples), each.optimizer(torch.optim.SGD).step())
         for each in (model, load(folder, trainable=True))

@@ -131,6 +131,9 @@ case("packed_576_and_512", partial(packed, 576, 512, heads=(16, 1)), "mma")
 case("packed_256_with_every_feature", partial(packed, 256, **EVERY_FEATURE), tuned=False)
 case("paged_float32", partial(paged, [1], 256, dtype=torch.float32, **EVERY_FEATURE), tuned=False)
 case("packed_float32", partial(packed, 64, dtype=torch.float32), tuned=False)
+case("packed_512_float32", partial(packed, 512, heads=(32, 4), dtype=torch.float32), tuned=False)
+case("packed_576_float32", partial(packed, 576, 512, heads=(16, 1), dtype=torch.float32), tuned=False)
+case("paged_576_float32", partial(paged, [1], 576, 512, heads=(16, 1), dtype=torch.float32), tuned=False)
 
 
 def choices(tokens, count=128, chosen=8):
@@ -190,18 +193,34 @@ case("nf4_with_act_order", partial(quantized, "table", 1, 64, scattered=True), t
 case("int4_float32", partial(quantized, "int4", 1, dtype=torch.float32), tuned=False)
 
 
-def latents():
+def latents(dtype=torch.bfloat16):
     """DeepSeek V3.2's."""
-    sequences, rows = Sequences(ints(2), ints(1), 1), empty(64, 576)
+    values = partial(empty, dtype=dtype)
+    sequences, rows = Sequences(ints(2), ints(1), 1), values(64, 576)
     KERNELS.latent.write(rows[:1], rows, ints(1))
     for chosen in None, ints(1, 2048):
-        KERNELS.latent.attend(empty(1, 16, 576), Latents(rows, sequences, ints(1, 512)), 0.1, 512, chosen)
+        KERNELS.latent.attend(values(1, 16, 576), Latents(rows, sequences, ints(1, 512)), 0.1, 512, chosen)
     KERNELS.latent.select(
-        empty(1, 64, 128), floats(1, 64), Latents(empty(64, 128), sequences, ints(1, 512)), 2048
+        values(1, 64, 128), floats(1, 64), Latents(values(64, 128), sequences, ints(1, 512)), 2048
     )
 
 
 case("latents", latents, "mma", "wgmma")
+case("latents_float32", partial(latents, torch.float32), tuned=False)
+
+
+def exact_attention():
+    """The exact tiles for each size of head."""
+    for size in 128, 256, 512:
+        q, k = empty(TOKENS, 32, size), empty(TOKENS, 4, size)
+        spec, pages = AttentionSpec(32, 4, size, 0.1), empty(9, 4, PAGE * size)
+        EXACT.paged_attention(
+            q, LayerCache(pages, pages, floats(2)), ints(6, 512), spec, sequences_of(UNEVEN)
+        )
+        EXACT.packed_attention(q, k, k, spec, sequences_of(UNEVEN))
+
+
+case("exact_attention", exact_attention, tuned=False)
 
 
 def convolutions(width=8192):

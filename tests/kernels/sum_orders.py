@@ -1,7 +1,7 @@
 """What decides the order of a compiled kernel's sums, read from Triton's IR for a GPU that is not there.
 
-A thread adds its own values, then the lanes of a warp add theirs, and then the warps. So the order follows from
-the layout of what is summed, which Triton chooses anew for each variant. Its interpreter has only one order.
+A thread adds its own values, then the lanes of a warp add theirs, and then the warps. So the order follows
+from the layout of what is summed, which Triton chooses anew for each variant. Its interpreter hides that.
 """
 
 import re

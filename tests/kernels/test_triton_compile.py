@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 from importlib import import_module
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,9 @@ import zoo.kernels.triton as passes
 from tests.kernels.compile_cases import CASES, NARROW, PARTLY_NARROW, SPILLS, needed_programs
 from tests.kernels.compiling import compiled_for, recorded
 
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # the former is that of sm_86 and sm_89, which have the least
+# What a block may have. sm_80 is held to that of sm_86, which compiles alike and has less.
+SHARED_MEMORY = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+TENSOR_MEMORY = 512  # columns, on sm_100
 # A variant compiles in about 1.1 s on one core of a Zen 3, and `scripts/gpu kernels` has 540 s in all.
 MOST_VARIANTS = 280
 QUICK = {("decode", 90), ("int4_decode", 80)}
@@ -30,14 +33,18 @@ def all_kernels():
     return {x for x in found if not any(x.__name__ in other.fn.__code__.co_names for other in found)}
 
 
-def each_case(capability):
-    marks = {name: () if (name, capability) in QUICK else pytest.mark.slow for name in CASES}
-    return pytest.mark.parametrize("case", [pytest.param(CASES[n], id=n, marks=marks[n]) for n in CASES])
+def cases_for(*capabilities):
+    entries = []
+    for capability, name in product(capabilities, CASES):
+        marks = () if (name, capability) in QUICK else pytest.mark.slow
+        entries.append(pytest.param(capability, CASES[name], id=f"sm_{capability}-{name}", marks=marks))
+    return entries
 
 
 def check_it_fits(launch, capability):
     assert launch.binary.asm["cubin"]
     assert launch.binary.metadata.shared <= SHARED_MEMORY[capability], launch
+    assert (launch.binary.metadata.tmem_size or 0) <= TENSOR_MEMORY, launch
     assert ".tf32" not in launch.ptx, launch
 
 
@@ -63,12 +70,12 @@ def test_one_token_fills_the_gpu(name):
     assert max(launch.programs for launch in launches) >= 132  # an H100's multiprocessors
 
 
-@each_case(90)
-def test_on_hopper(case):
-    with compiled_for(90) as launches:
+@pytest.mark.parametrize(("capability", "case"), cases_for(90))
+def test_on_hopper(capability, case):
+    with compiled_for(capability) as launches:
         case.call()
     for launch in launches:
-        check_it_fits(launch, 90)
+        check_it_fits(launch, capability)
         if case.is_tuned:
             assert launch.resources["STACK"] <= SPILLS.get(launch.name, 0), launch
             wide = sum(size for size in launch.loads if size >= 8)
@@ -79,12 +86,12 @@ def test_on_hopper(case):
         assert {launch.tensor_cores for launch in products} == case.tensor_cores
 
 
-@each_case(80)
-def test_on_ampere(case):
-    with compiled_for(80) as launches:
+@pytest.mark.parametrize(("capability", "case"), cases_for(80, 89, 100, 120))
+def test_on_other_gpus(capability, case):
+    with compiled_for(capability) as launches:
         case.call()
     for launch in launches:
-        check_it_fits(launch, 80)
+        check_it_fits(launch, capability)
 
 
 @pytest.mark.slow

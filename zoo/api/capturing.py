@@ -34,11 +34,10 @@ class Captures:
             return
         if getattr(_thread, "is_background", False):
             warnings.warn(
-                "the server decodes more slowly, because release_cache() dropped its CUDA graphs; "
-                "call generate() once to capture them again",
+                "the server decodes more slowly, because it has no CUDA graphs, as after release_cache(); "
+                "call generate() once to capture them",
                 RuntimeWarning,
                 stacklevel=1,
             )
             return
-        self._client.call(capture_steps)
-        self._are_due = False
+        self._are_due = not self._client.call(capture_steps)

@@ -164,6 +164,7 @@ class DecodeGraphs:
     def __init__(self, kernels: Kernels, mesh: Mesh, tables: SeatTables) -> None:
         self.kernels, self.device, self.tables = kernels, mesh.device, tables
         self._possible = not mesh.tp.is_staged
+        self.enabled = True  # False while the program's own hooks or blocks are in the network
         self.steps: dict[StepKind, CapturedStep] = {}
         self.seen: Counter[int] = Counter()
         self._on_gpu: DeviceTables | None = None
@@ -171,7 +172,7 @@ class DecodeGraphs:
 
     def capture_all(self, forward: Forward, most_rows: int, hidden: Tensor | None, adapters: bool) -> None:
         """On a GPU, capture the steps of up to `most_rows` that are missing. `hidden` is a row of input."""
-        if not self._possible:
+        if not (self._possible and self.enabled):
             return
         if not self.steps:
             self._on_gpu = DeviceTables(self.tables, self.device)
@@ -186,7 +187,8 @@ class DecodeGraphs:
     def run(self, forward: Forward, decodes: np.ndarray, hidden: Tensor | None) -> Tensor | None:
         """The result of `forward`, or None if this step is not one to replay."""
         tables, seats = self.tables, decodes[0]
-        if not self._possible or (rows := self.kernels.captured_rows(len(seats))) is None:
+        rows = self.kernels.captured_rows(len(seats))
+        if rows is None or not (self._possible and self.enabled):
             return None
         image_rows = int(tables.image_rows[seats].max()) if len(tables.images) else 0
         if self.device.type != "cpu":

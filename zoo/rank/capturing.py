@@ -12,22 +12,25 @@ def prepare_engine(runtime: Runtime) -> None:
         runtime.fit_cache()
 
 
-def capture_steps(runtime: Runtime) -> None:
-    """Make a GPU's cache, and capture every decode step that it lacks. Every rank must ask at once."""
+def capture_steps(runtime: Runtime) -> bool:
+    """Make a GPU's cache, and capture every decode step that it lacks. Every rank must ask at once.
+
+    Returns whether that is settled. It is not while the program's own hooks or blocks are in the network.
+    """
     assert runtime.engine is not None
     prepare_engine(runtime)
     runner = runtime.engine.runner
     runner.capture_steps(adapters=bool(runtime.adapter_slots))
     if isinstance(runner.drafter, ModelDrafter):
         runner.drafter.runner.capture_steps(given_states=runner.drafter.takes_states)
+    return runner.graphs.enabled
 
 
 def renew_steps(runtime: Runtime) -> None:
     """For a change to what the captured steps read, such as the adapters. Every rank must ask at once."""
     if runtime.engine is None:
         return
-    steps = runtime.engine.runner.graphs.steps
-    had_graphs = runtime.options.on_gpu and bool(steps)
-    steps.clear()
-    if had_graphs:
-        capture_steps(runtime)
+    runner = runtime.engine.runner
+    runner.graphs.steps.clear()
+    if runtime.options.on_gpu and runner.storage.slots is not None:
+        runner.capture_steps(adapters=bool(runtime.adapter_slots))

@@ -66,10 +66,22 @@ LARGEST_HEAD = 1024
 def tile_for(name: str, q: Tensor, size: int) -> Tile:
     if size > LARGEST_HEAD:
         raise ValueError(f"attention on a GPU takes heads of up to {LARGEST_HEAD} values, not {size}")
-    if q.dtype == torch.float32:  # its products run in registers, without tensor cores
-        return Tile(16, 16, 8 if size > 128 else 4, 1)
+    if q.dtype == torch.float32:
+        return _float32_tile(name, size)
     hopper, other = next(tiles for largest, tiles in _TILES[name].items() if size <= largest)
     return hopper if on_hopper(q) else other
+
+
+def _float32_tile(name: str, size: int) -> Tile:
+    """Its products run without tensor cores, so only the side that they sum over must be 16.
+
+    Wide heads fit in 99 KB of shared memory only if the other side, which a program holds, is shorter.
+    """
+    warps = 8 if size > 128 else 4
+    held = 4 if size > 256 else 16
+    if name == "keys":
+        return Tile(rows=16, keys=held, warps=warps, stages=1)
+    return Tile(rows=held, keys=16, warps=warps, stages=1)
 
 
 def token_grid(tokens: int, sequences: Sequences, per_token: int, side: int) -> tuple[int, tuple[Any, ...]]:
