@@ -64,9 +64,6 @@ class Repository(Folder):
                 raise
         return [name for name in names if (self.path / name).is_file()]
 
-    def newest(self, *names: str) -> str:
-        return names[0]  # a commit's files have no order in time
-
     def _absent(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if self.has(name) and not (self.path / name).is_file()]
 

@@ -122,7 +122,6 @@ def test_random_weights_save_as_a_checkpoint(load, tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*has both model.safetensors")
 @pytest.mark.parametrize(("before", "after"), list(itertools.product([60_000, 10**9], repeat=2)))
 def test_a_save_that_stops_at_any_point_leaves_one_whole_checkpoint(
     load, tmp_path, monkeypatch, before, after

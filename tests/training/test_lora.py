@@ -14,6 +14,7 @@ from tests.support.adapters import adapted
 from tests.support.exact import assert_same_bits
 from tests.support.families import MAIN_CASES, tiny
 from tests.support.matrix import run
+from tests.support.networks import network_of
 from tests.support.tiny import Tiny, assert_close, random_prompts
 from tests.training.support import SAMPLES, mean_loss, train
 
@@ -117,8 +118,8 @@ def test_a_run_resumes_at_another_layout_and_dropout_does_not_depend_on_recomput
 
 def test_training_holds_the_factors_alone_and_the_plan_counts_them(load):
     model = load(tiny("llama").folder, trainable=True, lora=ALL)
-    assert all(".adapter." in name for name, _ in model.module.named_parameters())
-    held = sum(own.numel() for own in model.module.parameters())
+    assert all(".adapter." in name for name, _ in network_of(model).named_parameters())
+    held = sum(own.numel() for own in network_of(model).parameters())
     assert (
         zoo.plan(tiny("llama").folder, trainable=True, lora=ALL, device="cpu").ranks[0].state_bytes
         == 12 * held

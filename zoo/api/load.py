@@ -166,6 +166,7 @@ def load(
         generation_changes = dict(generation_config or {})
         if trainable:  # refused now, since later the trained weights could not be saved
             require_files_to_save(checkpoint, blueprint, generation_changes)
+        _ = checkpoint.root  # read now, since the folder may be gone by the time of a save
         source, carried = checkpoint.tensors(blueprint, seed)
         loaded = partial(
             Loaded,
