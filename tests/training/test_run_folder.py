@@ -51,6 +51,7 @@ def test_a_change_in_any_field_of_a_record_is_refused(output, change):
     [
         (["--ignore", "trailing_messages"], "has ignore [], so cannot go on with ['trailing_messages']"),
         (["--freeze", "norm"], "has freeze [], so cannot go on with ['norm']"),
+        (["--router-loss", "0.1"], "has router_loss None, so cannot go on with 0.1"),
         (["--revision", "v2"], "began with no --revision"),
     ],
 )
@@ -71,7 +72,7 @@ def test_a_run_that_recorded_less_goes_on_and_is_held_to_the_rest_from_then_on(o
     record = RECORD | {"images": ["cat.png"], "weight": 2}
     assert resume(output, "--ignore", "images, weight", record=record)[0] == 0
     assert resume(output, "--ignore", "weight", "--ignore", "images", record=record)[0] == 0
-    assert len(log(output)) == 2
+    assert len(log(output)) == 2 and json.loads((output / "train.json").read_text())["router_loss"] == 0
     assert resume(output, "--ignore", "images,weight", record=record | {"system": "be rude"})[0] == 1
 
 

@@ -27,7 +27,7 @@ _SIZES = ("width", "depth", "vocabulary", "heads")
 _SAMPLED_PARTS = 64
 _SAMPLED_BYTES = 4096
 # Earlier runs did not record these, so they are fixed from the first time that such a run is resumed.
-_LATER_SETTINGS = ("records_digest", "ignore", "freeze", "reference_adapter")
+_LATER_SETTINGS = ("records_digest", "ignore", "freeze", "router_loss", "reference_adapter")
 _DIGESTS = {
     "data_digest": "other records",
     "records_digest": "records that differ in a field such as tools or system",
@@ -78,7 +78,7 @@ class RunFolder:
     """`fixed` are the settings that decide what a step learns, and so cannot change on resuming."""
 
     def __init__(self, path: Path, origin: Address, fixed: Mapping[str, Any], resume: bool) -> None:
-        self.path, self.origin, self.fixed = path, origin, fixed
+        self.path, self.origin, self.fixed = path, origin, dict(fixed)
         self.model = os.path.join(origin.name, origin.subfolder) if origin.subfolder else origin.name
         self.settings, self.log = path / "train.json", path / "losses.jsonl"
         self.stored: dict[str, Any] = {}  # the settings of the run that is resumed
@@ -92,6 +92,9 @@ class RunFolder:
         if not resume:
             raise ValueError(f"{path} already holds a model; pass --resume to go on, or another --output")
         self.stored = read_object(self.settings)
+        if fixed["router_loss"] is None:
+            # Runs that did not record it had no such loss by default, whatever their config said.
+            self.fixed["router_loss"] = self.stored.get("router_loss", 0.0)
         self._check_settings()
         self._check_model()
         tidy(path)  # if the run was killed in its last save, no later one would do so
@@ -198,8 +201,10 @@ class RunFolder:
             yield
 
     def _settings(self, dtype: str, loaded: Address | None) -> dict[str, Any]:
-        settings = {"version": VERSION, "dtype": dtype}
-        settings |= {name: value for name, value in self.fixed.items() if value is not None}
+        settings: dict[str, Any] = {"version": VERSION, "dtype": dtype}
+        for name, value in self.fixed.items():
+            if value is not None or name in _LATER_SETTINGS:
+                settings[name] = value
         if self.is_model:
             return settings
         settings["revision"] = self.origin.revision

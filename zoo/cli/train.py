@@ -77,11 +77,13 @@ def train(
         bool, Option("--activation-checkpointing", help="Compute layers twice to save memory.")
     ] = False,
     router_loss: Annotated[
-        str,
+        str | None,
         Option(
-            metavar="WEIGHT", help="The weight of the experts' balancing loss, or config for the model's own."
+            metavar="WEIGHT",
+            help="The weight of the experts' balancing loss, or config for the model's own. "
+            "By default the config's output_router_logits decides.",
         ),
-    ] = "0",
+    ] = None,
     save_every: Annotated[int, Option(min=1, help="Steps between saves.")] = 500,
     seed: Annotated[int, Option(help="Decides the order of the records.")] = 0,
     tp: Tp = 1,
@@ -145,6 +147,7 @@ def train(
         "seed": seed,
         "ignore": ignored,
         "freeze": sorted(set(freeze or ())),
+        "router_loss": balancing,
         "lora": adapter,
         "quantize": quantize,
         "dpo_beta": beta if dpo else None,
@@ -192,7 +195,7 @@ def train(
             resume=output if run.saved else None,
         )
         done, started = optimizer.steps + optimizer.skipped, time.monotonic()
-        measuring = {"backward": False, "microbatch_tokens": microbatch_tokens}
+        measuring = {"backward": False, "router_loss": 0, "microbatch_tokens": microbatch_tokens}
         learning = {
             "microbatch_tokens": microbatch_tokens,
             "activation_checkpointing": activation_checkpointing,
@@ -205,8 +208,8 @@ def train(
             stack.enter_context(run.recording(dtype_name, model._loaded.checkpoint.address, done))
         remaining = itertools.islice(batches(len(records), batch_size, seed), done, total)
         for step, chosen in enumerate(remaining, done + 1):
-            measured = objective.run(model, chosen, router_loss=balancing, **learning)
-            measured |= {"lr": optimizer.lr, "grad_norm": optimizer.step(max_grad_norm=max_grad_norm)}
+            measured = objective.run(model, chosen, router_loss=run.fixed["router_loss"], **learning)
+            measured |= {"lr": optimizer.lr, "grad_norm": health.step(optimizer, max_grad_norm)}
             if loads := model.expert_load.values():
                 measured["max_expert_load"] = max(float(load.max() / load.float().mean()) for load in loads)
             saves = step % save_every == 0 or step == total
@@ -236,9 +239,11 @@ def _report(step: int, total: int, measured: dict[str, float], seconds: float) -
     print(f"step {step}/{total}  {losses}  {seconds * (total - step) / 60:.1f} min left", file=sys.stderr)
 
 
-def _router_loss(text: str) -> float | str:
+def _router_loss(text: str | None) -> float | str | None:
+    if text is None or text == "config":
+        return text
     try:
-        return text if text == "config" else float(text)
+        return float(text)
     except ValueError:
         raise ValueError(f"--router-loss must be a number or config, not {text!r}") from None
 
