@@ -70,7 +70,7 @@ def carried(rank: Rank, key: int) -> Source:
 
 def invoke(rank: Rank, key: int, function: Callable[..., Any], *args: Any) -> Any:
     runtime = rank.state[key]
-    with runtime.on_device():
+    with runtime.calling():
         return function(runtime, *args)
 
 
