@@ -126,7 +126,7 @@ def test_weights_saved_alone_have_no_state_to_resume(load, tmp_path):
     model = load(tiny("llama").folder, trainable=True)
     model.save(tmp_path, optimizer=model.optimizer())
     assert model.optimizer(resume=tmp_path).steps == 0
-    model.save(tmp_path)
+    model.save(tmp_path, overwrite=True)
     with pytest.raises(OSError, match="no optimizer state"):
         model.optimizer(resume=tmp_path)
 

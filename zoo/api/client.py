@@ -44,6 +44,8 @@ class Client:
         self.closed = False
         self._why_closed = ""
         self.abandoned: deque[int] = deque()  # the garbage collector adds to these, so they need no lock
+        # True once the program has `module`, since the engine looks for edits to that as it starts.
+        self.pauses_for_requests = False
         self._pid = os.getpid()
         self._changed = threading.Condition(self.tracker.lock)
         self._turns: deque[object] = deque()  # the first is being taken
@@ -99,6 +101,8 @@ class Client:
                     f"{self.max_requests} submitted requests are unfinished, which is the limit; "
                     "wait for some, or load with a higher max_requests"
                 )
+            if self.pauses_for_requests:
+                self._pause()
             self.ranks.send(self.key, Submit(sent))
             tracker.unfinished.update((tracked.request.id, tracked) for tracked in requests)
             if background:
