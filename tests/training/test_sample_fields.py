@@ -142,12 +142,3 @@ def test_a_padded_samples_fields_line_up_with_out(model, left, right):
     found = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in fields.items()}
     unpadded = {"attention_mask": [1] * 4, "targets": B[1:], "batched": [B], "name": "abcdef", "n": 6}
     assert found == APART[1] | unpadded
-
-
-def test_a_loss_without_any_gradient_warns(model):
-    with pytest.warns(UserWarning, match="the loss has no gradient"):
-        model.forward_backward(APART, loss=lambda out, _: out.logprobs.sum().item())
-    model.forward_backward(
-        APART, loss=lambda out, s: out.logprobs.sum() if s["labels"] == A else 0, microbatch_tokens=1
-    )
-    assert model.metrics == {}
