@@ -242,3 +242,15 @@ def test_each_thread_sees_what_its_own_call_measured(load):
         other.submit(measure, 9).result()
         assert seen() == ({"n": 5}, [4], [10] * 3)
         assert other.submit(seen).result() == ({"n": 9}, [8], [18] * 3)
+
+
+def test_dropout_does_not_share_torchs_generator_with_the_program(load):
+    quiet, drawing = (load(tiny("llama").folder, trainable=True) for _ in range(2))
+    drawn = []
+    drawing.module.embedding.register_forward_hook(lambda *_: drawn.append(torch.rand(())))
+    for model in quiet, drawing:
+        model.forward_backward(SAMPLES, dropout=0.3, activation_checkpointing=model is drawing)
+    assert_close(*(model.get_gradient("model.embed_tokens.weight") for model in (quiet, drawing)))
+    drawing.evaluate(SAMPLES, dropout=0.3)
+    drawing.evaluate(SAMPLES, dropout=0.3)
+    assert len(set(map(float, drawn))) == 3

@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from loaders.export import optimizer_folder
-from tests.support.families import tiny
+from tests.models.vision import support as vision
+from tests.support.families import MAIN_CASES, tiny
 from tests.support.tiny import assert_close
 from tests.training.support import SAMPLES, labelled
 
@@ -132,9 +133,7 @@ def test_weights_saved_alone_have_no_state_to_resume(load, tmp_path):
 
 
 @pytest.mark.parametrize(("tp", "pp", "dp"), [(1, 1, 1), (2, 1, 2)])
-def test_version_one_is_refused_for_weights_that_differ_in_one_entry(
-    load, version_one, tp, pp, dp
-):
+def test_version_one_is_refused_for_weights_that_differ_in_one_entry(load, version_one, tp, pp, dp):
     model = load(version_one, tp, pp, dp=dp, trainable=True)
     kept = model.optimizer(torch.optim.SGD, resume=version_one)
     name = "model.layers.2.mlp.up_proj.weight"
@@ -179,3 +178,26 @@ def test_a_float16_run_goes_on_to_the_bit(load, tmp_path):
     run(model, optimizer, [1])
     name = "model.layers.0.self_attn.q_proj.weight"
     assert torch.equal(resumed.get_weight(name), model.get_weight(name))
+
+
+KINDS_OF_RUN = [
+    *((tiny, case, {}) for case in MAIN_CASES),
+    *((vision.tiny, case, {}) for case in vision.FAMILIES),
+    (vision.tiny, "llava", {"vision": False}),
+    (vision.tiny, "qwen2_vl", {"lora": LORA}),
+    (tiny, "llama", {"task": "value", "new_head": 2}),
+    (tiny, "llama", {"task": "value", "new_head": 2, "lora": LORA}),
+    (tiny, "gpt2", {"lora": LORA}),
+    (tiny, "gpt_oss", {"lora": LORA | {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}}),
+    (tiny, "llama", {"lora": {"target_modules": ["v_proj"], "modules_to_save": ["lm_head", "norm"]}}),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("make", "case", "options"), KINDS_OF_RUN)
+def test_every_kind_of_model_knows_its_saved_weights(load, tmp_path, make, case, options):
+    model = load(make(case).folder, trainable=True, **options)
+    model.save(tmp_path, optimizer=model.optimizer())
+    again = {"lora": tmp_path} if "lora" in options else {}
+    resumed = load(tmp_path, 2, trainable=True, vision=options.get("vision", True), **again)
+    assert model.optimizer(resume=tmp_path).steps == resumed.optimizer(resume=tmp_path).steps == 0

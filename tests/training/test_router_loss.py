@@ -1,8 +1,11 @@
 """A config's `output_router_logits` does to the default loss what it does to transformers'."""
 
+import copy
+
 import pytest
 import torch
 
+from tests.models.vision import support as vision
 from tests.support.families import tiny
 from tests.support.matrix import run
 from tests.support.tiny import assert_close, saved
@@ -51,3 +54,16 @@ def test_a_weight_or_a_loss_of_the_callers_wins(load):
     assert_close(model.evaluate([SAMPLE], router_loss=0.1), plain + 0.1 * imbalance)
     assert model.evaluate([SAMPLE], loss=lambda out, _: 0) == 0
     assert_close(load(tiny("mixtral").folder, trainable=True).evaluate([SAMPLE]), plain)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["qwen3_vl_moe", "qwen3_5_moe"])
+@pytest.mark.parametrize("section", ["outer", "text"])
+def test_a_vision_model_follows_the_section_that_transformers_follows(load, case, section):
+    original = copy.deepcopy(vision.tiny(case).model)
+    (original.config.text_config if section == "text" else original.config).update(ASKING)
+    folder = saved(original).folder
+    expected = type(original).from_pretrained(folder, attn_implementation="eager")
+    ids = [5, 17, 9, 4, 33]
+    loss = expected(input_ids=torch.tensor([ids]), labels=torch.tensor([ids])).loss
+    assert_close(load(folder, trainable=True).evaluate([{"input_ids": ids, "labels": ids}]), loss.item())

@@ -9,9 +9,12 @@ import pytest
 import torch
 from torch import optim
 
+import zoo
+from parallel.launch import Workers
 from tests.support.families import tiny
 from tests.support.matrix import run
-from tests.training.support import labelled
+from tests.support.tiny import assert_close
+from tests.training.support import labelled, reference, train
 
 SAMPLES = labelled(5, 4)
 IDS = [5, 6, 7]
@@ -205,3 +208,40 @@ def test_a_second_ctrl_c_ends_a_loss_at_once_and_a_step_with_the_model(load):
             optimizer.step()
     with pytest.raises(RuntimeError, match="closed, since KeyboardInterrupt left a change half made"):
         model.get_weight(LAST)
+
+
+@pytest.mark.slow
+def test_a_launched_rank_that_alone_gets_a_signal_stays_in_step_with_the_others():
+    folder, samples = tiny("llama").folder, SAMPLES
+
+    def program(rank):
+        """Runs where torch.distributed is initialised, so that each process is a caller and a rank."""
+
+        class Signalling(optim.SGD):
+            def step(self):
+                signal.raise_signal(signal.SIGUSR1)  # a class of one's own runs on rank 0 alone
+                super().step()
+
+        def time_out(number, frame):
+            raise TimeoutError
+
+        signal.signal(signal.SIGUSR1, time_out)
+        with zoo.load(folder, tp=2, device="cpu", trainable=True) as model:
+            if rank.index == 0:  # a change that the other caller does not make
+                model.update_weights({"lm_head.weight": model.get_weight("lm_head.weight")})
+            model.follow()
+            optimizer, timeouts = model.optimizer(Signalling, lr=0.1), 0
+            for _ in range(2):
+                model.forward_backward(samples)
+                try:
+                    optimizer.step()
+                except TimeoutError:
+                    timeouts += 1
+            assert (optimizer.steps, timeouts) == (2, 0 if rank.index else 2)
+            return model.get_weight("lm_head.weight")
+
+    expected = reference("llama")
+    for _ in range(2):
+        train(expected, optim.SGD(expected.parameters(), lr=0.1), samples)
+    with Workers(2) as processes:
+        assert_close(processes.call(program), expected.lm_head.weight.detach())

@@ -155,7 +155,7 @@ class _Pass:
             while batch.router_logits:
                 logits.append(batch.router_logits.pop())
 
-        with self._seeded(hash(place)), self.load.counting() if groups else nullcontext():
+        with self.load.counting() if groups else nullcontext():
             hidden = self.network(batch, hidden, take_logits)
         take_logits()
         if self.balance and groups and logits:
@@ -165,19 +165,6 @@ class _Pass:
         if groups and self.scored:
             return self.step.loss(self.network.head, hidden, groups, self.mesh.tp, self.totals)
         return inject(hidden.new_zeros((), dtype=torch.float32), [hidden], [torch.zeros_like(hidden)])
-
-    @contextmanager
-    def _seeded(self, seed: int) -> Iterator[None]:
-        """The tp ranks share their dropout masks, and the program's own random numbers are left alone."""
-        mesh = self.mesh
-        gpus = [mesh.device] if mesh.device.type == "cuda" else []
-        with torch.random.fork_rng(gpus, enabled=bool(self.step.dropout)):
-            if self.step.dropout:
-                generator = (
-                    torch.cuda.default_generators[mesh.device.index] if gpus else torch.default_generator
-                )
-                generator.manual_seed(seed)
-            yield
 
     def _total(self) -> LossTotals:
         total = LossTotals()
