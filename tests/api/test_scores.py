@@ -31,6 +31,13 @@ def test_score_skips_final_padding_unless_told_not_to(load, reference):
         assert_close(model.score(PROMPTS, skip_padding=False), last)
 
 
+def test_a_loss_is_given_the_same_scores(load, reference):
+    model = load(reference.folder, trainable=True)
+    samples = [{"input_ids": ids} for ids in PROMPTS]
+    model.evaluate(samples, loss=lambda out, sample: (out.score.sum(), {"score": out.score}))
+    assert_close(torch.stack([own["score"] for own in model.outputs]), scores_of(reference))
+
+
 def test_embeddings_in_place_of_ids_are_never_padding(load, reference):
     embeds = reference.model.get_input_embeddings().weight.detach()[PROMPTS[0]]
     with torch.no_grad():

@@ -107,7 +107,8 @@ def test_a_mistral_config_that_leaves_tying_to_its_language_model_is_followed(lo
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [case for case in CONFIGS if case.partition("/")[0] in LATER])
 def test_verify_finds_no_difference(case):
-    assert [found for found in compare(str(tiny(case).folder), 1, 1, device="cpu") if not found.matches] == []
+    report = compare(str(tiny(case).folder), 1, 1, device="cpu")
+    assert [found for found in report.differences if not found.matches] == []
 
 
 @pytest.mark.slow
