@@ -56,7 +56,7 @@ def test_a_float16_checkpoint_trains_in_bfloat16(load):
 
 def test_a_save_from_a_later_release_is_refused(load):
     file = written(load(tiny("llama").folder)) / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"zoo_save_version": 2}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"zoo_save_version": 99}))
     for call in (load, zoo.plan):
-        with pytest.raises(OSError, match="zoo_save_version 2"):
+        with pytest.raises(OSError, match="zoo_save_version 99"):
             call(file.parent)

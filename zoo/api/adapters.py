@@ -57,5 +57,4 @@ class Adapters(Changing):
                 raise ValueError(
                     f"unfinished requests use the adapter {name!r}; wait for them, or abort them"
                 )
-            del self._adapters[name]
-            self._call(adapters.remove, slot)
+            self._change(adapters.remove, slot, record=lambda _: self._adapters.pop(name, None))

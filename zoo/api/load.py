@@ -110,6 +110,7 @@ def load(
         arch,
         weights=weights,
         config=config,
+        generation_config=generation_config,
         revision=revision,
         subfolder=subfolder,
         adapter=adapter,
@@ -163,7 +164,7 @@ def load(
         drafting = draft_model(draft, checkpoint, blueprint)
         memory = None if memory is None else whole_number("memory", memory)
         require_fit(blueprint, options, memory, drafting.blueprint if drafting else None)
-        generation_changes = dict(generation_config or {})
+        generation_changes = checkpoint.generation_changes
         if trainable:  # refused now, since later the trained weights could not be saved
             require_files_to_save(checkpoint, blueprint, generation_changes)
         _ = checkpoint.root  # read now, since the folder may be gone by the time of a save

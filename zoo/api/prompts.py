@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from loaders import companions
+from loaders.vocabularies import REFUSAL_FIELD
 from zoo.blocks.vision.inputs import tensor
 from zoo.core.prompt import Prompt
 from zoo.definition.family import Family
@@ -34,6 +35,8 @@ class PromptReader:
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is not None and not self._tokenizer.present:
             self._tokenizer.files.require(companions.VOCABULARIES, "text")
+            if refusal := self._tokenizer.settings().get(REFUSAL_FIELD):
+                raise ValueError(f"{refusal}, so this model's prompts must be token ids")
         if self._tokenizer is None or not self._tokenizer.present:
             raise ValueError("this model has no tokenizer, so its prompts must be token ids")
         return self._tokenizer

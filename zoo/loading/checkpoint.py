@@ -57,6 +57,7 @@ class Checkpoint:
         *,
         weights: Name | None = None,
         config: Any = None,
+        generation_config: Any = None,
         revision: str | None = None,
         subfolder: Name | None = None,
         adapter: Name | Literal[False] | None = None,
@@ -87,6 +88,9 @@ class Checkpoint:
         self.format = _format_of(self._backbone) if self._backbone else None
         self._stored_fields = self.format.read_config(self._backbone, config_only) if self.format else {}
         _require_known_version(self._stored_fields, self.folder)
+        self.generation_changes = {}
+        if generation_config is not None:
+            self.generation_changes = settings.generation_changes(self._stored_generation, generation_config)
 
         # An adapter needs the config that it was trained with on any base. The rest of its record describes
         # the base that it names, and gives way to one that the caller names.
@@ -99,6 +103,16 @@ class Checkpoint:
         self.kind = kind or self._kind()
         if is_random:
             self.fields = self.kind.small(self.fields)
+        is_converted = self.format in (gguf, meta)
+        self._own_code = settings.own_code(None if is_converted else self._backbone, self.fields)
+        self.fields = settings.as_trained(
+            self.fields,
+            self.kind,
+            stored=self._stored_fields,
+            config=self._changes,
+            code=self._own_code,
+            is_converted=is_converted,
+        )
         self.base_architecture = self.architecture
         self.adaptation = None
         if self.adapter:
@@ -172,6 +186,8 @@ class Checkpoint:
             return TrainedBase()
         stored = self._stored_fields
         changes = {name: value for name, value in self._changes.items() if stored.get(name, ...) != value}
+        if settings.FOLLOWS_FIELD in self.fields:  # naming a field with its stored value is a change too
+            changes[settings.FOLLOWS_FIELD] = self.fields[settings.FOLLOWS_FIELD]
         digest = weights_digest(self.stored) if self.address.is_local else None  # a commit never changes
         return TrainedBase(digest=digest, family=self._forced_family, config=changes)
 
@@ -214,6 +230,8 @@ class Checkpoint:
             stored=self._stored_fields,
             config=self._changes,
             generation=self._stored_generation,
+            generation_changes=self.generation_changes,
+            code=self._own_code,
         )
         if isinstance(self._backbone, gguf.GgufFolder):
             blueprint.schemes = self._backbone.schemes(blueprint.inventory)
@@ -308,7 +326,8 @@ class Checkpoint:
             raise CheckpointError(f"the config in {self.folder} names no architectures and no model_type")
         if kind := registry.find(*names):
             return kind
-        raise ValueError(f"the architecture {names[0]!r} is not registered. {registry.nearest(names[0])}")
+        advice = registry.nearest(names[0], self.fields)
+        raise ValueError(f"the architecture {names[0]!r} is not registered. {advice}")
 
     def _dtype(self, trainable: bool) -> torch.dtype:
         named = self._changes.get("dtype") or self._changes.get("torch_dtype")
@@ -344,10 +363,10 @@ def _named_family(arch: str, weights: Name | None, config: Any) -> type[Family] 
 
 def _require_known_version(fields: Mapping[str, Any], folder: Path | None) -> None:
     version = fields.get(transformers.VERSION_FIELD, transformers.VERSION)
-    if version != transformers.VERSION:
+    if version not in range(1, transformers.VERSION + 1):
         raise CheckpointError(
             f"{folder} has {transformers.VERSION_FIELD} {version!r}, "
-            f"but this zoo reads version {transformers.VERSION}"
+            f"but this zoo reads up to version {transformers.VERSION}"
         )
 
 
