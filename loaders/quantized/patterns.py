@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import translate
+from functools import lru_cache
 from typing import Self
 
 from loaders.files import CheckpointError
@@ -39,13 +40,19 @@ def spellings(layer: str) -> list[str]:
 
     A tool's config has the names of the model in memory, while the tensors are saved under older ones.
     """
+    stack, mark, expert = layer.partition(".experts.")  # all of a layer's experts are respelt alike
+    return [name + expert for name in _spellings(stack + mark)]
+
+
+@lru_cache(maxsize=1024)
+def _spellings(layer: str) -> tuple[str, ...]:
     names = [layer]
     for pattern, replacement in _RESPELLINGS:
         for name in tuple(names):
             respelt = pattern.sub(replacement, name)
             if respelt not in names:
                 names.append(respelt)
-    return names
+    return tuple(names)
 
 
 class Modules:

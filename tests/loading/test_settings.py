@@ -312,3 +312,32 @@ def test_a_count_of_outputs_or_a_time_is_refused_unless_the_call_replaces_it():
         with pytest.raises(ValueError, match=f"{name}=2 is not supported; pass {option}="):
             settings.check_generation({name: 2})
         settings.check_generation({name: 2}, {option: 1})
+
+
+NEMOTRON_NANO = {"hybrid_override_pattern": "M-M*-", "num_hidden_layers": 5, "residual_in_fp32": False}
+NEMOTRON_NANO |= {"mamba_num_groups": 8, "mamba_state_dim": 128, "num_query_groups": 8, "time_step_rank": 256}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "leftovers", "read_by_its_code"),
+    [
+        ("llama", {"is_llama_config": True, "rope_interleaved": False, "unsloth_fixed": True}, []),
+        ("qwen2", {"use_mrope": False, "max_window_layers": 21, "sliding_window": 32768}, ["sliding_window"]),
+        ("gemma2", {"sliding_window_size": 4096, "hidden_act": "gelu_pytorch_tanh"}, []),
+        ("phi3", {"full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False}, ["embd_pdrop"]),
+        ("minimax_m2", {"rotary_dim": 64, "partial_rotary_factor": 0.5, "use_mtp": True}, ["rotary_dim"]),
+        ("nemotron_h", NEMOTRON_NANO, ["hybrid_override_pattern", "residual_in_fp32", "attention_bias"]),
+        ("deepseek_v3", {"ep_size": 1, "seq_aux": True, "aux_loss_alpha": 0.001}, ["ep_size", "seq_aux"]),
+        ("internlm", {"rotary": {"base": 10000, "type": "dynamic"}, "bias": True}, ["rotary", "bias"]),
+        ("internlm2", {"attn_implementation": "eager", "bias": False}, ["attn_implementation", "bias"]),
+        ("baichuan", {"model_max_length": 4096, "z_loss_weight": 0}, ["model_max_length", "z_loss_weight"]),
+    ],
+)
+def test_the_leftovers_of_released_configs_are_silent(model_type, leftovers, read_by_its_code):
+    stored = {
+        "model_type": model_type,
+        "num_hidden_layers": 2,
+        "auto_map": {"AutoModel": "own.Own"},
+    } | leftovers
+    code = [f"config.{name}" for name in read_by_its_code]
+    assert remarks(stored) == remarks(stored, code=code) == ""

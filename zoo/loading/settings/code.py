@@ -60,8 +60,15 @@ def transformers_code(model_type: Any) -> ModelCode:
     return _code_beside(reader) if reader else ModelCode()
 
 
+def is_older_spelling(field: str, model_type: str) -> bool:
+    """Whether transformers' config class asks for a field by name, as it does to turn one into another."""
+    texts = transformers_code(model_type).texts
+    return bool(texts) and f'"{field}"' in texts[0]
+
+
 @cache
 def _code_beside(reader: type) -> ModelCode:
+    """The file of a config class comes first."""
     config_file = Path(inspect.getfile(reader))
     files = [config_file, *sorted(config_file.parent.glob("modeling_*.py"))]
     return ModelCode(file.read_text("utf-8") for file in files)

@@ -1,9 +1,11 @@
 """The fields of a generation config. The groups below cover all that transformers' GenerationConfig has."""
 
 import difflib
+import json
 from collections.abc import Mapping
 from typing import Any
 
+from loaders.formats.gguf.generation import REFUSED_FIELDS as GGUF_SAMPLERS
 from zoo.definition.family import Family
 
 FOLLOWED = (
@@ -22,6 +24,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "force_bos_token_to_be_generated": _OFF,
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "watermarking_config"], (None,)),
     "guidance_scale": (None, 1),
+    **dict.fromkeys(GGUF_SAMPLERS, (None,)),
 }
 # These change how many tokens or outputs there are. Each is refused unless the call gives this option.
 REPLACED = {"max_time": "max_tokens", "num_return_sequences": "n"}
@@ -93,12 +96,18 @@ def check_generation(
         if stored.get(name) not in neutral:
             raise ValueError(
                 f"the generation config's {name}={stored[name]!r} is not supported; "
-                f"to do without it, load with generation_config={{{name!r}: None}}"
+                f"to do without it, {_dropping(name)}"
             )
     for name, option in REPLACED.items():
         is_neutral = stored.get(name) is None or (name == "num_return_sequences" and stored[name] == 1)
         if not is_neutral and (options or {}).get(option) is None:
             raise ValueError(
                 f"the generation config's {name}={stored[name]!r} is not supported; "
-                f"pass {option}= instead, or load with generation_config={{{name!r}: None}}"
+                f"pass {option}= instead, or {_dropping(name)}"
             )
+
+
+def _dropping(name: str) -> str:
+    return (
+        f"load with generation_config={{{name!r}: None}} (--generation-config '{json.dumps({name: None})}')"
+    )

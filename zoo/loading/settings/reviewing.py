@@ -4,6 +4,7 @@ Released configs are full of fields that nothing reads, so an unread field count
 reference reads it: the folder's own code, or that of transformers.
 """
 
+import json
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from loaders.quantized import format_of
 from zoo.definition.blueprint import Blueprint
 from zoo.definition.family import transformers_config
 from zoo.loading.settings.changes import DERIVED_FROM, ROTARY_FIELDS, ROTARY_SECTIONS, SUB_CONFIGS
-from zoo.loading.settings.code import ModelCode, transformers_code
+from zoo.loading.settings.code import ModelCode, is_older_spelling, transformers_code
 from zoo.loading.settings.harmless import is_harmless
 from zoo.loading.settings.idle import refuse_idle_changes
 from zoo.loading.settings.usage import Fields, Place, Usage, dotted, leaves, without
@@ -54,16 +55,18 @@ def _refuse_unread(usage: Usage, stored: Fields, code: ModelCode) -> None:
     if any("per_layer_config" in place for place in _effectless(usage, _per_layer(unread), values)):
         raise ValueError(f"the config's per_layer_config is not supported by {name}")
     references = {
-        "the checkpoint's own code": [place for place in unread if _reads(code, place, values[place])],
+        "the checkpoint's own code": _read_by_own_code(usage, unread, values, code),
         "transformers": _read_by_transformers(usage, unread, values),
     }
     for reference, places in references.items():
         places = list(dict.fromkeys(map(_field_of, _effectless(usage, places, values))))
         if places:
+            dropping = _dropping(places)
             raise ValueError(
                 f"the config has {listing(map(dotted, places), 32)}, which {reference} reads and zoo's "
                 f"{name} does not, so the results could be wrong. If the model does not depend on "
-                f"{'it' if len(places) == 1 else 'them'}, load with config={_dropping(places)}"
+                f"{'it' if len(places) == 1 else 'them'}, load with config={dropping} "
+                f"(--config '{json.dumps(dropping)}')"
             )
 
 
@@ -73,7 +76,8 @@ def _is_unread(usage: Usage, place: Place, value: Any) -> bool:
         return False
     if _is_rotary(usage, place):
         # transformers renames some kinds, and a type of layer that the model lacks goes unread.
-        if name in ("type", "rope_type") or place[-2:-1] in (("full_attention",), ("sliding_attention",)):
+        # `finetuned` is a note of the first YaRN models, which changes nothing in a kind that zoo has.
+        if name in ("type", "rope_type", "finetuned") or place[-2:-1] in (("full_attention",), ("sliding_attention",)):
             return False
         # This also finds a value that loses to its other spelling.
         return not usage.is_read("rope_theta" if name == "rope_local_base_freq" else name, value)
@@ -100,6 +104,18 @@ def _per_layer(places: list[Place]) -> list[Place]:
 def _reads(code: ModelCode, place: Place, value: Any) -> bool:
     name = str(_field_of(place)[-1])
     return code.reads(name) and not (value is False and code.is_off_by_default(name))
+
+
+def _read_by_own_code(
+    usage: Usage, places: list[Place], values: Mapping[Place, Any], code: ModelCode
+) -> list[Place]:
+    read = [place for place in places if _reads(code, place, values[place])]
+    # A config that was saved again holds both spellings of a field, and the family reads the newer one.
+    return [
+        place
+        for place in read
+        if _is_rotary(usage, place) or not is_older_spelling(place[-1], usage.kind.model_type)
+    ]
 
 
 def _read_by_transformers(usage: Usage, places: list[Place], values: Mapping[Place, Any]) -> list[Place]:
