@@ -1,15 +1,19 @@
 """The options that go with a conversation."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+from zoo.api.prompts import PromptReader
 from zoo.api.sampling import SamplingOptions
 from zoo.core.checks import one_of
+from zoo.core.prompt import Prompt
+from zoo.text.arguments import Tools
+from zoo.text.histories import whole_history
 from zoo.text.processors import content_parts
 from zoo.text.tokenizer import Messages, Tokenizer
-from zoo.text.tool_calls import Tools
 
 _NAMES = ("tools", "continue_final_message", "template_options")
 _PATTERNS = ("json_schema", "regex", "choices")
@@ -27,6 +31,12 @@ class ChatSettings:
     continues: bool
     variables: Mapping[str, Any]  # all that goes to the template
     is_plain: bool  # the reply is held to a pattern
+
+    def prompt(self, reader: PromptReader, messages: Messages, name: str) -> Prompt:
+        """It holds every message, or the conversation is refused."""
+        checked = reader.checked_messages(messages, name)
+        whole = whole_history(reader.tokenizer, checked, name, **self.variables)
+        return reader.chat(whole, name, not self.continues, **self.variables)
 
     def begun(self, messages: Messages) -> str:
         """The text that the reply continues."""
@@ -91,4 +101,10 @@ def _variables(given: Any, tokenizer: Tokenizer) -> dict[str, Any]:
         ours = {"self", "messages", "conversations", "reply", "name"}
         if taken := sorted(given.keys() & (arguments | ours)):
             raise ValueError(f"template_options cannot set {', '.join(taken)}")
+        words = set(re.findall(r"\w+", tokenizer.template_text))
+        if unread := sorted(given.keys() - words):
+            raise ValueError(
+                f"the chat template reads no variable {unread[0]!r:.80}, so it would have no effect; "
+                "leave it out of template_options (a request's chat_template_kwargs)"
+            )
     return dict(given)

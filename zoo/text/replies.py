@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
+from zoo.text.arguments import Tools
 from zoo.text.detokenizer import Detokenizer
 from zoo.text.reply_parsers import (
     CALLS,
@@ -18,7 +19,7 @@ from zoo.text.reply_parsers import (
     TemplateParser,
     without_start_of,
 )
-from zoo.text.tool_calls import Tools, call_form
+from zoo.text.tool_calls import call_form
 
 _CUE_TOKENS = 8  # enough of a prompt's end to show whether it has opened the reasoning
 _THINKING = {*THINKING_MARKS, *THINKING_MARKS.values()}

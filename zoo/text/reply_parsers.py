@@ -1,13 +1,16 @@
 """Parsers that sort a reply's text, as it arrives, into content, reasoning and tool calls."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from zoo.text.tool_calls import CallForm, Tools
+from zoo.text.arguments import Parameters, Tools
+from zoo.text.tool_calls import CallForm
 
 CONTENT, REASONING, CALLS = "content", "reasoning_content", "tool_calls"
 REASONING_NAMES = (REASONING, "reasoning", "thinking")
 THINKING_MARKS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+_PARAMETER_TAGS = re.compile(r"\s*(?:<function=[^>]+>)?(\s*<parameter=.*?)(?:</function>\s*)?", re.DOTALL)
 
 
 class Piece(NamedTuple):
@@ -113,12 +116,14 @@ class TemplateParser(PlainParser):
     """transformers' parser, for a tokenizer with a `response_template`. `prompt` may have begun the reply."""
 
     def __init__(self, tokenizer: Any, prompt: str, tools: Tools) -> None:
-        self._parser = tokenizer.get_response_parser(prefix=prompt, tools=list(tools) or None)
+        self._tools = tools
+        self._parser = tokenizer.get_response_parser(prefix=prompt, tools=_with_plain_types(tools) or None)
         fields = tokenizer.response_template["fields"]
         self.reasoning_name = next((name for name in REASONING_NAMES if name in fields), REASONING)
         self._events = list(self._parser.initial_events)
         self._message: dict[str, Any] = {}
         self._unsorted = ""  # the text since the last piece
+        self._call_text = ""  # of the open region, if it is a call
         self._failed = False
         self._space: str | None = None  # held until more text follows; None at the start of a region
         self._streamed = False
@@ -148,6 +153,9 @@ class TemplateParser(PlainParser):
             is_text = field in (CONTENT, REASONING)
             if event["type"] == "region_open":
                 self._space, self._streamed = None, False
+                self._call_text = ""
+            elif event["type"] == "region_chunk" and field == CALLS:
+                self._call_text += event["text"]
             elif event["type"] == "region_chunk" and is_text and not event["dirty"]:
                 self._unsorted, self._streamed = self._unsorted.partition(event["text"])[2], True
                 text = event["text"].lstrip() if self._space is None else self._space + event["text"]
@@ -157,10 +165,33 @@ class TemplateParser(PlainParser):
                     yield Piece(field, text.rstrip())
             elif event["type"] == "region_close" and field == CALLS:
                 calls = event["value"] if isinstance(event["value"], list) else [event["value"]]
-                yield from [Piece(CALLS, _flat_call(call)) for call in calls]
+                calls = [_flat_call(call) for call in calls]
+                if len(calls) == 1:
+                    calls = [self._checked(calls[0])]
+                yield from [Piece(CALLS, call) for call in calls]
                 self._unsorted = ""
             elif event["type"] == "region_close" and is_text and not self._streamed and event["value"]:
                 yield Piece(field, str(event["value"]))
+
+    def _checked(self, call: dict[str, Any]) -> dict[str, Any]:
+        """In tags, transformers' parser skips what does not pair up, and may take a string for a number."""
+        parameters = Parameters(self._tools, call["name"])
+        if tags := _PARAMETER_TAGS.fullmatch(self._call_text):
+            return call | {"arguments": parameters.read_tags(tags[1])}
+        if self._call_text.lstrip().startswith("<"):
+            for value in dict(call["arguments"]).values():
+                parameters.require_closed(value if isinstance(value, str) else "")
+        return call
+
+
+def _with_plain_types(tools: Tools) -> list[dict[str, Any]]:
+    """transformers' parser reads only the types that a parameter names itself."""
+    names = [tool.get("function", tool)["name"] for tool in tools]
+    plain = []
+    for name in names:
+        parameters = {"type": "object", "properties": Parameters(tools, name).declared_types()}
+        plain.append({"type": "function", "function": {"name": name, "parameters": parameters}})
+    return plain
 
 
 def _flat_call(call: Any) -> dict[str, Any]:

@@ -1,16 +1,15 @@
 """The forms in which models write tool calls, for tokenizers that do not state their own."""
 
-import json
 import re
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
-Tools = Sequence[Mapping[str, Any]]
+from zoo.text.arguments import DECODER, Parameters, Tools
+
 Call = dict[str, Any]  # with a name, arguments, and perhaps an id
 
 _FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _NAMED = re.compile(r"([\w.-]+)(?:\[CALL_ID\](\w+))?(?:\[ARGS\])?(\{.*)", re.DOTALL)
 
 
@@ -37,7 +36,7 @@ def json_calls(text: str, tools: Tools) -> list[Call]:
     """Objects with a name and arguments: one, a list of them, or several with semicolons between."""
     values: list[Any] = []
     while text := text.lstrip("; \n\r\t"):
-        value, end = _DECODER.raw_decode(text)
+        value, end = DECODER.raw_decode(text)
         values, text = values + (value if isinstance(value, list) else [value]), text[end:]
     if not values:
         raise ValueError("there is no call")
@@ -49,10 +48,12 @@ def _call(value: Any) -> Call:
         raise ValueError("a call has no name")
     if value.keys() - {"name", "arguments", "parameters", "id", "type"}:
         raise ValueError("the object is something other than a call")
+    if "arguments" in value and "parameters" in value:
+        raise ValueError("a call has two sets of arguments")
     arguments = value.get("arguments", value.get("parameters", {}))
-    if not isinstance(
-        arguments := _DECODER.decode(arguments) if isinstance(arguments, str) else arguments, dict
-    ):
+    if isinstance(arguments, str):
+        arguments = DECODER.decode(arguments)
+    if not isinstance(arguments, dict):
         raise ValueError("a call's arguments are not an object")
     own_id = {"id": value["id"]} if isinstance(value.get("id"), str) else {}
     return {"name": value["name"], "arguments": arguments, **own_id}
@@ -63,24 +64,7 @@ def _hermes(text: str, tools: Tools) -> list[Call]:
     if not (function := _FUNCTION.fullmatch(text.strip())):
         return json_calls(text, tools)
     name, body = function.groups()
-    if _PARAMETER.sub("", body).strip():
-        raise ValueError("a call holds something other than parameters")
-    described = (tool.get("function", tool) for tool in tools)
-    schema = next((each.get("parameters") or {} for each in described if each.get("name") == name), {})
-    schemas = schema.get("properties") or {}
-    arguments = {key: _typed(value, schemas.get(key)) for key, value in _PARAMETER.findall(body)}
-    return [{"name": name, "arguments": arguments}]
-
-
-def _typed(text: str, schema: Any) -> Any:
-    choices = [schema, *schema.get("anyOf", []), *schema.get("oneOf", [])] if isinstance(schema, dict) else []
-    kinds = str([choice.get("type") for choice in choices if isinstance(choice, dict)])
-    if not choices or ("string" in kinds and not (text == "null" and "null" in kinds)):
-        return text
-    try:
-        return _DECODER.decode({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    except ValueError:
-        return text
+    return [{"name": name, "arguments": Parameters(tools, name).read_tags(body)}]
 
 
 def _llama_3(text: str, tools: Tools) -> list[Call]:
@@ -98,11 +82,6 @@ def _mistral(text: str, tools: Tools) -> list[Call]:
     return json_calls(text, tools)
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not JSON")
-
-
-_DECODER = json.JSONDecoder(strict=False, parse_constant=_refuse_constant)  # models leave newlines unescaped
 HERMES = CallForm("<tool_call>", "</tool_call>", _hermes)
 LLAMA_3 = CallForm("<|python_tag|>", None, _llama_3, unmarked=True)
 MISTRAL = CallForm("[TOOL_CALLS]", None, _mistral, inner_marks=("[ARGS]", "[CALL_ID]"))
