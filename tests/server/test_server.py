@@ -22,18 +22,13 @@ from zoo.server import server as lifecycle
 LIBRARIES = {"fastapi", "starlette", "uvicorn", "httptools", "prometheus_client", "zoo.server"}
 
 
-def test_it_listens_on_loopback_and_warns_if_exposed_without_a_key(load, monkeypatch, recwarn):
+def test_it_listens_on_loopback(load):
     model = load(tiny("llama").folder)
     with model.serve(port=0) as server:
         assert server.url == f"http://127.0.0.1:{server.port}/v1" and server.name == str(tiny("llama").folder)
         with pytest.raises(OSError, match=f"cannot listen on port {server.port}"):
             model.serve(port=server.port)
     assert not is_listening(server.port) and model.generate([PROMPT], max_tokens=1)
-    monkeypatch.setattr(lifecycle, "_is_loopback", lambda address: False)  # so that nothing is really exposed
-    model.serve(port=0, api_key="secret").close()
-    assert not [each for each in recwarn if "ZOO_API_KEY" in str(each.message)]
-    with pytest.warns(UserWarning, match="set ZOO_API_KEY"):
-        model.serve(port=0).close()
 
 
 def test_sigterm_drains_the_command(load, monkeypatch):

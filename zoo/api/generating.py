@@ -15,7 +15,7 @@ from zoo.api.handle import Handle, Loaded, Prompting
 from zoo.api.output import Output, OutputBuilder
 from zoo.api.prompts import Prompts, conversations
 from zoo.api.requests import Request, deltas
-from zoo.api.sampling import SamplingOptions, eos_ids, read_options
+from zoo.api.sampling import CallOptions, SamplingOptions, eos_ids, read_options
 from zoo.api.tracking import CallProgress, TrackedRequest
 from zoo.core.adapters import OWN_ADAPTER
 from zoo.core.prompt import Prompt
@@ -117,7 +117,10 @@ class Generating(Handle):
         prompting = self._prompting(given.get("adapter"))
         tokenizer = prompting.reader.tokenizer
         settings, sampling = read_chat_options(given, tokenizer)
-        prompts = prompting.reader.read_chats(chats, **settings.variables)
+        prompts = [
+            settings.prompt(prompting.reader, chat, f"conversation {index}")
+            for index, chat in enumerate(chats)
+        ]
         requests = self._requests(prompting, prompts, sampling, live)
         for index, tracked in enumerate(requests):
             builder, begun = tracked.builder, settings.begun(chats[index * len(chats) // len(requests)])
@@ -148,11 +151,7 @@ class Generating(Handle):
         call, progress = next(self._client.numbers), CallProgress(len(prompts) * options.samples)
         requests = []
         for index, (prompt, stream) in enumerate(zip(prompts, options.streams, strict=True)):
-            if (room := self.max_length - len(prompt.ids)) < 1:
-                raise ValueError(
-                    f"prompt {index} has {len(prompt.ids)} tokens, which fill the limit of {self.max_length}"
-                )
-            max_tokens = min(options.max_tokens or self._most_new_tokens(prompt), room)
+            max_tokens = self._max_tokens(prompt, index, options)
             image_rows = self._cached_image_rows(prompt, len(prompt.ids) + max_tokens)
             for sample in range(options.samples):
                 request = EngineRequest(
@@ -171,6 +170,18 @@ class Generating(Handle):
                     builder.may_stop_after = TextCheck(table, sampling.grammar.text)
                 requests.append(TrackedRequest(request, builder, progress))
         return requests
+
+    def _max_tokens(self, prompt: Prompt, index: int, options: CallOptions) -> int:
+        length = len(prompt.ids)
+        if length >= self.max_length:
+            raise ValueError(f"prompt {index} has {length} tokens, which fill the limit of {self.max_length}")
+        if options.total_tokens and length >= options.total_tokens:
+            raise ValueError(
+                f"prompt {index} has {length} tokens, which fill the generation config's "
+                f"max_length={options.total_tokens}; pass max_tokens="
+            )
+        room = min(self.max_length, options.total_tokens or self.max_length) - length
+        return min(options.max_tokens or self._most_new_tokens(prompt), room)
 
     def _most_new_tokens(self, prompt: Prompt) -> int:
         """Enough to fill the context, or the cache if that is smaller."""

@@ -49,12 +49,13 @@ class CallOptions:
     """What the requests of one call have in common."""
 
     sampling: SamplingParams
-    max_tokens: int | None  # None for a constrained output, which runs to its end
+    max_tokens: int | None  # None for an output that runs to its end, or to `total_tokens`
     samples: int
     streams: list[str | None]  # for each prompt, the name of its random numbers
     stop_ids: tuple[int, ...]
     stop_texts: tuple[str, ...]
     constraint: Constraint | None
+    total_tokens: int | None  # the most for a prompt and its output together, if nothing else limits it
 
 
 def read_options(
@@ -74,7 +75,7 @@ def read_options(
         raise ValueError(f"{', '.join(sorted(unknown))} is no sampling option; these are: {known}")
     given = {name: value for name, value in options.items() if value is not None}
     constraint = read_constraint(given)
-    check_generation(stored, has_max_tokens="max_tokens" in given or constraint is not None)
+    check_generation(stored, given)
     # A checkpoint's defaults for where to stop are meant for free text.
     stops = _as_list(given.get("stop", None if constraint else stored.get("stop_strings")))
     texts = _stop_texts(stops)
@@ -95,14 +96,18 @@ def read_options(
     if constraint and not stop_ids:
         raise ValueError("a constrained output needs an end-of-sequence token, and the model has none")
     sampling = _sampling(given, stored, vocabulary)
+    total_tokens = None
+    if stored.get("max_length") and not (constraint or "max_tokens" in given or stored.get("max_new_tokens")):
+        total_tokens = whole_number("the generation config's max_length", stored["max_length"])
     return CallOptions(
         sampling,
-        _max_tokens(given, stored, sampling.min_tokens, constraint),
+        None if total_tokens else _max_tokens(given, stored, sampling.min_tokens, constraint),
         whole_number("n", given.get("n", 1), 1, _MOST_SAMPLES),
         _streams(given.get("seed"), prompts),
         stop_ids,
         texts,
         constraint,
+        total_tokens,
     )
 
 

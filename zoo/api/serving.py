@@ -16,7 +16,7 @@ from zoo.api.embedding import EmbeddingCalls
 from zoo.api.generating import Generating
 from zoo.api.scoring import Scoring
 from zoo.api.texts import TextReader
-from zoo.core.checks import number, whole_number
+from zoo.core.checks import number, one_of, whole_number
 from zoo.core.prompt import Prompt
 from zoo.text.tokenizer import Messages
 
@@ -31,12 +31,15 @@ class Serving(Generating, Scoring, EmbeddingCalls, Adapters):
         port: int = 8000,
         name: str | None = None,
         api_key: str | None = None,
+        no_key: bool = False,
+        allow_host: str | Sequence[str] = (),
         max_queue: int = 1024,
         drain_seconds: float = 25.0,
     ) -> Any:
         """Start an OpenAI-compatible server in a thread, and return it. See docs/serving.md.
 
-        Port 0 is any free one. `api_key` defaults to the environment's ZOO_API_KEY.
+        Port 0 is any free one. `api_key` defaults to the environment's ZOO_API_KEY. Without a key, a
+        `host` that others can reach needs `no_key`, and loopback answers to local names and `allow_host`.
         """
         self._client.require_usable()
         if not self._is_first_caller:
@@ -48,14 +51,23 @@ class Serving(Generating, Scoring, EmbeddingCalls, Adapters):
                 raise ValueError(f"{option} must be a text that is not empty, not {value!r:.80}")
         if not isinstance(api_key, str):
             raise ValueError(f"api_key must be a text, not {type(api_key).__name__}")
-        port, max_queue = whole_number("port", port, 0, 65535), whole_number("max_queue", max_queue)
+        names = [allow_host] if isinstance(allow_host, str) else allow_host
+        if not isinstance(names, Sequence) or not all(isinstance(each, str) for each in names):
+            raise ValueError(f"allow_host must be a list of names, not {allow_host!r:.80}")
+        one_of("no_key", no_key, (False, True))
+        port = whole_number("port", port, 0, 65535)
+        max_queue = whole_number("max_queue", max_queue)
+        drain_seconds = number("drain_seconds", drain_seconds)
+        # The server is built on this folder, and its libraries are imported only for those who serve.
+        access = import_module("zoo.server.access").Access.of(
+            host, [api_key] if api_key else [], no_key, names
+        )
+        for adapter in [None, *self.adapters]:
+            ServedModel(self, adapter).require_answers()
         if self.task == "generate":
             self._captures.ensure()
-        # The server is built on this folder, and its libraries are imported only for those who serve.
         start = import_module("zoo.server.server").Server
-        return start(
-            ServedModel(self), host, port, name, api_key, max_queue, number("drain_seconds", drain_seconds)
-        )
+        return start(ServedModel(self), host, port, name, access, max_queue, drain_seconds)
 
 
 class ServedModel:
@@ -90,6 +102,32 @@ class ServedModel:
             with suppress(RuntimeError):  # `failure` has it
                 self._client.call(_answer)
 
+    def require_answers(self) -> None:
+        """Refuse now what would refuse every request, since the server would still call itself healthy."""
+        model = self.model
+        try:
+            if model.task == "generate":
+                options: Any = {
+                    "max_tokens": 1,
+                    "n": 1,
+                    "temperature": self.temperature,
+                    "adapter": self.adapter,
+                }
+                model._requests(self.prompting, [Prompt([0])], options)  # they are checked, but never run
+            elif model.task != "embed":
+                self._require_reranker()
+                self.require_tokenizer()
+        except ValueError as error:
+            whose = "" if self.adapter is None else f" for the adapter {self.adapter!r}"
+            raise ValueError(f"the server would refuse every request{whose}: {error}") from None
+
+    def _require_reranker(self) -> None:
+        if self.model.task != "value" or self.model._loaded.blueprint.task.labels != 1:
+            raise ValueError(
+                "reranking needs an embedding model, or a cross-encoder with one label; "
+                "`zoo serve --engine vllm` has a route for classifiers"
+            )
+
     def require_generator(self, route: str) -> None:
         self.model._require_task(route, "generate")
 
@@ -123,7 +161,7 @@ class ServedModel:
         reader = copy.copy(self._reader)
         reader.max_length *= 16
         settings, _ = read_chat_options(options, reader.tokenizer)
-        return reader.read_chats(messages, **settings.variables)[0]
+        return settings.prompt(reader, messages, "the conversation")
 
     def embed(
         self,
@@ -149,8 +187,7 @@ class ServedModel:
             asked, query_tokens = self.embed([query], names[0], truncate)
             vectors, tokens = self.embed(documents, names[1] or names[2], truncate)
             return torch.cosine_similarity(asked, vectors).tolist(), query_tokens + tokens
-        if model.task != "value" or model._loaded.blueprint.task.labels != 1:
-            raise ValueError("reranking needs an embedding model, or a cross-encoder with one label")
+        self._require_reranker()
         pairs = [(query, document) for document in documents]
         read = TextReader(self._reader, model._scoring_recipe, truncate=truncate).read(pairs)
         scores = model.score(pairs, truncate=truncate, adapter=self.adapter)[:, 0]

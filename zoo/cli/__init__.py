@@ -16,7 +16,6 @@ from zoo.cli.options import LORA_RANK
 from zoo.cli.terminal import printable
 
 COMMANDS = ("generate", "chat", "embed", "train", "eval", "export", "serve", "plan", "verify", "calibrate")
-_PASSING_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
 class _Command(TyperCommand):
@@ -36,9 +35,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 for _name in COMMANDS:
     _command = getattr(import_module(f"zoo.cli.{_name}"), _name)
     _summary = (_command.__doc__ or "").partition("\n")[0]  # given outright, it is wrapped and not cut short
-    app.command(
-        _name, cls=_Command, short_help=_summary, context_settings=_PASSING_ON if _name == "serve" else {}
-    )(_command)
+    app.command(_name, cls=_Command, short_help=_summary)(_command)
 
 
 @app.command("list")

@@ -1,4 +1,3 @@
-import json
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,7 +7,7 @@ from typer import Argument, Option
 
 import zoo
 from zoo.cli import options
-from zoo.cli.generate import show, user_turn
+from zoo.cli.generate import Config, GenerationConfig, json_options, show, user_turn
 
 
 def chat(
@@ -34,6 +33,8 @@ def chat(
     activations: options.Activations = None,
     gguf_file: options.GgufFile = None,
     draft: options.Draft = None,
+    config: Config = None,
+    generation_config: GenerationConfig = None,
     template_options: Annotated[
         str, Option(metavar="JSON", help='For the chat template, as in {"enable_thinking": false}.')
     ] = "{}",
@@ -41,12 +42,10 @@ def chat(
     """Talk with a model. Images go with the first message."""
     messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    try:
-        sampling["template_options"] = json.loads(template_options)
-    except ValueError as error:
-        raise ValueError(f"--template-options is not JSON: {error}") from None
+    sampling |= json_options(template_options=template_options)
     loading: dict[str, Any] = {"dtype": dtype, "device": device, "revision": revision, "subfolder": subfolder}
     loading |= {"quantize": quantize, "activations": activations, "gguf_file": gguf_file}
+    loading |= json_options(config=config, generation_config=generation_config)
     with zoo.load(arch, tp, pp, expert_parallel=expert_parallel, draft=draft, **loading) as model:
         options.require_language_model(model, arch)
         for text in _typed() if message is None else [message]:

@@ -1,12 +1,21 @@
+import json
 import sys
 from collections.abc import Iterable
 from typing import Annotated, Any
 
-from typer import Argument
+from typer import Argument, Option
 
 import zoo
 from zoo.cli import options
 from zoo.cli.terminal import printable
+
+Config = Annotated[
+    str | None, Option(metavar="JSON", help="Changes to the checkpoint's config; null drops a field.")
+]
+GenerationConfig = Annotated[
+    str | None,
+    Option(metavar="JSON", help='Changes to its generation config, as in {"num_beams": null}.'),
+]
 
 
 def generate(
@@ -33,6 +42,8 @@ def generate(
     kv_cache_dtype: options.KvCacheDtype = None,
     kv_scales: options.KvScales = None,
     draft: options.Draft = None,
+    config: Config = None,
+    generation_config: GenerationConfig = None,
 ) -> None:
     """Continue each prompt, and print what is new."""
     sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
@@ -40,6 +51,7 @@ def generate(
     loading: dict[str, Any] = {"dtype": dtype, "device": device, "revision": revision, "kernels": kernels}
     loading |= {"subfolder": subfolder, "expert_parallel": expert_parallel, "draft": draft}
     loading |= {"quantize": quantize, "activations": activations, "gguf_file": gguf_file}
+    loading |= json_options(config=config, generation_config=generation_config)
     with zoo.load(arch, tp, pp, kv_cache_dtype=kv_cache_dtype, kv_scales=kv_scales, **loading) as model:
         options.require_language_model(model, arch)
         if images:
@@ -50,6 +62,19 @@ def generate(
             show(model.stream(prompts[0], **sampling))
             return
         print(*(_for_stdout(output.text) for output in outputs), sep="\n\n")
+
+
+def json_options(**texts: str | None) -> dict[str, Any]:
+    """The values of those options that were given."""
+    values = {}
+    for name, text in texts.items():
+        if text is None:
+            continue
+        try:
+            values[name] = json.loads(text)
+        except ValueError as error:
+            raise ValueError(f"--{name.replace('_', '-')} is not JSON: {error}") from None
+    return values
 
 
 def user_turn(text: str, images: list[str] | None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import torch
 
+from zoo.core.interrupts import HeldSignals
 from zoo.engine.rules import Rules
 from zoo.engine.sampling.params import Grammar
 from zoo.rank.capturing import prepare_engine
@@ -36,6 +37,7 @@ def is_compiled(runtime: Runtime, grammar: Grammar) -> bool:
 
 def release_cache(runtime: Runtime) -> None:
     if runtime.engine:
-        runtime.engine.release()
+        with HeldSignals():  # a second Ctrl-C must not leave the cache's books half cleared
+            runtime.engine.release()
     if runtime.options.on_gpu:
         torch.cuda.empty_cache()

@@ -2,10 +2,11 @@
 
 from collections.abc import Awaitable, Callable
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from zoo.server import metrics
+from zoo.server.access import Access, Guard
 from zoo.server.bodies import Json
 from zoo.server.chat import chat
 from zoo.server.completions import completions
@@ -25,10 +26,7 @@ _POSTS = {
 }
 
 
-def make_app(service: Service) -> FastAPI:
-    async def authorize(request: Request) -> None:
-        service.authorize(request.headers.get("authorization", ""))
-
+def make_app(service: Service, access: Access) -> Guard:
     def endpoint(handler: Callable[[Exchange], Awaitable[None]]) -> Callable[[], Awaitable[Response]]:
         async def post() -> Response:
             return Exchange(service, handler)
@@ -37,9 +35,8 @@ def make_app(service: Service) -> FastAPI:
 
     handlers: dict = {ApiError: _error_response, HTTPException: _error_response}
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers=handlers)
-    keyed = APIRouter(dependencies=[Depends(authorize)])
     for path, handler in _POSTS.items():
-        keyed.post(path)(endpoint(handler))
+        app.post(path)(endpoint(handler))
 
     def card(name: str) -> Json:
         described = {"id": name, "object": "model", "created": service.created, "owned_by": "zoo"}
@@ -50,20 +47,19 @@ def make_app(service: Service) -> FastAPI:
         service.require_health()
         return {"status": "ok"}
 
-    @keyed.get("/v1/models")
+    @app.get("/v1/models")
     async def models() -> Json:
         return {"object": "list", "data": list(map(card, service.names))}
 
-    @keyed.get("/v1/models/{name:path}")
+    @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
         return card(service.adapter(name) or service.name)
 
-    @keyed.get("/metrics")
+    @app.get("/metrics")
     def scrape() -> Response:  # in a thread, since it takes the engine's lock
         return Response(service.metrics.text(), media_type=metrics.CONTENT_TYPE)
 
-    app.include_router(keyed)
-    return app
+    return Guard(app, access)
 
 
 async def _error_response(request: Request, error: ApiError | HTTPException) -> Response:

@@ -94,7 +94,7 @@ class Exchange(Response):
 
     def submit(self, prompt: Any, options: Mapping[str, Any]) -> Request:
         """For `prepare`, whose thread may outlast the client."""
-        request = self.service.model.submit(prompt, adapter=self.served.adapter, **options)
+        request = self.service.model.submit(prompt, adapter=self.served.adapter, n=1, **options)
         self._requests.append(request)
         if self._ended:
             request.abort()

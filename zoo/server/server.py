@@ -1,12 +1,10 @@
 """A server's life: listening from a thread, watching the ranks, and draining."""
 
 import asyncio
-import ipaddress
 import signal
 import socket
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Self
@@ -14,6 +12,7 @@ from typing import Self
 import uvicorn
 
 from zoo.api.serving import ServedModel
+from zoo.server.access import Access
 from zoo.server.app import make_app
 from zoo.server.service import Service
 
@@ -34,20 +33,23 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
-
-
 class Server:
     """What `model.serve` returns. It answers at `url` until it is closed."""
 
     def __init__(
-        self, served: ServedModel, host: str, port: int, name: str, api_key: str, max_queue: int, drain: float
+        self,
+        served: ServedModel,
+        host: str,
+        port: int,
+        name: str,
+        access: Access,
+        max_queue: int,
+        drain: float,
     ) -> None:
         self._served, self._drain_seconds = served, drain
-        self._service = Service(served, name, api_key, max_queue)
+        self._service = Service(served, name, max_queue)
         config = uvicorn.Config(
-            make_app(self._service),
+            make_app(self._service, access),
             http="httptools",
             ws="none",
             lifespan="off",
@@ -64,10 +66,6 @@ class Server:
         listener = listen(host, port)
         address, self.port = listener.getsockname()[:2]
         self.name, self.url = name, f"http://{f'[{address}]' if ':' in address else address}:{self.port}/v1"
-        if not api_key and not _is_loopback(address):
-            warnings.warn(
-                f"other hosts can reach {self.url}, and it has no key; set ZOO_API_KEY", stacklevel=4
-            )
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, args=[listener], name="zoo-server", daemon=True)
         self._watcher = threading.Thread(target=self._watch, name="zoo-health", daemon=True)

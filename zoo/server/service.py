@@ -1,6 +1,5 @@
 """What all requests to one server share."""
 
-import hmac
 import logging
 import time
 import traceback
@@ -21,7 +20,7 @@ _log = logging.getLogger("zoo.server")
 
 
 class Service:
-    def __init__(self, served: ServedModel, name: str, api_key: str, max_queue: int) -> None:
+    def __init__(self, served: ServedModel, name: str, max_queue: int) -> None:
         self.served, self.model, self.name, self.max_queue = served, served.model, name, max_queue
         self.created = int(time.time())
         self._texts: WeakKeyDictionary[Prompting, TokenTexts] = WeakKeyDictionary()
@@ -32,13 +31,6 @@ class Service:
         # Calls that wait for the ranks have a thread of their own. They take turns there anyway.
         self.scoring = ThreadPoolExecutor(1, "zoo-scoring")
         self.preparing = ThreadPoolExecutor(_PREPARING_THREADS, "zoo-preparing", never_capture_on_this_thread)
-        self._key = api_key.encode()
-
-    def authorize(self, header: str) -> None:
-        scheme, _, key = header.encode("latin-1").partition(b" ")
-        if self._key and not (scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), self._key)):
-            message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
-            raise ApiError(401, message, code="invalid_api_key")
 
     def texts(self, served: ServedModel) -> TokenTexts:
         """How the model or the adapter spells its tokens. The first call for each reads its tokenizer."""

@@ -1,8 +1,10 @@
 """What `zoo serve` does before vLLM starts. These tests need no vLLM."""
 
+import asyncio
 import importlib
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 
@@ -13,6 +15,7 @@ from parallel.partition import Heads
 from tests.support.tiny import new_folder
 from zoo.cli import app
 from zoo.integrations.vllm.checkpoint import even_tps
+from zoo.integrations.vllm.guard import ACCESS
 
 command = importlib.import_module("zoo.cli.serve")
 
@@ -36,7 +39,8 @@ def started(monkeypatch):
     calls = []
     monkeypatch.setattr(command, "find_spec", lambda name: True)
     monkeypatch.setattr(os, "execve", lambda program, *rest: calls.append(rest))
-    monkeypatch.delenv("VLLM_HOST_IP", raising=False)
+    for name in "VLLM_HOST_IP", "ZOO_API_KEY", "VLLM_API_KEY":
+        monkeypatch.delenv(name, raising=False)
     return calls.pop
 
 
@@ -75,14 +79,60 @@ def test_a_bare_architecture_is_refused():
 
 
 def test_the_server_is_on_loopback_unless_asked(started):
-    zoo("serve", folder_with(), "--tp=3", "--port=9000")
+    zoo("serve", folder_with(), "--engine=vllm", "--tp=3", "--port=9000")
     arguments, environment = started()
     assert {"--config-format=zoo", "--tensor-parallel-size=3", "--host=127.0.0.1", "--port=9000"} < set(
         arguments
     )
     assert environment["VLLM_HOST_IP"] == "127.0.0.1"
-    zoo("serve", folder_with(), "--host=0.0.0.0")
+    zoo("serve", folder_with(), "--engine=vllm", "--host=0.0.0.0", "--no-key")
     assert "--host=0.0.0.0" in started()[0]
+
+
+def guarded_status(monkeypatch, started, path, **headers):
+    """What the middleware that vLLM was told to load answers, in front of an app that answers 200."""
+    arguments, environment = started
+    (named,) = [each.partition("=")[2] for each in arguments if each.startswith("--middleware=")]
+    monkeypatch.setenv(ACCESS, environment[ACCESS])
+    sent = []
+
+    async def send(message):
+        sent.append(message)
+
+    async def inner(scope, receive, send):
+        await send({"status": 200})
+
+    encoded = [(name.encode(), value.encode()) for name, value in ({"host": "localhost"} | headers).items()]
+    scope = {"type": "http", "method": "POST", "path": path, "headers": encoded}
+    asyncio.run(pkgutil.resolve_name(named)(app=inner)(scope, None, send))
+    return sent[0]["status"]
+
+
+def test_vllm_is_held_to_the_same_rules_of_access(started, monkeypatch):
+    for public in ["--engine=vllm", "--host=0.0.0.0"], ["--", "--host", "0.0.0.0"], ["--", "--ho=::"]:
+        with pytest.raises(ValueError, match="has no key.*--no-key"):
+            zoo("serve", "never/looked-up", *public)
+
+    zoo("serve", folder_with(), "--engine=vllm", "--allow-host=llm.test")
+    keyless = started()
+    assert "--allowed-origins=[]" in keyless[0]
+    for host, status in {"localhost:8000": 200, "llm.test": 200, "other.test": 403}.items():
+        assert guarded_status(monkeypatch, keyless, "/v1/completions", host=host) == status
+
+    zoo("serve", folder_with(), "--host=0.0.0.0", "--", "--api-key", "one", "two")
+    keyed = started()
+    assert guarded_status(monkeypatch, keyed, "/invocations") == 401
+    assert (
+        guarded_status(monkeypatch, keyed, "/invocations", authorization="Bearer two", host="a.test") == 200
+    )
+    assert guarded_status(monkeypatch, keyed, "/health") == 200
+
+
+@pytest.mark.parametrize("fields", [{}, {"model_type": "lfm2", "full_attn_idxs": [1]}])
+def test_vllm_runs_a_checkpoint_in_its_own_dtype(started, fields):
+    for stored, given, expected in ("float32", "auto", "float32"), ("float32", "bf16", "bfloat16"):
+        zoo("serve", folder_with(dtype=stored, **fields), "--engine=vllm", f"--dtype={given}")
+        assert f"--dtype={expected}" in started()[0]
 
 
 def test_a_family_that_the_plugin_cannot_run_gets_vllms_own_definition(started):
@@ -101,28 +151,27 @@ def test_other_options_and_a_users_files_reach_vllm(started, tmp_path):
     assert environment["ZOO_DEFINE"] == str(tmp_path / "family.py")
 
 
-def test_the_engine_is_vllm_where_it_can_be_and_the_first_line_says_which(started, monkeypatch):
+def test_the_engine_is_zoo_unless_vllm_is_asked_for_and_the_first_line_says_which(started, monkeypatch):
     ours = []
     monkeypatch.setattr(command, "_run_ours", lambda *arguments: ours.append(arguments))
     monkeypatch.setenv("ZOO_API_KEY", "secret")
-    assert zoo("serve", folder_with()) == "Engine: vllm\n"
+    assert zoo("serve", folder_with(), "--engine=vllm") == "Engine: vllm\n"
     assert started()[1]["VLLM_API_KEY"] == "secret"
-    assert zoo("serve", folder_with(), "--tp=2").startswith("Engine: zoo, since vLLM cannot split 9 heads")
+    assert zoo("serve", folder_with()) == "Engine: zoo\n"
     assert zoo("serve", folder_with(), "--engine=zoo") == "Engine: zoo\n"
     assert zoo("serve", folder_with(), "--draft=ngram", "--expert-parallel") == "Engine: zoo\n"
     *_, loading, serving, _ = ours[-1]
     assert (loading["draft"], loading["expert_parallel"], serving["api_key"]) == ("ngram", True, "secret")
-    monkeypatch.setattr(command, "find_spec", lambda name: None)
-    assert zoo("serve", folder_with()) == "Engine: zoo, since vLLM is not installed\n"
-    assert len(ours) == 4
+    assert len(ours) == 3
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--tp=2", "--", "--api-key", "secret"], "vLLM cannot split"),
-        (["--engine=zoo", "--api-key", "secret"], "--api-key is not an option of zoo's engine"),
+        (["--engine=zoo", "--", "--api-key", "secret"], "--api-key is not an option of zoo's engine"),
         (["--engine=vllm", "--draft=ngram"], "--draft is not an option of vLLM's engine"),
+        (["second/model"], "'second/model' is an argument too many"),
         (["--engine=other"], "--engine must be one of"),
     ],
 )

@@ -82,6 +82,9 @@ def test_chat_and_streaming_at_pp_2(tmp_path):
         ]
         assert len(pieces) > 2 and "".join(filter(None, pieces)) == expected
 
+        with pytest.raises(Exception, match="does not answer to the name"):
+            client.models.list(extra_headers={"Host": "other.test"})
+
         sockets = [
             found for process in [server, *server.children(True)] for found in process.net_connections()
         ]

@@ -18,6 +18,7 @@ from tests.models.vision.support import (
     tiny,
     tower_of,
 )
+from tests.support.networks import network_of
 from tests.support.on_ranks import captured_steps, engine_holdings
 from tests.support.tiny import assert_close
 from zoo.blocks.vision.cross import CrossAttention
@@ -78,7 +79,9 @@ def test_a_paligemma_prompt_with_no_suffix_is_all_prefix(load, images):
 
 def test_cross_attention_keys_are_computed_once_for_a_prompt(load):
     model = load(tiny("mllama").folder, chunk_tokens=5)
-    calls = [calls_of(module.kv) for module in model.module.modules() if isinstance(module, CrossAttention)]
+    calls = [
+        calls_of(module.kv) for module in network_of(model).modules() if isinstance(module, CrossAttention)
+    ]
     greedy(model, [sample("mllama", 3, "image", 9)], n=2)
     assert list(map(len, calls)) == [1, 1]
 

@@ -53,10 +53,8 @@ class Adapter(nn.Module):
         with _torch_defaults():
             self.checkpoint = served_checkpoint(config, config_only=False)
             self.blueprint = self.checkpoint.blueprint(Layout(tp.size, pp.world_size), task, config.dtype)
-            family, kernels = (
-                self.blueprint.family,
-                choose_kernels("auto", self.device, dtype=self.blueprint.dtype),
-            )
+            family = self.blueprint.family
+            kernels = choose_kernels("auto", self.device, dtype=self.blueprint.dtype)
             attend = partial(VllmAttention, vllm_config, prefix, self.device)
             at = Scope(tp, config.dtype, kernels.pack, kernels=kernels, attend=attend)
             local = range(*get_pp_indices(family.depth, pp.rank_in_group, pp.world_size))

@@ -41,7 +41,9 @@ def _settle_pooling(config: ModelConfig, checkpoint: Checkpoint) -> None:
     """Left alone, vLLM would pass over the parts of a sentence-transformers folder that it cannot follow."""
     chosen = config._pooler_config_sources["seq_pooling_type"] == "user"
     pooling = config.pooler_config.seq_pooling_type.lower() if chosen else None
-    recipe = read_recipe(checkpoint.root, checkpoint.family.table_width, pooling)
+    recipe = read_recipe(
+        checkpoint.root, checkpoint.family.table_width, pooling, causal=checkpoint.family.causal
+    )
     _refuse(
         pooling=recipe.pooling not in [("last",), ("mean",), ("cls",)] and recipe.pooling,
         default_prompt=recipe.default_prefix,
