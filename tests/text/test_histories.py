@@ -108,6 +108,7 @@ def test_with_trls_templates_a_message_is_in_the_prompt_or_refused(model):
         called,
     ]
     assert len(templates) > 20
+    model.tokenizer.bos_token = "<|im_start|>"
     for file in templates:
         template = file.read_text()
         for messages in [plain, *awkward]:
