@@ -30,6 +30,7 @@ class Family:
 
     tasks: ClassVar[tuple[str, ...]] = ("generate", "embed", "value")  # the first is the usual one
     sees_images: ClassVar[bool] = False
+    trains_padding: ClassVar[bool] = False  # whether looking up `pad_token_id` gives its row a gradient
     input_keys: ClassVar[tuple[str, ...]] = ()  # the entries of a processor's dict that `prompt` takes
     defaults: ClassVar[Mapping[str, Any]] = {}  # for fields that a config leaves out
     harmless: ClassVar[tuple[str, ...]] = ()  # fields that it does not read, and that change nothing

@@ -24,6 +24,7 @@ class Falcon(Llama):
     table_key = "transformer.word_embeddings"
     layers_key = "transformer.h"
     block_keys = ("self_attention", "mlp")
+    trains_padding = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
