@@ -9,7 +9,8 @@ from loaders.quantized import describes_weights
 from loaders.sources import WEIGHT_FILES, Source, listed_shards, open_start, weights_file
 
 CONFIG = "config.json"
-VERSION_FIELD, VERSION = "zoo_save_version", 1  # in the config of a folder that zoo saved
+VERSION_FIELD = "zoo_save_version"  # in the config of a folder that zoo saved
+VERSION = 2  # since which a field that transformers ignores counts only if `zoo_follows` lists it
 _OLDER_QUANTIZATION = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 _SUFFIXES = (".safetensors", ".bin")
 _INFINITIES = (math.inf, -math.inf)

@@ -15,7 +15,6 @@ from zoo.loading.settings.code import ModelCode, names_own_code, transformers_co
 from zoo.loading.settings.usage import leaves
 
 FOLLOWS_FIELD = "zoo_follows"
-COMPUTE_FIELD = "zoo_compute"
 _PARTIAL_ROTARY = "partial_rotary_factor"
 # What a text model does to its logits, each with the value at which it does nothing.
 _HEAD_FIELDS = {"logit_scale": 1.0, "logits_scaling": 1.0, "final_logit_softcapping": None}
@@ -81,8 +80,8 @@ def _given_names(stored: Mapping[str, Any], config: Any) -> Iterator[str]:
 
 
 def _is_early_save(stored: Mapping[str, Any]) -> bool:
-    """Whether zoo saved it while it followed every field. transformers writes the dtype only once."""
-    return {VERSION_FIELD, "dtype", "torch_dtype"} <= stored.keys() and COMPUTE_FIELD not in stored
+    """Whether zoo saved it in version 1, which followed them all. transformers would write one dtype."""
+    return stored.get(VERSION_FIELD) == 1 and {"dtype", "torch_dtype"} <= stored.keys()
 
 
 def _ignored_by_transformers(fields: dict[str, Any], kind: type[Family]) -> Iterator[str]:

@@ -19,6 +19,9 @@ from zoo.loading.settings.harmless import is_harmless
 from zoo.loading.settings.idle import refuse_idle_changes
 from zoo.loading.settings.usage import Fields, Place, Usage, dotted, leaves, without
 
+# transformers renames some kinds. The first YaRN models have `finetuned`, which plain YaRN does not use.
+_ROTARY_NOTES = ("type", "rope_type", "finetuned")
+
 
 def review(
     blueprint: Blueprint,
@@ -75,9 +78,8 @@ def _is_unread(usage: Usage, place: Place, value: Any) -> bool:
     if value is None:
         return False
     if _is_rotary(usage, place):
-        # transformers renames some kinds, and a type of layer that the model lacks goes unread.
-        # `finetuned` is a note of the first YaRN models, which changes nothing in a kind that zoo has.
-        if name in ("type", "rope_type", "finetuned") or place[-2:-1] in (("full_attention",), ("sliding_attention",)):
+        # A type of layer that the model lacks goes unread.
+        if name in _ROTARY_NOTES or place[-2:-1] in (("full_attention",), ("sliding_attention",)):
             return False
         # This also finds a value that loses to its other spelling.
         return not usage.is_read("rope_theta" if name == "rope_local_base_freq" else name, value)
