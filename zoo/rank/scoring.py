@@ -21,10 +21,23 @@ def read_prompts(
 
 def kv_peaks(runtime: Runtime, prompts: Sequence[Prompt]) -> list[tuple[int, int, float]]:
     """The largest key or value of each tp rank and layer, once for each micro-batch."""
+    return [
+        (rank, layer, _larger(keys, values))
+        for rank, layer, keys, values in key_and_value_peaks(runtime, prompts)
+    ]
+
+
+def _larger(keys: float, values: float) -> float:
+    return torch.tensor([keys, values], dtype=torch.float64, device="cpu").max().item()  # NaN prevails
+
+
+def key_and_value_peaks(runtime: Runtime, prompts: Sequence[Prompt]) -> list[tuple[int, int, float, float]]:
+    """As `kv_peaks`, with the largest key and the largest value apart."""
     stage, found = runtime.serving(), []
 
     def note(module: CachedAttention, inputs: tuple[Tensor, ...]) -> None:
-        found.append((stage.mesh.tp.rank, module.layer, torch.cat(inputs[1:3]).abs().max().item()))
+        keys, values = (each.abs().max().item() for each in inputs[1:3])
+        found.append((stage.mesh.tp.rank, module.layer, keys, values))
 
     makers = [block for block in cached_attentions(stage.network) if block.readers is None]
     hooks = [layer.register_forward_pre_hook(note) for layer in makers]
