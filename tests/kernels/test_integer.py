@@ -9,7 +9,6 @@ from loaders.quantized import Code, LocalWeight
 from tests.kernels.cpu_support import DTYPES, Values, assert_rounded, each_level, kernels_at, threads
 from tests.kernels.quantized_support import CODES, random_part
 from tests.kernels.targets import TRITON, on
-from tests.support.gguf_files import encoded
 from zoo.kernels.quantized import quantized_matrix
 from zoo.kernels.triton import TritonKernels
 
@@ -17,6 +16,8 @@ each_type = pytest.mark.parametrize("kind", PACKED)
 
 
 def part_of(kind, outputs, columns, seed=0):
+    from tests.support.gguf_files import encoded  # `scripts/gpu` collects this file on hosts without gguf
+
     values = np.random.default_rng(seed).normal(0, 0.05, (outputs, 512)).astype(np.float32)
     return PACKED[kind].quantized(torch.from_numpy(encoded(values, kind)), columns)
 
@@ -110,7 +111,11 @@ def test_float_products_take_nested_scales_and_minimums(level, kind):
 
 @on(TRITON)
 def test_triton_takes_minimums(target):
-    part = part_of("Q4_K", 37, range(75, 300))
+    blocks = torch.randint(
+        256, (37, 2, 144), dtype=torch.uint8
+    )  # of Q4_K, which begin with two float16 scales
+    blocks[..., :4] = torch.tensor([2e-4, 16e-4], dtype=torch.float16).view(torch.uint8)
+    part = PACKED["Q4_K"].quantized(blocks.flatten(1), range(75, 300))
     weight = LocalWeight((37, 225), [[part]], torch.device(target.device))
     matrix, x = quantized_matrix(weight, TritonKernels(), target.dtype), target.randn(3, 225)
     target.assert_close(matrix.product(x), x.float() @ part.dense().to(target.device).T)
