@@ -5,12 +5,12 @@ import pytest
 from tests.support.checks import check
 from tests.support.exact import assert_same_bits
 from tests.support.families import tiny
-from tests.support.gpus import INTERPRETED
+from tests.support.gpus import INTERPRETED, REAL
 from tests.support.matrix import run
 from tests.training.support import SAMPLES, mean_loss
 
 
-@pytest.mark.parametrize("gpus", [INTERPRETED], indirect=True)
+@pytest.mark.parametrize("gpus", [REAL, INTERPRETED], indirect=True)
 @pytest.mark.parametrize(
     "case",
     [run(case, quick=False) for case in ("mistral", "gpt_oss", "deepseek_v32", "qwen3_next", "nemotron_h")],
@@ -19,7 +19,10 @@ def test_exact_bits_are_the_same_alone_and_split(gpus, case):
     options = {"exact": True, "dtype": "bfloat16"}
     alone = gpus.load(tiny(case).folder, **options)
     other = gpus.load(tiny(case).folder, 2, shared=True, trainable=True, chunk_tokens=16, **options)
-    assert_same_bits(alone, other, 0, lengths=(18,), max_tokens=2)
+    if gpus.machine:  # the interpreter is slow
+        assert_same_bits(alone, other, 0, lengths=(18,), max_tokens=2)
+    else:
+        assert_same_bits(alone, other, 0)
 
 
 @pytest.fixture(scope="module")

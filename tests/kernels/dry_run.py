@@ -16,7 +16,7 @@ from tests.kernels.compiling import driver_for
 from tests.kernels.targets import Target
 from tests.kernels.vendor_support import as_hopper
 
-_NEEDS_THE_DEVICE = "2_to_the_31", "replays"
+_NEEDS_THE_DEVICE = "2_to_the_31", "replays", "is_noticed"
 _INDICES = {"_sort": ("order", "bounds"), "_select": ("experts",), "_localize": ("out",)}
 variants = set()
 
@@ -31,6 +31,7 @@ def pytest_runtest_call():
     with as_hopper(), driver_for(90), pytest.MonkeyPatch.context() as patches:
         patches.setattr(Target, "device", "cpu")
         patches.setattr("zoo.kernels.backend.of", lambda _: import_module("zoo.kernels.triton"))
+        patches.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
         patches.setattr(torch.testing, "assert_close", lambda *args, **options: None)
         patches.setattr(torch, "equal", _equal_unless_floats)
         patches.setattr(JITFunction, "run", _count)

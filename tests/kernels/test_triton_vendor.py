@@ -2,38 +2,46 @@
 
 from contextlib import contextmanager
 from itertools import accumulate
-from unittest.mock import patch
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.kernels.attention_support import ATTENTION
 from tests.kernels.targets import GPU, HOPPER, STAND_IN, Target, on
-from tests.support.stand_in.vendor import FUNCTIONS
 from zoo.kernels import Kernels
 from zoo.kernels.attention import AttentionSpec, Sequences
 from zoo.kernels.fused import FusedKernels
 from zoo.kernels.triton import TritonKernels, grouped, hardware, varlen
 
 FLASH = ["_flash_attention_forward", "_flash_attention_backward"]
+GROUPED = "_grouped_mm"
 LENGTHS = [3, 70]
 
 
+class _Calls(TorchDispatchMode):
+    """Notes the calls of torch's GPU kernels, whether they are real or the stand-in's."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # or torch imports it, which takes seconds
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if (name := operator.overloadpacket.__name__) in (*FLASH, GROUPED):
+            self.names.append(name)
+        with torch._C.DisableTorchFunction():  # the stand-in would take this for a call of the program's
+            return operator(*args, **kwargs or {})
+
+
 @contextmanager
-def expect_calls(target, names):
-    """On a GPU, the real kernels run and only their results are checked."""
-    calls = []
-
-    def noted(operator, function):
-        return lambda *args, **options: (
-            calls.append(operator.overloadpacket.__name__) or function(*args, **options)
-        )
-
-    with patch.dict(
-        FUNCTIONS, {operator: noted(operator, function) for operator, function in FUNCTIONS.items()}
-    ):
+def expect_calls(names):
+    with _Calls() as calls:
         yield
-    assert calls == names or target.place == "gpu"
+    assert calls.names == names
 
 
 def sequences_of(target, lengths, reach=None):
@@ -56,7 +64,7 @@ def test_flash_attention(target, causal, window):
     spec = AttentionSpec(2, 1, 72, 0.1, window, causal=causal)
     q, k, v = target.randn(sum(LENGTHS), 4, 72).split([2, 1, 1], 1)
     arguments = q, k, v, spec, sequences_of(target, LENGTHS)
-    with expect_calls(target, [*FLASH, FLASH[0]]):
+    with expect_calls([*FLASH, FLASH[0]]):
         check_attention(target, spec)
         results = TritonKernels().packed_attention_lse(*arguments)
     for actual, expected in zip(results, Kernels().packed_attention_lse(*arguments), strict=True):
@@ -66,7 +74,7 @@ def test_flash_attention(target, causal, window):
 
 @on(HOPPER + GPU)
 def test_our_backward_follows_flash_for_a_gradient_of_the_lse(target):
-    with expect_calls(target, FLASH[:1]):
+    with expect_calls(FLASH[:1]):
         check_attention(target, AttentionSpec(2, 1, 16, 0.2), lambda out, lse: out * lse[..., None])
 
 
@@ -74,10 +82,17 @@ def test_our_backward_follows_flash_for_a_gradient_of_the_lse(target):
 def test_our_backward_follows_flash_where_results_must_repeat(target):
     torch.use_deterministic_algorithms(True)
     try:
-        with expect_calls(target, FLASH[:1]):
+        with expect_calls(FLASH[:1]):
             check_attention(target, AttentionSpec(2, 1, 16, 0.2))
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@on(STAND_IN + GPU)
+def test_a_call_that_does_not_reach_flash_is_noticed(target):
+    spec, (q, k, v) = AttentionSpec(1, 1, 16, 0.2), target.randn(3, sum(LENGTHS), 1, 16)
+    with pytest.raises(AssertionError, match=FLASH[0]), expect_calls(FLASH[:1]):
+        Kernels().packed_attention(q, k, v, spec, sequences_of(target, LENGTHS))
 
 
 def test_what_flash_cannot_do_stays_with_triton(monkeypatch):
@@ -110,7 +125,8 @@ def test_grouped_products(target, own_inputs):
     def through(kernels):
         return lambda x, weight: kernels.pack(weight).routed_product(x, kernels.sort_choices(experts, 3))
 
-    with expect_calls(target, ["_grouped_mm"] * 3), pytest.MonkeyPatch.context() as patches:
+    calls = [GROUPED] * 3 if torch.cuda.get_device_capability()[0] == 9 else []  # only Hopper takes them
+    with expect_calls(calls), pytest.MonkeyPatch.context() as patches:
         patches.setattr(grouped, "_SMALLEST_SIDE", 1)
         patches.setattr(grouped, "_BLOCK", 64)
         target.assert_same_function(through(FusedKernels()), through(Kernels()), x, weight)

@@ -22,6 +22,7 @@ def with_graphs(**options):
     scored = model.logprobs([[1, 2, 3, *output.token_ids]])[0][2:]
     torch.testing.assert_close(torch.tensor(output.logprobs), scored, atol=3e-5, rtol=1e-4)
     assert all(model._call(on_ranks.captured_steps))
+    assert os.environ["NCCL_GRAPH_REGISTER"] == "0"
     return model
 
 

@@ -1,8 +1,11 @@
 """What the tests of GPUs send to the ranks."""
 
+import os
+
 import torch
 
 from tests.support.stand_in import machine
+from zoo.kernels import gpu
 
 
 def start_log(runtime):
@@ -69,3 +72,23 @@ def fail_on_rank_1(runtime):
     if runtime.mesh.world.rank == 1:
         raise OSError("disk on fire")
     runtime.mesh.world.exchange(None)
+
+
+def forget_verdicts():
+    """The kernels' next use is their first."""
+    gpu.triton_fault.cache_clear()
+    gpu.warn_of_plain_torch.cache_clear()
+
+
+def make_old(rank, index):
+    """On the stand-in: the rank `index` alone has a T4."""
+    machine.capability = (7, 5) if rank.index == index else (9, 0)
+    forget_verdicts()
+
+
+def variable(runtime, name):
+    return runtime.mesh.world.exchange(os.environ.get(name))
+
+
+def set_variables(rank, variables):
+    os.environ.update(variables)

@@ -1,5 +1,8 @@
 """Making a rank's cache, and on a GPU the graphs that read it."""
 
+from contextlib import suppress
+
+from parallel.communicator import Refusal
 from zoo.engine.speculation.model import ModelDrafter
 from zoo.kernels.capture_lock import working_on
 from zoo.rank.runtime import Runtime
@@ -33,4 +36,5 @@ def renew_steps(runtime: Runtime) -> None:
     runner = runtime.engine.runner
     runner.graphs.steps.clear()
     if runtime.options.on_gpu and runner.storage.slots is not None:
-        runner.capture_steps(adapters=bool(runtime.adapter_slots))
+        with suppress(Refusal):  # the change itself has been made; the next generation gives the cause
+            capture_steps(runtime)

@@ -26,6 +26,7 @@ class Machine:
 
     def reset(self):
         self.allocated, self.reserved, self.peak = Counter(), Counter(), Counter()
+        self.capability = (9, 0)
         self.graphs = []  # weak references
         self.capture = None  # the graph that any thread is capturing
         self.communicators = set()  # NCCL's: a group's name, and the peer if it serves only two ranks
