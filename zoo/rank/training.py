@@ -54,7 +54,7 @@ def optimizer_step(runtime: TrainableRuntime, max_norm: float) -> tuple[float, S
         return 0.0, optimizer.status
     optimizer.prepare_step()
     trainer.spoiled_by = "a step that failed"  # which sums and clips them in place
-    norm = optimizer.step(max_norm)
+    norm = optimizer.step(max_norm, trainer.idle_keys())
     if math.isfinite(norm):
         runtime.weights_changed()
     trainer.clear_gradients()

@@ -1,7 +1,7 @@
 """A rank's share of an optimizer."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -121,9 +121,9 @@ class RankOptimizer:
         return sum(value.nbytes for state in states for value in state.values() if isinstance(value, Tensor))
 
     @torch.no_grad()
-    def step(self, max_norm: float) -> float:
-        """Update the weights, unless the gradients' norm, which is returned, is not finite."""
-        shards, idle = self.shards, self.shards.without_gradients()
+    def step(self, max_norm: float, idle: Set[str]) -> float:
+        """Update all but the `idle` weights, unless the gradients' norm, which is returned, is not finite."""
+        shards = self.shards
         active: list[tuple[Part, Tensor | None]] = [
             (part, updater.weights.get(part))
             for updater in self.updaters

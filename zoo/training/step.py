@@ -19,6 +19,7 @@ from zoo.training.gradients import accumulating, with_loss_scaling
 from zoo.training.load import ExpertLoad
 from zoo.training.losses import Loss, LossTotals
 from zoo.training.samples import Group
+from zoo.training.towers import have_images
 from zoo.training.trainer import Trainer
 
 
@@ -66,8 +67,11 @@ def _forward_backward(trainer: Trainer, step: TrainingStep, balance: Balance | N
     recomputing = _recomputed(trainer.network) if step.checkpointing else nullcontext()
     with accumulating(trainer, apart=at_risk or is_float16), recomputing:
         if is_float16:
-            return with_loss_scaling(trainer, backward, step.loss.scale)
-        return backward(step.loss.scale)
+            totals = with_loss_scaling(trainer, backward, step.loss.scale)
+        else:
+            totals = backward(step.loss.scale)
+        trainer.has_seen_images |= any(map(have_images, step.microbatches))
+    return totals
 
 
 class _Pass:

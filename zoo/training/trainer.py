@@ -12,6 +12,7 @@ from zoo.engine.stage import Stage
 from zoo.training.optimizer import RankOptimizer
 from zoo.training.replicas import shard_over_replicas
 from zoo.training.shards import Shards
+from zoo.training.towers import keys_for_images
 
 LOSS_SCALES = (2.0**-8, 2.0**16)  # the least and the most
 
@@ -40,6 +41,8 @@ class Trainer:
         self.shards = Shards(self.network, self.mesh)
         self.optimizer: RankOptimizer | None = None
         self.has_gradients = False
+        self.has_seen_images = False  # in the calls that gave those gradients, on this rank
+        self._image_keys = keys_for_images(family, self.shards.by_key)
         self.passes = 0  # backward passes so far, which seed dropout
         self.loss_scale = LOSS_SCALES[1]  # for float16: the last that did not overflow
         self.spoiled_by: str | None = None  # what may have left the gradients half changed
@@ -59,9 +62,16 @@ class Trainer:
         gradient = self.shards.gradient(part)
         return None if gradient is None else gradient.cpu()
 
+    def idle_keys(self) -> set[str]:
+        """Those that the next step leaves alone, weight decay included. Every rank must ask."""
+        idle = self.shards.without_gradients()
+        if self._image_keys and not any(self.mesh.world.exchange(self.has_seen_images)):
+            idle |= self._image_keys
+        return idle
+
     def clear_gradients(self) -> None:
         self.spoiled_by = "a call of zero_grad that was cut short"
         for weight in self.shards.weights:
             weight.grad = None
-        self.has_gradients = False
+        self.has_gradients = self.has_seen_images = False
         self.spoiled_by = None
