@@ -250,3 +250,15 @@ def test_only_a_model_that_can_be_added_is_sent_to_the_guide(tmp_path, fields, k
     with pytest.raises(ValueError, match=kind or "not registered") as refusal:
         zoo.plan(tmp_path)
     assert ("adding-a-family" in str(refusal.value)) == (kind is None)
+
+
+def test_max_length_limits_a_prompt_and_its_output_together(load):
+    folder = respelt(tiny("llama"), max_length=20)  # what transformers 4 wrote for "unset"
+    assert len(load(folder).generate([IDS])[0].token_ids) == 128 - len(IDS)
+    (folder / "generation_config.json").write_text('{"max_length": 23}')
+    expected = transformers.AutoModelForCausalLM.from_pretrained(folder).generate(torch.tensor([IDS]))
+    model = load(folder)
+    assert IDS + model.generate([IDS])[0].token_ids == expected[0].tolist()
+    assert len(model.generate([IDS], max_tokens=5)[0].token_ids) == 5
+    with pytest.raises(ValueError, match="max_length=23; pass max_tokens="):
+        model.generate([IDS + IDS])

@@ -88,9 +88,7 @@ def generation_changes(stored: Mapping[str, Any] | None, given: Any) -> dict[str
     return dict(changes or {})
 
 
-def check_generation(
-    stored: Mapping[str, Any], options: Mapping[str, Any] | None = None, *, has_max_tokens: bool = False
-) -> None:
+def check_generation(stored: Mapping[str, Any], options: Mapping[str, Any] | None = None) -> None:
     """Refuse the defaults that a call with these sampling `options` would not follow."""
     for name, neutral in REFUSED.items():
         if stored.get(name) not in neutral:
