@@ -1,6 +1,5 @@
 import json
 import shutil
-import warnings
 
 import pytest
 import torch
@@ -67,7 +66,6 @@ def scale_file(ranks, **changes):
     return file
 
 
-@pytest.mark.filterwarnings("error:.*fall back")
 @pytest.mark.parametrize(
     "names",
     [
@@ -109,12 +107,26 @@ def test_a_scale_that_is_no_positive_number_is_named(load, bad):
         load(tiny("llama").folder, kv_scales=scale_file([[1.0, bad, 1.0]]), **FP8)
 
 
-def test_a_fallback_is_reported_when_and_only_when_it_happens(load):
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_layer_with_no_scales_gets_1_if_fp8_holds_its_values(load):
     folder = with_tensors(scale_tensors(SCALES[:2]))
-    with pytest.warns(UserWarning, match="layers 2, so they fall back to 1.0"):
-        assert_uses(load(folder, pp=2, **FP8), [*SCALES[:2], (1.0, 1.0)])
-    with warnings.catch_warnings(action="error"):
-        assert_close(load(folder).logits([IDS])[0], tiny("llama").logits(IDS))
+    assert_uses(load(folder, pp=2, **FP8), [*SCALES[:2], (1.0, 1.0)])
+    assert_close(load(folder).logits([IDS])[0], tiny("llama").logits(IDS))
+
+
+@pytest.mark.parametrize(("gain", "tp"), [(2.0**10, 2), (2.0**-12, 1)])
+def test_keys_and_values_outside_the_range_of_fp8_are_not_lost_without_scales(load, gain, tp):
+    """The gains cancel out, so this is the same model."""
+    gains = {"k_proj": gain, "q_proj": 1 / gain, "v_proj": gain, "o_proj": 1 / gain}
+    weights = tiny("llama").model.state_dict()
+    folder = with_tensors({name: x * gains.get(name.split(".")[-2], 1) for name, x in weights.items()})
+
+    def error(model):
+        return (model.logits([IDS])[0] - tiny("llama").logits(IDS)).abs().mean()
+
+    rounding = error(load(tiny("llama").folder, **FP8))
+    assert error(load(folder, tp, **FP8)) < 1.1 * rounding
+    assert error(load(folder, kv_scales=scale_file([[1.0] * 3]), **FP8)) > 3 * rounding
 
 
 @pytest.mark.parametrize(
@@ -157,7 +169,6 @@ def test_any_damage_to_a_scale_file_is_a_named_error(value, depth):
         assert "scales.json" in str(error)
 
 
-@pytest.mark.filterwarnings("ignore:.*fall back")
 def test_an_fp8_cache_takes_half_the_bytes_of_a_bfloat16_one(load):
     def bytes_per_page(**options):
         model = load(tiny("llama").folder, dtype="bfloat16", **options)

@@ -15,6 +15,7 @@ from loaders.names import unwrapped
 from loaders.quantized.writing import Compression
 from parallel.launch import Ranks
 from zoo.api.client import Client
+from zoo.api.kv_scaling import measured_scales
 from zoo.api.progress import progress_bar
 from zoo.api.prompting import Prompting, Promptings
 from zoo.api.prompts import PromptReader, Prompts, listed
@@ -48,7 +49,7 @@ class Loaded:
     keys: list[str]  # of the tensors that were read
     coded: set[str]  # those among them that came with their codes
     compressed: Compression | None  # for `quantize=`
-    kv_scales: Scales  # those that were given, not those that fell back to 1
+    kv_scales: Scales  # those that were given, not those that were measured at load
     scale_tensors: dict[str, Tensor]  # those among them that are saved with the weights
     generation: dict[str, Any]
     generation_changes: dict[str, Any]  # those of `generation_config=`, which hold for live adapters too
@@ -100,7 +101,9 @@ class Handle:
         self._client = Client(loaded.ranks, loaded.key, loaded.options.max_requests)
         self._adapters: dict[str, AdapterSlot] = {}
         self._adapters_lock = threading.RLock()
-        self._call(Runtime.set_kv_scales, loaded.kv_scales)
+        if loaded.options.fp8_cache:
+            measured = measured_scales(self._call, loaded.blueprint, loaded.kv_scales, self.max_length)
+            self._call(Runtime.set_kv_scales, measured | loaded.kv_scales)
 
     @property
     def task(self) -> str:

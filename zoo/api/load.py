@@ -178,7 +178,7 @@ def load(
             keys=list(source.tensors),
             coded={key for key in source.tensors if is_quantized(source, key)},
             compressed=carried.compressed.summary if carried.compressed else None,
-            kv_scales=checkpoint.kv_scales(blueprint, kv_scales, fp8_cache),
+            kv_scales=checkpoint.kv_scales(blueprint, kv_scales),
             scale_tensors=checkpoint.scale_tensors(),
             generation=checkpoint.generation_fields() | generation_changes,
             generation_changes=generation_changes,

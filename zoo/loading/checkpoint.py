@@ -264,17 +264,16 @@ class Checkpoint:
         names = filter(SCALE_NAME.search, self.stored.tensors)
         return {unwrapped(name): self.stored.read(name).clone() for name in names}
 
-    def kv_scales(self, blueprint: Blueprint, file: Name | None, used: bool) -> Scales:
-        """Those in `file`, or else the checkpoint's. If they are `used`, warns of layers that have none."""
+    def kv_scales(self, blueprint: Blueprint, file: Name | None, used: bool = False) -> Scales:
+        """Those in `file`, or else the checkpoint's. If `used` as they are, every layer needs them."""
         heads, tp, layers = self.family.heads, blueprint.layout.tp, blueprint.specs
         if file is not None:
             return read_scale_file(Path(os.path.expanduser(file)), self.model_type, layers, heads, tp)
         scales = stored_scales(self.scale_tensors(), heads, tp, layers)
         if used and (missing := [str(layer) for layer in layers if layer not in scales]):
-            warnings.warn(
-                f"the FP8 cache has no scales for layers {listing(missing)}, so they fall back to 1.0; "
-                "`zoo calibrate` makes a file for kv_scales=",
-                stacklevel=4,
+            raise ValueError(
+                f"the FP8 cache has no scales for layers {listing(missing)}, and would clip values past 448; "
+                "`zoo calibrate` makes a file for kv_scales="
             )
         return scales
 
