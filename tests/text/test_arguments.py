@@ -124,6 +124,13 @@ def test_tags_that_do_not_pair_up_are_no_call(body, is_stated):
     assert message(tagged(body), is_stated) == {"role": "assistant", "content": tagged(body)}
 
 
+def test_a_form_that_is_stated_after_the_first_reply_is_followed():
+    replies = ReplyFormat(chat_tokenizer(), TEMPLATE)
+    assert not replies.is_stated
+    replies.tokenizer.response_template = TAGS
+    assert replies.is_stated
+
+
 @pytest.mark.parametrize(
     "fields",
     ['"arguments": {"a": 1, "a": 2}', '"arguments": {"a": 1e999}', '"arguments": {}, "parameters": {"a": 1}'],

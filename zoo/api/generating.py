@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Unpack
-from weakref import WeakKeyDictionary
 
 from zoo.api.capturing import Captures
 from zoo.api.chats import ChatOptions, read_chat_options, without_chat_options
@@ -24,7 +23,7 @@ from zoo.engine.sampling.params import Grammar
 from zoo.rank import generation
 from zoo.text.matchers import TextCheck
 from zoo.text.replies import Turn
-from zoo.text.tokenizer import Messages, Tokenizer
+from zoo.text.tokenizer import Messages
 
 
 class Generating(Handle):
@@ -32,7 +31,6 @@ class Generating(Handle):
         super().__init__(loaded)
         self._captures = Captures(self._client, loaded.options.on_gpu)
         self._grammars = Grammars(self._client, self._family.vocabulary)
-        self._special_ids: WeakKeyDictionary[Tokenizer, dict[str, int]] = WeakKeyDictionary()
         if self.task == "generate":
             self._rules = self._call(generation.engine_rules)
 
@@ -88,11 +86,8 @@ class Generating(Handle):
         self._captures.expire()
 
     def _special_tokens(self, prompting: Prompting) -> Mapping[str, int]:
-        tokenizer = prompting.reader.tokenizer
-        if tokenizer not in self._special_ids:
-            added = tokenizer.backend.added_tokens_decoder.items()
-            self._special_ids[tokenizer] = {token.content: number for number, token in added if token.special}
-        return self._special_ids[tokenizer]
+        added = prompting.reader.tokenizer.backend.added_tokens_decoder
+        return {token.content: number for number, token in added.items() if token.special}
 
     def _eos_ids(self, prompting: Prompting) -> list[int]:
         more = prompting.reader.tokenizer.stop_ids if prompting.reader.has_tokenizer else []

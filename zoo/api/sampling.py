@@ -80,10 +80,10 @@ def read_options(
     stops = _as_list(given.get("stop", None if constraint else stored.get("stop_strings")))
     texts = _stop_texts(stops)
     ids = [stop for stop in stops if not isinstance(stop, str)]
-    if texts:
-        ids += _special_stops(texts, special_tokens())
-    if texts and constraint:
-        texts = tuple(text for text in texts if text not in special_tokens())
+    special = special_tokens() if texts else {}
+    ids += _special_stops(texts, special)
+    if constraint:
+        texts = tuple(text for text in texts if text not in special)
     if texts and constraint and constraint.kind == "grammar":
         raise ValueError(f"the stop text {texts[0]!r:.40} cannot go with a grammar; end the grammar there")
     if not one_of("ignore_eos", given.get("ignore_eos", False), (False, True)):

@@ -186,8 +186,6 @@ def _run_vllm(context: Context, arch: str, tp: int, pp: int, passed_on: list[str
         "host": shared["host"],
         "port": shared["port"],
         "middleware": "zoo.integrations.vllm.guard.VllmGuard",
-        # vLLM's default lets any web page read the answers, which without a key anyone could ask for.
-        "allowed-origins": None if access.keys else "[]",
         "dtype": dtype,
         "revision": shared["revision"],
         "kv-cache-dtype": shared["kv_cache_dtype"],

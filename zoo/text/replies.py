@@ -59,7 +59,11 @@ class ReplyFormat:
         self.form = form = call_form(template, {entry.content for entry in added.values()})
         marks = {form.opening, form.closing, *form.inner_marks, *_THINKING}
         self.marks = {token for token, content in self.special.items() if content in marks}
-        self.is_stated = bool(getattr(tokenizer, "response_template", None))
+
+    @property
+    def is_stated(self) -> bool:
+        """A program may give the tokenizer its `response_template` at any time."""
+        return bool(getattr(self.tokenizer, "response_template", None))
 
     def parser(self, turn: Turn) -> "ReplyParser":
         if self.is_stated and not turn.is_plain:

@@ -74,6 +74,17 @@ def test_a_value_head_classifies(engine, model_type):
     assert_close(torch.tensor([out.outputs.probs for out in outputs]), expected)
 
 
+def test_a_classifier_is_read_before_its_padding(engine):
+    auto = transformers.AutoModelForSequenceClassification
+    reference = saved(encoders.encoder("llama", auto, **LLAMA, num_labels=3))
+    # The last is repeated, as a prefix cache would like, and its padding fills whole chunks.
+    prompts = [[*PROMPTS[1], 1], [5, 1, 6], *[[*PROMPTS[2], *[1] * 40]] * 2]
+    llm = engine(reference.folder, max_num_batched_tokens=32, max_num_seqs=4)
+    outputs = llm.classify(as_requests(prompts), use_tqdm=False)
+    expected = torch.stack([reference.logits(ids) for ids in prompts]).softmax(-1)
+    assert_close(torch.tensor([out.outputs.probs for out in outputs]), expected)
+
+
 @pytest.mark.hub
 def test_a_cross_encoder_scores_pairs(engine):
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "What do bees make?"

@@ -115,7 +115,6 @@ def test_vllm_is_held_to_the_same_rules_of_access(started, monkeypatch):
 
     zoo("serve", folder_with(), "--engine=vllm", "--allow-host=llm.test")
     keyless = started()
-    assert "--allowed-origins=[]" in keyless[0]
     for host, status in {"localhost:8000": 200, "llm.test": 200, "other.test": 403}.items():
         assert guarded_status(monkeypatch, keyless, "/v1/completions", host=host) == status
 

@@ -27,6 +27,7 @@ from zoo.core.batch import Batch, Chunk
 from zoo.definition.network import Network
 from zoo.integrations.vllm.checkpoint import served_checkpoint
 from zoo.integrations.vllm.host import VllmAttention, VllmGroup
+from zoo.integrations.vllm.pooling import LastUnpadded
 from zoo.kernels import choose_kernels
 from zoo.loading.sentence_transformers.recipe import read_recipe
 
@@ -138,8 +139,11 @@ class ZooForSequenceClassification(Adapter):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        scored = self.blueprint.whole.head.scored
+        head = self.blueprint.whole.head
+        scored = head.scored
         pooling = get_seq_pooling_method("MEAN" if scored is None else "CLS" if scored == 0 else "LAST")
+        if scored == -1 and head.padding_id is not None:
+            pooling = LastUnpadded(head.scored_place)
         config = vllm_config.model_config.pooler_config
         self.pooler = DispatchPooler.for_seq_cls(config, pooling=pooling, classifier=self._classify)
 

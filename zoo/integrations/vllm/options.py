@@ -62,7 +62,11 @@ def settle_engine(config: VllmConfig) -> None:
     )
     config.load_config.load_format = "zoo"
     layout = Layout(parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
-    check_layout(served_checkpoint(config.model_config).family, layout)
+    family = served_checkpoint(config.model_config).family
+    check_layout(family, layout)
+    if config.model_config.architecture == CLASSES["value"] and family.config.get("pad_token_id") is not None:
+        # The score is read before any trailing padding, at a token that a cached prefix could cover.
+        config.cache_config.enable_prefix_caching = False
     # Our kernels are fused already, so nothing is compiled. On CUDA, vLLM still captures whole decode steps.
     config.compilation_config.mode = CompilationMode.NONE
     if current_platform.is_cpu() and layout.pp > 1:
