@@ -102,8 +102,10 @@ def test_kv_scales_bring_large_values_into_an_fp8_cache(engine, even_llama, tmp_
     given = {"kv_scales": str(tmp_path / "scales.json")} if place == "file" else {}
 
     fp8 = {"kv_cache_dtype": "fp8", "dtype": "bfloat16"}
-    with pytest.warns(UserWarning, match="no scales for layers 0, 1, 2"):
-        expected = generate(engine(even_llama.folder, **fp8))
+    ones = {"dtype": "float8_e4m3fn", "scaling_factor": {0: dict.fromkeys(range(3), 1.0)}}
+    (tmp_path / "ones.json").write_text(json.dumps({"model_type": "llama", "kv_cache": ones}))
+    unit = {"kv_scales": str(tmp_path / "ones.json")}
+    expected = generate(engine(even_llama.folder, additional_config=unit, **fp8))
     results = generate(engine(folder, additional_config=given, **fp8))
     for (tokens, logprobs), (plain_tokens, plain_logprobs) in zip(results, expected, strict=True):
         assert tokens == plain_tokens
