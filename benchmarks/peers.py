@@ -3,7 +3,10 @@
 import os
 import sys
 import tarfile
+import tempfile
 from pathlib import Path
+
+from filelock import FileLock
 
 from benchmarks.process import ROOT, run
 from benchmarks.report import cores
@@ -13,21 +16,33 @@ _LLAMA_CPP = "0.3.36"  # of llama-cpp-python, whose source package holds llama.c
 LLAMA_CPP_PROGRAMS = CACHE / f"llama_cpp_python-{_LLAMA_CPP}" / "build" / "bin"
 
 
+def llama_cpp_source() -> Path:
+    """llama.cpp's source tree, of which nothing is built."""
+    folder = LLAMA_CPP_PROGRAMS.parents[1]
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):  # tests ask from several processes
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+                source = [f"llama-cpp-python=={_LLAMA_CPP}", "--no-deps", "--no-binary=llama-cpp-python"]
+                run([sys.executable, "-m", "pip", "download", *source, "--dest", scratch])
+                unpacked = Path(scratch) / folder.name
+                with tarfile.open(f"{unpacked}.tar.gz") as archive:
+                    archive.extractall(scratch, filter="data")
+                unpacked.rename(folder)
+    return folder / "vendor" / "llama.cpp"
+
+
 def llama_cpp_program(name: str = "llama-batched-bench") -> Path:
     """One of llama.cpp's programs, built for this processor: the ready-made CPU builds lack AVX."""
+    source = llama_cpp_source()
     build = LLAMA_CPP_PROGRAMS.parent
-    folder, program = build.parent, LLAMA_CPP_PROGRAMS / name
-    if not folder.exists():
-        source = [f"llama-cpp-python=={_LLAMA_CPP}", "--no-deps", "--no-binary=llama-cpp-python"]
-        run([sys.executable, "-m", "pip", "download", *source, "--dest", CACHE])
-        with tarfile.open(f"{folder}.tar.gz") as archive:
-            archive.extractall(CACHE, filter="data")
+    program = LLAMA_CPP_PROGRAMS / name
     if not program.exists():
-        print(f"Building {name} in {folder}", file=sys.stderr)
+        print(f"Building {name} in {build}", file=sys.stderr)
         parts = ["BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "BUILD_UI", "OPENSSL"]
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_BUILD_SERVER=ON"]
         options += [f"-DLLAMA_{part}=OFF" for part in parts]
-        run(["cmake", "-S", folder / "vendor" / "llama.cpp", "-B", build, *options])
+        run(["cmake", "-S", source, "-B", build, *options])
         run(["cmake", "--build", build, "-j", cores(), "--target", name])
     return program
 

@@ -1,10 +1,16 @@
 """Tiny GGUF files. The gguf package names, writes and reads back each tensor, which gives the reference."""
 
+from pathlib import Path
+
 import gguf
 import numpy as np
 import torch
 
+from loaders.folder import HeldFiles
+from loaders.formats.gguf.container import Container
+from loaders.formats.gguf.tokenizer import tokenizer_files
 from tests.support.tiny import Tiny, new_folder, random_model
+from zoo.text.tokenizer import Tokenizer
 
 _SIZES = {"hidden_size": 96, "num_key_value_heads": 3, "intermediate_size": 160, "head_dim": 16}
 _EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
@@ -108,3 +114,29 @@ def write_gguf(model, kinds=("Q4_0",), more=lambda writer: None, **options):
     writer.write_tensors_to_file()
     writer.close()
     return Tiny(min(writer.path.parent.iterdir()), model)
+
+
+def metadata(values):
+    """For `write_gguf`'s `more`: sets these keys, in place of any that the file has. None removes one."""
+
+    def write(writer):
+        for key, value in values.items():
+            key = key.format(arch=writer.arch)
+            writer.kv_data[0].pop(key, None)
+            if value is not None:
+                writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+    return write
+
+
+def text_metadata(model, tokens, **keys):
+    """A vocabulary's metadata. `tokens` maps each text to its type, and `keys` lack `tokenizer.ggml.`."""
+    keys |= {"model": model, "tokens": list(tokens), "token_type": [int(kind) for kind in tokens.values()]}
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
+def tokenizer_of(values):
+    """The tokenizer that zoo makes of a file's metadata, with no model around it."""
+    path, folder = Path("vocabulary.gguf"), new_folder()
+    HeldFiles(path, tokenizer_files(Container(path, values, {}))).write(folder)
+    return Tokenizer(folder)
