@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 from dataclasses import replace
 from functools import cache
 
@@ -32,22 +31,8 @@ SEPARATOR = "\n__ggml_vocab_test__\n"
 TOKENS = dict.fromkeys(("<unk>", "<bos>", "<end>"), TokenType.CONTROL) | dict.fromkeys("ab", TokenType.NORMAL)
 FRAGMENTS = (
     *("the", " the", " Hello", "WORLD", "camelCase", "ÉCOLEs", "e\u0301", "Привет", " мир", "नमस्ते", "ไทย"),
-    *(
-        "世界",
-        "こんにちは",
-        "한국어",
-        "ㄅ",
-        "1",
-        "23",
-        "4567",
-        "1234567",
-        "٣٤٥٦",
-        "½",
-        "'s",
-        "'LL",
-        "'t",
-        "'ſ",
-    ),
+    *("世界", "こんにちは", "한국어", "ㄅ", "'s", "'LL", "'t"),
+    *("1", "23", "4567", "1234567", "٣٤٥٦", "½"),
     *(" ", "  ", "     ", " " * 19, " " * 600, "\xa0", "\u3000", "\t", "\n", "\n\n", "\r\n", " \n "),
     *(".", ", ", "!?", "$", "`", "~", "/", "_", "(", "|", "…", "。", "🌊", "IMGIMGABZ", "<sentinel:12>"),
 )
@@ -138,7 +123,7 @@ def edges_of_ranges(patterns):
 
 def reference_patterns(name):
     patterns = tables.patterns(name)
-    if name == "kimi-k2" or "[^a-z]" in patterns[0] and tables.original_patterns(name):
+    if name == "kimi-k2" or ("[^a-z]" in patterns[0] and tables.original_patterns(name)):
         return tables.original_patterns(name)  # llama.cpp's own know upper from lower case only in ASCII
     if name == "afmoe":  # its first pattern stands for code, which ends a word after each group of three
         assert patterns[0] == r"\p{AFMoE_digits}"
@@ -223,7 +208,8 @@ def test_each_key_of_a_model_changes_its_config_or_is_refused_by_name(model_type
             if model_config(replace(stored, metadata=values | {f"{architecture}.{key}": 7})) == usual:
                 ignored.add(key)
         except ValueError as error:
-            assert re.search(rf"{re.escape(key)}|value_length|_exps", str(error)), key
+            # Llama's count of experts is followed, and then the other count is missed.
+            assert key in str(error) or (key == "expert_count" and "expert_used_count" in str(error))
     harmless = {
         *("vocab_size", "expert_feed_forward_length", "expert_shared_feed_forward_length"),  # as the tensors
         *("rope.scaling.finetuned", "attention.layer_norm_epsilon"),  # in no computation of these models

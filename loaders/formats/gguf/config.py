@@ -24,6 +24,7 @@ _HARMLESS = (
     *("vocab_size", "rope.scaling.finetuned", *YARN_KEYS),
     "attention.layer_norm_epsilon",  # a stray of some configs: these models have no such norm
 )
+_WITH_EXPERTS = ("llama", "qwen2moe", "qwen3moe", "gpt-oss")
 _DTYPES = {"F32": "float32", "F16": "float16"}
 _WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "gpt-oss": 2}  # the last layer of each run sees everything
 _GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}  # only these scale their queries by other than the head size
@@ -67,7 +68,7 @@ def model_config(container: Container) -> dict[str, Any]:
         "rope_parameters": rope_parameters(name, fields, container, size),
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
     }
-    if fields.get("expert_count"):
+    if name in _WITH_EXPERTS and fields.get("expert_count"):
         config |= _experts(name, fields, container)
         model_type, model = ("mixtral", "Mixtral") if name == "llama" else (model_type, model)
     if model_type in ("llama", "qwen3", "qwen3_moe"):

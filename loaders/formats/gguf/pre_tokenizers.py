@@ -16,7 +16,7 @@ class PreTokenizer:
     composes: bool = False  # the text is first brought to Unicode's form NFC
 
 
-_CONTRACTIONS = r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _LETTERS = rf"{_LEAD}\p{{L}}+"
 _DIGIT = r"\p{N}"
