@@ -1,4 +1,4 @@
-"""Files that llama.cpp's own converter and quantiser made. The first run builds it."""
+"""Files that llama.cpp's own converter and quantiser made. The first run builds the quantiser."""
 
 import json
 import re
@@ -30,7 +30,7 @@ def test_a_converted_family_computes_as_its_source(load, tmp_path, model_type):
     (reference.folder / "tokenizer.json").write_text(
         json.dumps(vocabulary)
     )  # which Gemma 3's converter counts
-    program = peers.llama_cpp_program("llama-quantize")
+    program = peers.llama_cpp_source() / "convert_hf_to_gguf.py"
     (file,) = isolated(llama_cpp.convert_to_gguf_files, program, reference.folder, tmp_path, ["F32"])
     check(load(file, 2), reference)
 
