@@ -19,7 +19,7 @@ PIECES |= {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
 PIECES |= dict.fromkeys(["▁", "a", "b", "▁a", "▁b", "\n", "\n\n"], NORMAL)
 TEMPLATES = {
     "tokenizer.chat_template": "a{{ messages[0].content }}<|im_end|>",
-    "tokenizer.chat_template.tool_use": "b{{ tools[0].function.name }}<|im_end|>",
+    "tokenizer.chat_template.tool_use": "{{ tools[0].function.name }}{{ messages[0].content }}<|im_end|>",
 }
 MESSAGES = [{"role": "user", "content": "a"}]
 TOOLS = [{"type": "function", "function": {"name": "b", "parameters": {"type": "object", "properties": {}}}}]
@@ -131,6 +131,11 @@ def test_the_tokens_that_end_generation(tokens, keys, expected):
     assert stops(byte_pairs(dict.fromkeys(tokens, NORMAL), **keys)) == expected
 
 
+def test_the_caller_can_replace_the_stop_tokens(load):
+    model = load(model_file(byte_pairs({"</s>": NORMAL})), generation_config={"eos_token_id": [0]})
+    assert model.generate([[1]], max_tokens=2, logit_bias={260: 100})[0].token_ids == [260, 260]
+
+
 def test_the_channels_of_a_reply_stay_in_its_text():
     marks = ["<|channel|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>"]
     tokenizer = tokenizer_of(byte_pairs(dict.fromkeys(marks, CONTROL)))
@@ -151,7 +156,7 @@ def test_templates_stops_and_sampling_hold_before_and_after_a_save(load, tmp_pat
     peer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     for own in (model, load(tmp_path)):
         assert own.tokenize(["a 1234"]) == tokenizer_of(values).encode(["a 1234"]) == [peer.encode("a 1234")]
-        for tools, text in ((None, "aa"), (TOOLS, "bb")):
+        for tools, text in ((None, "aa"), (TOOLS, "ba")):
             (reply,) = own.chat(MESSAGES, tools=tools, max_tokens=5, logit_bias={end: 100})
             assert (reply.token_ids, reply.text, reply.finish_reason) == ([end], "", "stop")
             assert reply.prompt_token_ids[-1] == end
@@ -167,9 +172,10 @@ def test_the_template_for_tools_is_the_default_where_there_is_no_other():
     assert tokenizer.decode(tokenizer.chat(MESSAGES)) == "ab"
 
 
-def test_the_mere_name_of_a_template_is_refused():
+def test_the_mere_name_of_a_template_is_refused(load):
+    model = load(model_file(sentencepiece() | {"tokenizer.chat_template": "mistral-v3"}))
     with pytest.raises(ValueError, match="only the name of the template mistral-v3.*--chat-template"):
-        tokenizer_of(sentencepiece() | {"tokenizer.chat_template": "mistral-v3"}).chat(MESSAGES)
+        model.chat(MESSAGES)
 
 
 @pytest.mark.parametrize(
