@@ -125,7 +125,10 @@ def test_keys_and_values_outside_the_range_of_fp8_are_not_lost_without_scales(lo
         return (model.logits([IDS])[0] - tiny("llama").logits(IDS)).abs().mean()
 
     rounding = error(load(tiny("llama").folder, **FP8))
-    assert error(load(folder, tp, **FP8)) < 1.1 * rounding
+    model = load(folder, tp, **FP8)
+    assert error(model) < 1.1 * rounding
+    model.update_weights({"model.layers.2.self_attn.kv_scale": torch.tensor(gain)})  # the others keep theirs
+    assert error(model) < 1.1 * rounding
     assert error(load(folder, kv_scales=scale_file([[1.0] * 3]), **FP8)) > 3 * rounding
 
 

@@ -24,6 +24,7 @@ from zoo.definition.network import Task
 from zoo.loading import settings
 from zoo.loading.settings import generation
 from zoo.loading.settings.code import ModelCode, transformers_code
+from zoo.loading.settings.usage import Usage, leaves, variants
 from zoo.models.llama import Llama
 
 (IDS,) = random_prompts(20)
@@ -206,6 +207,22 @@ def test_a_config_from_transformers_draws_no_remark(kind, tmp_path):
     stored = read_config(Folder(tmp_path)) | {"a_stray_field": 3}
     code = transformers_code(kind.model_type).texts  # as if the folder had a copy
     assert remarks(stored) == remarks(stored, code=code, task="embed", vision=False) == ""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind",
+    [kind for kind in registry.families() if transformers_config(kind.model_type)],
+    ids=lambda k: k.model_type,
+)
+def test_no_family_overlooks_a_number_or_a_flag_that_transformers_reads(kind):
+    stored = kind.complete(kind.small({}))
+    usage = Usage(built(stored, kind), stored)
+    for place, value in leaves(stored).items():
+        if isinstance(value, int | float) and not usage.asks_for(place[-1]):
+            *_, changed = variants(stored, place)
+            if usage.completed(lambda changed=changed: changed):  # transformers accepts the value
+                assert "which transformers reads" not in remarks(changed, kind=kind)
 
 
 def test_a_part_that_is_left_out_does_not_make_its_fields_unread():
