@@ -25,6 +25,7 @@ HARMLESS_NAMES = {
     *("num_labels", "finetuning_task", "task_specific_params", "projection_dim", "projection_size"),
     # The tokenizer's and the processor's.
     *("tokenizer_class", "max_tokenizer_truncation", "image_seq_length", "num_image_tokens"),
+    "model_max_length",  # vLLM reads it too, so `hf_overrides` may set it
 }
 _SIZE = re.compile(r"(intermediate|hidden|vocab)_size$")  # a tensor of another size is refused
 _NOISE = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")  # for training, and never applied
