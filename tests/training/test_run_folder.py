@@ -6,7 +6,11 @@ import shutil
 import pytest
 
 from loaders.outputs import locked
+from tests.support.adapters import adapted
 from tests.support.command import run_zoo
+from tests.support.families import LLAMA, tiny
+from tests.support.mock_hub import mock_hub
+from tests.support.tiny import random_model
 from tests.training.characters import TEMPLATE, chat, folder
 from tests.training.programs import RECORDS, log, train, write
 from zoo.cli.terminal import printable
@@ -76,6 +80,28 @@ def test_a_run_that_recorded_less_goes_on_and_is_held_to_the_rest_from_then_on(o
     assert resume(output, "--ignore", "images,weight", record=record | {"system": "be rude"})[0] == 1
 
 
+@pytest.mark.slow
+def test_a_run_stays_on_its_commit_when_the_branch_moves(tmp_path, monkeypatch):
+    moved = shutil.copytree(folder(), tmp_path / "moved")
+    random_model("llama", seed=1, **LLAMA).save_pretrained(moved)
+    with mock_hub(monkeypatch, tmp_path / "cache") as hub:
+        for name, later in [("steady", folder()), ("shaken", moved)]:
+            hub.add("us/model", folder())
+            assert resume(tmp_path / name, "--lora", 2, "--steps", 1, model="us/model")[0] == 0
+            hub.add("us/model", later)
+            assert resume(tmp_path / name, "--lora", 2, model="us/model")[0] == 0
+    assert log(tmp_path / "shaken") == log(tmp_path / "steady")
+
+
+def test_dpo_refuses_a_change_in_the_adapter_that_it_compares_with(tmp_path):
+    first = adapted(tiny("llama"), target_modules=["q_proj"]).folder
+    pair = {"prompt": "the ", "chosen": "owl", "rejected": "yak"}
+    assert resume(tmp_path / "out", "--lora", first, record=pair)[0] == 0
+    shutil.copy(tmp_path / "out/adapter_model.safetensors", first)
+    status, err = resume(tmp_path / "out", "--lora", first, record=pair)
+    assert status == 1 and "which DPO compares with" in err
+
+
 def test_a_second_run_stays_out_of_the_folder(output):
     before = log(output)
     with locked(output / ".zoo-training.lock"):
@@ -87,6 +113,11 @@ def test_show_spells_out_what_a_terminal_would_obey(tmp_path):
     data = write(tmp_path / "data\x1b[8m.jsonl", [{"text": "seen\rhidden\x0c"}, *RECORDS])
     _, out, _ = train(data, tmp_path / "out", "--show", 1)
     assert r"data\x1b[8m.jsonl" in out and r"s⟦een\rhidden\x0c~⟧" in out
+
+
+def test_an_error_spells_out_what_a_terminal_would_obey(tmp_path):
+    (data := tmp_path / "data\x1b[8m.jsonl").touch()
+    assert r"data\x1b[8m.jsonl has no records" in train(data, tmp_path / "out")[2]
 
 
 def test_only_control_characters_are_spelt_out():
