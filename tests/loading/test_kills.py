@@ -56,11 +56,11 @@ def same(first, second):
 def assert_shows_one_of(folder, models, may_fail):
     for found in readings(folder):
         assert may_fail if found is None else any(same(found, model) for model in models), folder
-    # Some tools take every safetensors file, unless an index says which.
+    # Some tools take every safetensors file, unless an index says which. Those must be one whole set.
     if (folder / "config.json").exists() and not (folder / "model.safetensors.index.json").exists():
-        assert [file.name for file in folder.glob("model*.safetensors")] in ([], ["model.safetensors"]), (
-            folder
-        )
+        names = [file.name for file in folder.glob("model*.safetensors")]
+        counts = {int(name.partition("-of-")[2][:5] or 1) for name in names}
+        assert counts <= {len(names)}, folder
 
 
 def assert_is_finished(folder, unbroken):
