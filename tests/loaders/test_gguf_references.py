@@ -165,7 +165,8 @@ def test_each_spelling_stops_and_is_retyped_as_in_the_table():
     stopping = tables.stop_spellings().union(*(roles.get(role, ()) for role in tables.stopping_roles()))
     controls = tables.stop_spellings().union(*roles.values())
     assert controls == set(STOP_SPELLINGS).union(*ROLE_SPELLINGS.values())
-    for text in controls:
+    assert with_normal_token("</s>").stops == []  # as in the model's own tokenizer, where it is then text
+    for text in controls - {"</s>"}:
         vocabulary = with_normal_token(text)
         assert vocabulary.types[token] == TokenType.CONTROL, text
         assert vocabulary.stops == [token] * (text in stopping), text

@@ -124,6 +124,8 @@ def test_a_merge_that_is_listed_twice_has_its_first_rank():
         (["<|flush|>", "<|calls|>", "<|end|>"], {}, {"<|flush|>", "<|calls|>"}),
         (["<|return|>", "<|end|>"], {}, {"<|return|>", "<|end|>"}),
         (["</s>", "<|tool_response>"], {}, {"<|tool_response>"}),
+        (["</s>", "<|im_end|>"], {}, {"<|im_end|>"}),
+        (["</s>"], {"eos_token_id": 260}, {"</s>"}),
         ([], {}, set()),
     ],
 )
@@ -132,7 +134,7 @@ def test_the_tokens_that_end_generation(tokens, keys, expected):
 
 
 def test_the_caller_can_replace_the_stop_tokens(load):
-    model = load(model_file(byte_pairs({"</s>": NORMAL})), generation_config={"eos_token_id": [0]})
+    model = load(model_file(byte_pairs({"<|im_end|>": NORMAL})), generation_config={"eos_token_id": [0]})
     assert model.generate([[1]], max_tokens=2, logit_bias={260: 100})[0].token_ids == [260, 260]
 
 

@@ -153,11 +153,15 @@ class Vocabulary:
     def _find_stops(self) -> list[int]:
         """The end of a text comes first. Corrects the types of the tokens that it knows by spelling."""
         spelt = self._spelt(STOP_SPELLINGS)
+        named = [self.roles[role] for role in _STOPPING_ROLES if role in self.roles]
+        # llama.cpp stops at any </s>, but for Qwen and Gemma it is a tag of HTML, and their files say so.
+        tag = self.ids.get("</s>")
+        if tag is not None and tag not in named and self.types[tag] != TokenType.CONTROL:
+            spelt.remove(tag)
         for token in spelt:
             self.types[token] = TokenType.CONTROL
         for token in self._spelt(CHANNEL_MARKS):
             self.types[token] = TokenType.USER_DEFINED
-        named = [self.roles[role] for role in _STOPPING_ROLES if role in self.roles]
         stops = {self.tokens[token]: token for token in (*named, *spelt)}
         if "<|end|>" in stops and any(pair <= stops.keys() for pair in _CHANNEL_STOPS):
             self.types[stops.pop("<|end|>")] = TokenType.USER_DEFINED  # it closes only one channel
