@@ -28,7 +28,7 @@ from zoo.engine.sampling.sampler import _kth_largest
 from zoo.engine.seats import Seats
 from zoo.engine.sequence import Sequence
 from zoo.text.grammars import read_constraint
-from zoo.text.matchers import TextCheck
+from zoo.text.matchers import Matcher
 
 START, END, THINK, THOUGHT = range(256, 260)
 
@@ -116,24 +116,17 @@ def test_a_grammar_may_name_a_stop_token(model):
 @pytest.mark.parametrize(
     ("layout", "setup"), [({}, plan_ahead), ({"draft": "ngram"}, always_draft), ({"pp": 2}, None)]
 )
-def test_a_stop_token_is_text_until_the_constraint_is_met(load, layout, setup):
-    model = load(folder_with(chat_tokenizer(), num_hidden_layers=2), **layout)
+def test_a_checkpoints_stop_token_is_text_until_the_constraint_is_met(load, model, layout, setup):
+    b = token(model, "b")
+    folder = folder_with(chat_tokenizer(), num_hidden_layers=2)
+    model = load(folder, generation_config={"eos_token_id": b}, **layout)
     if setup:
         model._call(setup)
-    b = token(model, "b")
-    options = {"stop": [b], "logit_bias": {b: 100}}
-    (output,) = model.generate("abababab", regex="(ab){5}", **options)
+    (output,) = model.generate("abababab", regex="(ab){5}")
     assert (output.text, output.token_ids[-2:], output.finish_reason) == ("ab" * 5, [b, b], "stop")
-    assert model.chat(QUESTION, grammar='start: "abab"', **options)[0].message["content"] == "abab"
-
-
-def test_a_stop_text_counts_once_the_text_before_it_meets_the_constraint(model):
-    options = {"stop": ",", "logit_bias": {END: -100}}
-    request = model.submit("a", regex="a,b(,c)*", **options)
-    assert "".join(delta.text for delta in request) == request.result().text == "a,b"
-    assert request.result().token_ids[-1] == token(model, ",")
-    with pytest.raises(ValueError, match="cannot go with a grammar"):
-        model.generate("a", grammar='start: "a,b"', **options)
+    assert model.chat(QUESTION, grammar='start: "abab"')[0].message["content"] == "abab"
+    for stop in "a", [token(model, "a")]:  # the caller's own stop does not wait
+        assert model.generate("cbab", regex="cbab", stop=stop)[0].text == "cb"
 
 
 def test_no_default_cuts_a_constrained_output_short(load, model):
@@ -194,7 +187,9 @@ def test_a_date_is_one_of_the_calendar(model):
                 exists = bool(datetime.date.fromisoformat(f"{year:04}-{day}"))
             except ValueError:
                 exists = False
-            assert TextCheck(table, constraint.grammar)(f'"{year:04}-{day}"') == exists
+            matcher = Matcher(table, constraint.grammar, [END])
+            matcher.consume(model.tokenizer.encode(f'"{year:04}-{day}"'))
+            assert (not matcher.error) == exists
 
 
 def wide_object(count, **fields):

@@ -1,6 +1,5 @@
 """Every message reaches the model, or the conversation is refused."""
 
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -98,7 +97,8 @@ def test_a_variable_that_the_template_does_not_read_is_refused(model):
 
 
 @pytest.mark.slow
-def test_with_trls_templates_a_message_is_in_the_prompt_or_refused(model):
+def test_with_trls_templates_a_message_is_in_the_prompt_or_refused(load):
+    model = load(chat_model().folder, max_length=8192, config={"max_position_embeddings": 8192})
     templates = sorted(Path(pytest.importorskip("trl").__file__).parent.glob("chat_templates/*.jinja"))
     plain = [said("user", "first"), said("assistant", "second"), said("user", "third")]
     called = [said("user", "first"), said("assistant", "", tool_calls=[CALL]), said("tool", "second")]
@@ -113,9 +113,11 @@ def test_with_trls_templates_a_message_is_in_the_prompt_or_refused(model):
         template = file.read_text()
         for messages in [plain, *awkward]:
             in_parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
-            found = []
+            found, refusals = [], []
             for form in messages, in_parts:
-                with suppress(ValueError):
+                try:
                     found.append(prompt(model, template, form))
-            assert found or messages is not plain, file.name
+                except ValueError as error:
+                    refusals.append(error)
+            assert found or messages is not plain, (file.name, refusals)
             assert all(each["content"] in text for each in messages for text in found), file.name

@@ -21,7 +21,6 @@ from zoo.core.prompt import Prompt
 from zoo.engine.request import EngineRequest
 from zoo.engine.sampling.params import Grammar
 from zoo.rank import generation
-from zoo.text.matchers import TextCheck
 from zoo.text.replies import Turn
 from zoo.text.tokenizer import Messages
 
@@ -138,10 +137,10 @@ class Generating(Handle):
         )
         prompts = self._adapted(prompts, given.get("adapter"))
         sampling = options.sampling
-        table = None
         if options.constraint:
             table = self._grammars.prepare(prompting.reader.tokenizer, options.constraint)
-            sampling = sampling._replace(grammar=Grammar(table.key, options.constraint.grammar))
+            grammar = Grammar(table.key, options.constraint.grammar, options.given_stop_ids)
+            sampling = sampling._replace(grammar=grammar)
             decode = table.decode
         call, progress = next(self._client.numbers), CallProgress(len(prompts) * options.samples)
         requests = []
@@ -161,8 +160,6 @@ class Generating(Handle):
                     image_rows,
                 )
                 builder = OutputBuilder(decode, prompt.ids, options.stop_texts, sampling)
-                if table and sampling.grammar and options.stop_texts:
-                    builder.may_stop_after = TextCheck(table, sampling.grammar.text)
                 requests.append(TrackedRequest(request, builder, progress))
         return requests
 

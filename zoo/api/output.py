@@ -51,8 +51,6 @@ class OutputBuilder:
         sampling: SamplingParams = SamplingParams(),  # noqa: B008
     ) -> None:
         self.decode, self.prompt, self.stop_texts, self.sampling = decode, prompt, stop_texts, sampling
-        # For a constrained output: whether a text meets the constraint, so that a stop text may follow it.
-        self.may_stop_after: Callable[[str], bool] = lambda text: True
         self.top_logprobs: list[dict[int, float]] = []
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
@@ -149,14 +147,7 @@ class OutputBuilder:
         """End at a stop text, if one ends after the first `searched` characters."""
         text = self._detokenizer.text
         stops = self.stop_texts if self._decoded > self.sampling.min_tokens else ()
-        found = []
-        for stop in stops:
-            start = text.find(stop, max(searched + 1 - len(stop), 0))
-            while start >= 0:
-                found.append(start)
-                start = text.find(stop, start + 1)
-        for start in sorted(found):
-            if self.may_stop_after(text[:start]):
-                self._final_text = text[:start]
-                return True
-        return False
+        found = [at for stop in stops if (at := text.find(stop, max(searched + 1 - len(stop), 0))) >= 0]
+        if found:
+            self._final_text = text[: min(found)]
+        return bool(found)

@@ -53,6 +53,7 @@ class CallOptions:
     samples: int
     streams: list[str | None]  # for each prompt, the name of its random numbers
     stop_ids: tuple[int, ...]
+    given_stop_ids: tuple[int, ...]  # those among them that `stop` gave
     stop_texts: tuple[str, ...]
     constraint: Constraint | None
     total_tokens: int | None  # the most for a prompt and its output together, if nothing else limits it
@@ -80,19 +81,15 @@ def read_options(
     stops = _as_list(given.get("stop", None if constraint else stored.get("stop_strings")))
     texts = _stop_texts(stops)
     ids = [stop for stop in stops if not isinstance(stop, str)]
-    special = special_tokens() if texts else {}
-    ids += _special_stops(texts, special)
-    if constraint:
-        texts = tuple(text for text in texts if text not in special)
-    if texts and constraint and constraint.kind == "grammar":
-        raise ValueError(f"the stop text {texts[0]!r:.40} cannot go with a grammar; end the grammar there")
+    if texts:
+        ids += _special_stops(texts, special_tokens())
+    given_ids = stop_ids = _drawable(ids, vocabulary)
     if not one_of("ignore_eos", given.get("ignore_eos", False), (False, True)):
-        ids += eos()
+        stop_ids = tuple(sorted({*given_ids, *_drawable(list(eos()), vocabulary)}))
     elif constraint:
         raise ValueError(
             f"ignore_eos cannot go with {constraint.kind}, whose output ends when it is complete"
         )
-    stop_ids = _drawable(ids, vocabulary)
     if constraint and not stop_ids:
         raise ValueError("a constrained output needs an end-of-sequence token, and the model has none")
     sampling = _sampling(given, stored, vocabulary)
@@ -105,6 +102,7 @@ def read_options(
         whole_number("n", given.get("n", 1), 1, _MOST_SAMPLES),
         _streams(given.get("seed"), prompts),
         stop_ids,
+        given_ids,
         texts,
         constraint,
         total_tokens,

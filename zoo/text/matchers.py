@@ -10,13 +10,17 @@ from zoo.text.token_table import TokenTable
 class Matcher:
     """`ends` are the request's stop tokens. Any of them may be drawn where the grammar is met.
 
+    Those in `cuts` are the caller's own, which end the output wherever the grammar lets them be drawn.
     It never raises, but has an `error` from the moment that something is wrong.
     """
 
-    def __init__(self, table: TokenTable, grammar: str, ends: Sequence[int]) -> None:
+    def __init__(
+        self, table: TokenTable, grammar: str, ends: Sequence[int], cuts: Sequence[int] = ()
+    ) -> None:
         self._table = table
         self._matcher = table.compile(grammar).result().deep_copy()
         self._ends = frozenset(ends)
+        self._cuts = frozenset(cuts)
         self._special_ends = [token for token in ends if table.is_special(token)]
         self._nameable = np.array(list(table.nameable), np.int64)
         self._end_mask = np.zeros(len(table.pieces) // 8, np.uint8)
@@ -51,31 +55,14 @@ class Matcher:
             self.ending = self._ends
             return mask | self._end_mask
         named_ends = [token for token in self._special_ends if mask[token >> 3] >> (token & 7) & 1]
-        self.ending = frozenset(filter(self._completes, named_ends))
+        completing = list(filter(self._completes, named_ends))
+        self.ending = self._cuts.union(completing) if completing else self._cuts
         return mask
 
     def _completes(self, token: int) -> bool:
         """Whether a grammar that names a stop token has it as its last."""
         trial = self._matcher.deep_copy()
         return trial.consume_token(token) and trial.is_accepting()
-
-
-class TextCheck:
-    """Tells whether a start of an output's text meets its grammar. Each call costs only what is new."""
-
-    def __init__(self, table: TokenTable, grammar: str) -> None:
-        self._table = table
-        self._start = table.compile(grammar).result()
-        self._matcher = self._start.deep_copy()
-        self._characters = 0
-
-    def __call__(self, text: str) -> bool:
-        if len(text) < self._characters:
-            self._matcher = self._start.deep_copy()
-            self._characters = 0
-        self._matcher.consume_tokens(self._table.split(text[self._characters :].encode()))
-        self._characters = len(text)
-        return self._matcher.is_accepting()
 
 
 def _allow(mask: np.ndarray, tokens: np.ndarray) -> None:

@@ -59,7 +59,7 @@ class Constraints:
         self._matchers[seat] = None
         self._masks[seat] = 255
         if grammar:
-            self._matchers[seat] = Matcher(self.tables[grammar.table], grammar.text, ends)
+            self._matchers[seat] = Matcher(self.tables[grammar.table], grammar.text, ends, grammar.cuts)
             self._consume(seat, output)
 
     def _advance(self, seats: np.ndarray, rows: np.ndarray, drawn: PendingTokens) -> None:

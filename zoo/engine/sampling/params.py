@@ -10,6 +10,7 @@ BIAS = np.dtype([("token", np.int32), ("bias", np.float32)])
 class Grammar(NamedTuple):
     table: str  # the key of the token table, which the ranks have been sent
     text: str  # as llguidance takes it
+    cuts: tuple[int, ...] = ()  # the stop tokens that the caller gave, which need not wait for its end
 
 
 class SamplingParams(NamedTuple):

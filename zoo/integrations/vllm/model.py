@@ -139,7 +139,7 @@ class ZooForSequenceClassification(Adapter):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        head = self.blueprint.whole.head
+        head: Any = self.blueprint.whole.head
         scored = head.scored
         pooling = get_seq_pooling_method("MEAN" if scored is None else "CLS" if scored == 0 else "LAST")
         if scored == -1 and head.padding_id is not None:
