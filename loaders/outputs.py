@@ -10,7 +10,6 @@ from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
-from loaders import companions
 from loaders.folder import Folder, matching
 from loaders.switching import current_folder
 
@@ -89,6 +88,8 @@ def check_output(output: Path, source: Path | None = None) -> None:
 
 
 def _is_of_a_model(file: Path) -> bool:
+    from loaders import companions  # it imports torch, for which `zoo --help` must not wait
+
     if file.suffix == ".gguf":  # it is a whole model by itself
         return True
     is_companion = any(matching([file.name], pattern) for pattern in (*companions.ALL, *_OWN_RECORDS))
