@@ -102,16 +102,17 @@ class Weights(Changing):
         if fixed := tensors.keys() & loaded.quantized:
             raise ValueError(f"{min(fixed)} is quantised, and cannot be updated")
         tp, layers = loaded.blueprint.layout.tp, loaded.blueprint.specs
-        new_scales = stored_scales(scales, self._family.heads, tp, layers, loaded.kv_scales)
+        with self._alone():  # or two threads could lose each other's scales
+            new_scales = stored_scales(scales, self._family.heads, tp, layers, loaded.kv_scales)
 
-        def record(_: None) -> None:
-            loaded.updated_keys.update(tensors)
-            if new_scales:
-                loaded.kv_scales |= new_scales
-                loaded.scale_tensors |= scales
+            def record(_: None) -> None:
+                loaded.updated_keys.update(tensors)
+                if new_scales:
+                    loaded.kv_scales |= new_scales
+                    loaded.scale_tensors |= scales
 
-        kv_scales = loaded.kv_scales | new_scales if new_scales else None
-        self._change(weights.update_weights, self._update(tensors), kv_scales, record=record)
+            kv_scales = loaded.kv_scales | new_scales if new_scales else None
+            self._change(weights.update_weights, self._update(tensors), kv_scales, record=record)
 
     def get_embed_and_head(self) -> tuple[Tensor, Tensor]:
         """The token embedding and the output head, each `[vocabulary, width]`, for a draft model to share."""

@@ -177,12 +177,14 @@ class Runtime(Resident):
             self.weights_changed()
 
     def set_kv_scales(self, scales: Scales) -> None:
-        """Give each layer of an FP8 cache its scales, or 1.0 if it has none."""
+        """Give the layers of an FP8 cache these scales. The others keep theirs."""
         if not self.options.fp8_cache:
             return
         for name, block in stateful_blocks(self.stage.network).items():
             if isinstance(block, CachedAttention):
                 layer = self.blueprint.keys_layer(name)
+                if layer not in scales and block.scales is not None:
+                    continue
                 pair = scales[layer][self.mesh.tp.rank] if layer in scales else (1.0, 1.0)
                 own = torch.tensor(pair, dtype=torch.float32, device=self.mesh.device)
                 block.scales = own if block.scales is None else block.scales.copy_(own)
