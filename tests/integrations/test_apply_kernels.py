@@ -276,6 +276,22 @@ def test_copies_and_saves(tmp_path):
     assert_same_step(patched, hf.AutoModelForCausalLM.from_pretrained(tmp_path).train(), batch())
 
 
+def test_data_parallel_is_refused():
+    """It would need two GPUs to get as far as this call."""
+    patched = apply_kernels(build())
+    for model in patched, copy.deepcopy(patched):
+        with pytest.raises(ValueError, match="DataParallel.*torchrun"):
+            model._replicate_for_data_parallel()
+    assert pickle.loads(pickle.dumps(patched))._replicate_for_data_parallel()._is_replica
+
+
+@pytest.mark.parametrize("require_logits", [False, True])
+def test_second_derivatives_are_refused(require_logits):
+    patched = apply_kernels(build(), require_logits=require_logits)
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(patched(**batch()).loss, patched.lm_head.weight, create_graph=True)
+
+
 def test_a_pickled_model_still_computes_the_same():
     restored = pickle.loads(pickle.dumps(apply_kernels(build("mixtral"))))
     assert_same_step(restored, build("mixtral"), batch())

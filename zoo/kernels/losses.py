@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from parallel.communicator import Communicator
-from zoo.kernels.autograd.operation import Inputs, unit_stride, with_backward
+from zoo.kernels.autograd.operation import Inputs, refuse_second_derivatives, unit_stride, with_backward
 from zoo.kernels.backend import kernels_for
 from zoo.kernels.interface import Kernels
 from zoo.kernels.products import matmul
@@ -218,7 +217,7 @@ class _SummedLoss(torch.autograd.Function):
         return loss
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
         # With an axis, the factor keeps its float32 in the product.
         return *(None if x is None else x * grad[None] for x in ctx.saved_tensors), None, None, None

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 from weakref import WeakSet
 
 from torch import nn
@@ -45,6 +45,7 @@ def apply_kernels(model: Model, require_logits: bool = False) -> Model:
         name, known = type(model if outermost is None else outermost).__name__, ", ".join(sorted(FAMILIES))
         warnings.warn(f"{name} is unchanged, for apply_kernels supports only {known}", stacklevel=2)
         return model
+    outermost._replicate_for_data_parallel = MethodType(_replicate_for_data_parallel, outermost)  # type: ignore[method-assign]
     wrapped = set()
     for module in model.modules():
         family = FAMILIES.get(_package(module))
@@ -59,6 +60,14 @@ def apply_kernels(model: Model, require_logits: bool = False) -> Model:
         names = ", ".join(sorted(wrapped))
         warnings.warn(f"{names}: left unfused, for something else has replaced its forward", stacklevel=2)
     return model
+
+
+def _replicate_for_data_parallel(model: nn.Module) -> NoReturn:
+    """Stands for torch's method of this name. A replica's fused forward would call the original."""
+    raise ValueError(
+        "a model with apply_kernels cannot run under nn.DataParallel, which a Trainer uses on several GPUs; "
+        "start it with torchrun or accelerate launch, or set CUDA_VISIBLE_DEVICES to one GPU"
+    )
 
 
 def _package(module: nn.Module) -> str:

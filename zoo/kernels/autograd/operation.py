@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 Inputs = Sequence[Tensor | None]
 
@@ -49,6 +48,14 @@ def unit_stride(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
+def refuse_second_derivatives() -> None:
+    """For a backward pass that records no graph. torch's `once_differentiable` often lets that go unseen."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "zoo's fused kernels have no second derivatives, so create_graph=True needs a model without them"
+        )
+
+
 class _Operation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Any, backward: Any, keep: Any, *inputs: Any) -> Any:
@@ -61,8 +68,8 @@ class _Operation(torch.autograd.Function):
         return results
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
         needed = ctx.needs_input_grad[3:]
         if all(grad is None for grad in grads):
             return (None,) * (3 + len(needed))
