@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from parallel.collectives import as_term, copy_to_tp, gather_from_tp, reduce_from_tp
@@ -109,7 +110,19 @@ class Linear(Product):
         super().__init__(at, weight, Placement.of(at.region("bias", outputs)) if bias else None)
 
 
-class Table(Product):
+class _Lookup(Product):
+    """As in `nn.Embedding`, looking up `padding_id` gives its row no gradient."""
+
+    padding_id: int | None = None
+
+    def look_up(self, ids: Tensor, first: int) -> Tensor:
+        rows = self.matrix.rows(ids, first).to(self.at.dtype)
+        if self.padding_id is None or not rows.requires_grad:
+            return rows
+        return torch.where(ids[:, None] == self.padding_id, rows.detach(), rows)
+
+
+class Table(_Lookup):
     """A small embedding that every tp rank holds whole. Id i reads row `i + offset`."""
 
     stays_plain = True
@@ -119,7 +132,7 @@ class Table(Product):
         self.offset = offset
 
     def forward(self, ids: Tensor) -> Tensor:  # type: ignore[override]
-        return self.matrix.rows(ids, -self.offset).to(self.at.dtype)
+        return self.look_up(ids, -self.offset)
 
 
 class StackedLinear(Product):
@@ -238,7 +251,7 @@ class RowLinear(Product, Summed):
         return [len(span) for span in spans]
 
 
-class VocabularyTable(Product):
+class VocabularyTable(_Lookup):
     """An embedding or an output head, split by vocabulary rows. A tied one may be stored under `alias`."""
 
     def __init__(self, at: Site, rows: int, width: int, alias: Site | None = None) -> None:
@@ -249,7 +262,7 @@ class VocabularyTable(Product):
         self.sizes = column_counts(rows, at.tp.size)
 
     def forward(self, ids: Tensor) -> Tensor:  # type: ignore[override]
-        return reduce_from_tp(self.matrix.rows(ids, self.first_row).to(self.at.dtype), self.at.tp)
+        return reduce_from_tp(self.look_up(ids, self.first_row), self.at.tp)
 
     def logits(self, x: Tensor) -> Tensor:
         """Float32 products with every row of the vocabulary."""

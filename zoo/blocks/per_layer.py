@@ -32,10 +32,11 @@ class PerLayerEmbedding(nn.Module):
         padding: int | None,
     ) -> None:
         super().__init__()
-        self.kernels, self.embedding, self.size, self.padding = at.kernels, embedding, size, padding
+        self.kernels, self.embedding, self.size = at.kernels, embedding, size
         self.table_scale = torch.tensor(size**0.5, dtype=at.dtype, device="cpu").item()
         self.projection_scale = width**-0.5
         self.table = VocabularyTable(at / "embed_tokens_per_layer", rows, depth * size)
+        self.table.padding_id = padding
         self.projection = Linear(at / "per_layer_model_projection", width, depth * size)
         self.norm = RMSNorm(at / "per_layer_projection_norm", size, eps)
         self.writers = nn.ModuleList(BundleWriter(at, _entry(index), size) for index in range(depth))
@@ -44,8 +45,6 @@ class PerLayerEmbedding(nn.Module):
         kernels, x = self.kernels, self.embedding(batch)
         projected = kernels.scale(self.projection(x), self.projection_scale).unflatten(1, (-1, self.size))
         found = self.table(batch.ids)
-        if found.requires_grad and self.padding is not None:
-            found = torch.where(batch.ids[:, None] == self.padding, found.detach(), found)
         summed = kernels.add(self.norm(projected).flatten(1), found, self.table_scale)
         for write, rows in zip(
             self.writers, kernels.scale(summed, 0.5**0.5).split(self.size, 1), strict=True

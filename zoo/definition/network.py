@@ -39,6 +39,8 @@ class Network(nn.Module):
         self.first, self.last = local.start == 0, local.stop == family.depth
         self.inbound = self.outbound = Boundary(family.hidden_width)  # the blueprint adds the bundle
         table = family.table(at) if self.first else None
+        if table is not None and not family.trains_padding:
+            table.padding_id = family.config.get("pad_token_id")
         self.embedding = PPMissingLayer() if table is None else family.embedding(at, table)
         self.layers = stage_layers(
             family.depth,

@@ -46,6 +46,7 @@ class Bert(Encoder):
         at = at / self.naming.prefix / "embeddings"
         types = Table(at / "token_type_embeddings", self.token_types, self.width)
         positions = Table(at / "position_embeddings", self.config.size("max_position_embeddings"), self.width)
+        positions.padding_id = self.padding_id
         return EncoderEmbedding(
             at, table, types=types, positions=positions, norm=self.norm(at), padding_id=self.padding_id
         )

@@ -11,6 +11,7 @@ from zoo.definition.registry import register
 
 @register("GPT2LMHeadModel", model_type="gpt2")
 class GPT2(Family):
+    trains_padding = True
     naming = Naming(prefix="transformer", ignored=(r"\.attn\.(masked_)?bias$",))
     table_key = "transformer.wte"
     layers_key = "transformer.h"

@@ -12,6 +12,7 @@ from zoo.models.llama import Llama
 
 @register("GPTNeoXForCausalLM", model_type="gpt_neox")
 class GPTNeoX(Llama):
+    trains_padding = True
     harmless = ("is_decoder",)
     naming = Naming(
         prefix="gpt_neox",

@@ -40,6 +40,7 @@ class MPNet(Bert):
         bias = RelativeBias(at / "mpnet.encoder.relative_attention_bias", self.heads, BUCKETS)
         at /= "mpnet.embeddings"
         positions = Table(at / "position_embeddings", self.positions, self.width)
+        positions.padding_id = PADDING_ID
         return EncoderEmbedding(
             at, table, positions=positions, norm=self.norm(at), padding_id=PADDING_ID, then=bias
         )

@@ -20,6 +20,7 @@ _UNUSED = ("expand", "rope_theta", "partial_rotary_factor", "norm_eps", "rms_nor
 
 @register("NemotronHForCausalLM", model_type="nemotron_h")
 class NemotronH(Family):
+    trains_padding = True
     table_key, layers_key = "backbone.embeddings", "backbone.layers"
     naming = Naming("backbone", {r"^model\.": "backbone."})
     harmless = (*_INITIALISERS, *_TUNING, *_DRAFT, *_UNUSED)
