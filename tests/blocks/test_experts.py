@@ -133,7 +133,8 @@ def test_real_sizes_have_the_parameters_of_transformers(case):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [case for case in experts.CASES if "/" not in case])
 def test_verify_and_save(load, tmp_path, case):
-    assert all(difference.matches for difference in compare(str(tiny(case).folder), 2, 2, **WHOLE))
+    report = compare(str(tiny(case).folder), 2, 2, **WHOLE)
+    assert all(difference.matches for difference in report.differences)
     assert_saves(
         load(tiny(case).folder, 4, **WHOLE), load_file(tiny(case).folder / "model.safetensors"), tmp_path
     )

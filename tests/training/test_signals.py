@@ -61,15 +61,16 @@ def call_with_signal(call, point, send):
                 send()
 
     with handling(signal.SIGUSR1, raise_alarm), handling(signal.SIGINT, signal.default_int_handler):
-        sys.setprofile(count)
+        has_raised = False
         try:
+            sys.setprofile(count)
             call()
+            sys.setprofile(None)
         except (Alarm, KeyboardInterrupt):
-            assert len(files) > point >= 0
-        else:
-            assert len(files) <= point + 2 or point < 0, "the signal was lost"
+            has_raised = True
         finally:
             sys.setprofile(None)
+    assert has_raised == (0 <= point < len(files))
     return files
 
 

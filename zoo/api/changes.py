@@ -17,7 +17,11 @@ class Changing(Handle):
             yield
 
     def _change(
-        self, function: Callable[..., Any], *args: Any, record: Callable[[Any], None], recovers: bool = False
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        record: Callable[[Any], object],
+        recovers: bool = False,
     ) -> Any:
         """`_call`, whose result goes to `record` if the ranks got to its end, even if the call then raises.
 

@@ -152,7 +152,7 @@ def _read_state(optimizer: RankOptimizer, manifest: dict[str, Any], folder: Path
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:
-    manifest = _OPTIONAL | read_object(path)
+    manifest: dict[str, Any] = _OPTIONAL | read_object(path)
     if manifest.get("version") != VERSION:
         raise CheckpointError(
             f"{path} has version {manifest.get('version')!r}, but this zoo reads version {VERSION}"
