@@ -15,6 +15,7 @@ from zoo.core.batch import Batch, Chunk
 from zoo.definition.network import Network
 from zoo.training.autograd import inject
 from zoo.training.balance import Balance
+from zoo.training.copies import require_equal_gradients
 from zoo.training.gradients import accumulating, with_loss_scaling
 from zoo.training.load import ExpertLoad
 from zoo.training.losses import Loss, LossTotals
@@ -70,6 +71,7 @@ def _forward_backward(trainer: Trainer, step: TrainingStep, balance: Balance | N
             totals = with_loss_scaling(trainer, backward, step.loss.scale)
         else:
             totals = backward(step.loss.scale)
+        require_equal_gradients(trainer)
         trainer.has_seen_images |= any(map(have_images, step.microbatches))
     return totals
 
