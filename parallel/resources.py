@@ -72,10 +72,10 @@ def _group_memories() -> Iterator[_Memory]:
 
 def _group_folders(controller: str) -> Iterator[Path]:
     """The folders of this process's group and of those above it, wherever `controller` may be mounted."""
-    groups = {}  # by controller, and under "" for version 2
+    groups: dict[str, PurePosixPath] = {}  # by controller, and under "" for version 2
     for line in _text(_ROOT / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        groups |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
+        _, controllers, name = line.split(":", 2)
+        groups |= dict.fromkeys(controllers.split(","), PurePosixPath(name))
     for line in _text(_ROOT / "proc/self/mountinfo").splitlines():
         mount, _, file_system = line.partition(" - ")
         kind, *_, options = file_system.split(" ")

@@ -221,6 +221,7 @@ open(f"{out}/{dist.get_rank()}.json", "w").write(json.dumps(found))
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_every_launched_rank_follows_an_edit_on_one(tmp_path):
     reference = llama()
     (tmp_path / "ranks.py").write_text(RANKS)

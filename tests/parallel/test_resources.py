@@ -156,6 +156,7 @@ def test_the_cache_fits_in_what_the_container_has_left(container, load):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_one_rank_runs_without_the_modules_and_calls_of_unix(tmp_path):
     script = """
 import asyncio, os, subprocess, sys, filelock, psutil, torch, transformers, torch.distributed.fsdp
