@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-import torch
-
 from parallel.launch.ranks import InProcess, Ranks, check_limits
 from parallel.launch.workers import Workers
 from parallel.resources import quota_cores
@@ -56,5 +54,9 @@ def _fit_threads_to_quota() -> None:
     if os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}:
         return
     quota = quota_cores()
-    if quota is not None and quota < torch.get_num_threads():
+    if quota is None:
+        return
+    import torch  # a caller of workers does without it
+
+    if quota < torch.get_num_threads():
         torch.set_num_threads(quota)
