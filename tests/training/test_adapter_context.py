@@ -88,6 +88,22 @@ def test_the_options_that_changed_the_base_come_back(load):
     assert load(saved_adapter(load(folder, dtype="bfloat16", lora=LORA))).dtype == torch.bfloat16
 
 
+def test_a_field_that_transformers_ignores_is_followed_where_training_followed_it(load, tmp_path):
+    base = shutil.copytree(tiny("llama").folder, tmp_path / "base")
+    config = json.loads((base / "config.json").read_text()) | {"partial_rotary_factor": 0.5, "stray": 1}
+    (base / "config.json").write_text(json.dumps(config))
+    changes = {"partial_rotary_factor": 0.5, "stray": None}
+    model = load(base, config=changes, lora=LORA)
+    assert not torch.allclose(model.logits([IDS])[0], load(base, lora=LORA).logits([IDS])[0], atol=1e-3)
+    folder = assert_comes_back(load, model)
+    load(base, config=changes).add_adapter("own", folder)
+    with pytest.raises(ValueError, match="trained with config="):
+        load(base).add_adapter("own", folder)
+    # As a run of the release that followed every field, and recorded none.
+    (folder / "zoo_base.json").rename(folder / "train.json")
+    assert_close(load(folder).logits([IDS]), model.logits([IDS]))
+
+
 def test_a_family_that_was_forced_on_the_base_comes_back(load, tmp_path):
     folder = shutil.copytree(tiny("llama").folder, tmp_path / "base")
     config = json.loads((folder / "config.json").read_text()) | {"architectures": ["OursForCausalLM"]}

@@ -47,10 +47,6 @@ class PromptReader:
         encoded = dict(zip(texts, self.tokenizer.encode(list(texts.values())), strict=True)) if texts else {}
         return [self.one(encoded.get(i, item), f"prompt {i}") for i, item in enumerate(items)]
 
-    def read_chats(self, messages: Messages | Sequence[Messages], **variables: Any) -> list[Prompt]:
-        reply, chats = not variables.get("continue_final_message"), enumerate(conversations(messages))
-        return [self.chat(chat, f"conversation {index}", reply, **variables) for index, chat in chats]
-
     def chat(self, messages: Messages, name: str, reply: bool = True, **variables: Any) -> Prompt:
         checked = self.checked_messages(messages, name)
         return self.one(self.tokenizer.chat(checked, reply, **variables), name)

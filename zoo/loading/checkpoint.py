@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Literal
 
 import torch
@@ -14,7 +13,7 @@ import torch
 from loaders import companions
 from loaders.companions import TextFiles
 from loaders.files import CheckpointError
-from loaders.folder import Folder, HeldFiles, View
+from loaders.folder import HeldFiles, View
 from loaders.formats import gguf, meta, sentence_transformers, transformers
 from loaders.formats.peft import Adapter
 from loaders.formats.peft_base import TrainedBase, weights_digest
@@ -24,10 +23,9 @@ from loaders.sources import Joined, RandomSource, Source, Stored
 from parallel.mesh import Layout
 from zoo.core.checks import DTYPES, as_dtype
 from zoo.core.config import Config
-from zoo.definition import registry
 from zoo.definition.blueprint import Blueprint
 from zoo.definition.family import Family
-from zoo.loading import settings, tasks
+from zoo.loading import detection, settings, tasks
 from zoo.loading.adapting import Adaptation
 from zoo.loading.compute import dtype_name, recorded_activations, usual_dtype
 from zoo.loading.locating import Address, locate
@@ -37,12 +35,10 @@ from zoo.loading.prompting import PromptFiles
 from zoo.loading.quantizing import rounding_schemes
 from zoo.loading.settings.changes import given_fields
 from zoo.loading.tensors import Carried, divided
-from zoo.loading.trained_base import require_same_weights
+from zoo.loading.trained_base import is_unrecorded_run, require_same_weights
 from zoo.text.tokenizer import Tokenizer
 
 Name = str | os.PathLike[str]
-_ALSO_ON_THE_HUB = ("gpt2",)  # the registered names for which transformers gives a checkpoint
-_FORMATS = (gguf, transformers, meta)  # the first that detects a folder reads it
 
 
 class Checkpoint:
@@ -70,7 +66,7 @@ class Checkpoint:
             raise ValueError(f"arch must be a folder, a registered name or a Hub id, not {arch!r}")
         self.name = _text("weights", weights) or os.fspath(arch)
         self.config_only, self.vision, self.view = config_only, vision, View()
-        kind = _named_family(os.fspath(arch), weights, config)
+        kind = detection.named_family(os.fspath(arch), weights, config)
         address = Address(self.name, revision, _text("subfolder", subfolder), _text("gguf_file", gguf_file))
         is_random = kind is not None and weights is None
         if is_random and (within := subfolder or gguf_file or revision):
@@ -85,9 +81,9 @@ class Checkpoint:
         self._root, self._backbone, self.adapter = found.root, found.backbone, found.adapter
         self.address = found.address
         self.folder = self._backbone.path if self._backbone else None
-        self.format = _format_of(self._backbone) if self._backbone else None
+        self.format = detection.format_of(self._backbone) if self._backbone else None
         self._stored_fields = self.format.read_config(self._backbone, config_only) if self.format else {}
-        _require_known_version(self._stored_fields, self.folder)
+        detection.require_known_version(self._stored_fields, self.folder)
         self.generation_changes = {}
         if generation_config is not None:
             self.generation_changes = settings.generation_changes(self._stored_generation, generation_config)
@@ -100,7 +96,7 @@ class Checkpoint:
         self._forced_family = os.fspath(arch) if weights is not None else self._as_trained.family
         # The config as it would be saved: the stored one with the changes of the caller and of the adapter.
         self.fields = settings.with_changes(self._stored_fields, self._changes)
-        self.kind = kind or self._kind()
+        self.kind = kind or detection.configured_family(self.fields, self._forced_family, self.folder)
         if is_random:
             self.fields = self.kind.small(self.fields)
         is_converted = self.format in (gguf, meta)
@@ -111,7 +107,7 @@ class Checkpoint:
             stored=self._stored_fields,
             config=self._changes,
             code=self._own_code,
-            is_converted=is_converted,
+            follows_all=is_converted or bool(self.adapter and is_unrecorded_run(self.adapter)),
         )
         self.base_architecture = self.architecture
         self.adaptation = None
@@ -315,19 +311,6 @@ class Checkpoint:
     def _family(self, fields: dict[str, Any]) -> Family:
         return self.kind(Config(self.kind.complete(fields) | {"language_model_only": not self.vision}))
 
-    def _kind(self) -> type[Family]:
-        listed = self.fields.get("architectures")
-        given = [*(listed if isinstance(listed, list) else []), self.fields.get("model_type")]
-        if self._forced_family:
-            given = [self._forced_family]
-        names = [name for name in given if isinstance(name, str)]
-        if not names:
-            raise CheckpointError(f"the config in {self.folder} names no architectures and no model_type")
-        if kind := registry.find(*names):
-            return kind
-        advice = registry.nearest(names[0], self.fields)
-        raise ValueError(f"the architecture {names[0]!r} is not registered. {advice}")
-
     def _dtype(self, trainable: bool) -> torch.dtype:
         named = self._changes.get("dtype") or self._changes.get("torch_dtype")
         if self._as_trained.dtype:
@@ -348,31 +331,3 @@ def _text(option: str, value: Any) -> str | None:
     if not isinstance(value, str | os.PathLike | None):
         raise ValueError(f"{option} must be a name or a path, not {value!r:.80}")
     return None if value is None else os.fspath(value)
-
-
-def _named_family(arch: str, weights: Name | None, config: Any) -> type[Family] | None:
-    """The family that `arch` names, or None if it names a checkpoint."""
-    kind = None if os.path.isdir(arch) else registry.find(arch)
-    if weights is not None and kind is None:
-        raise ValueError(f"with weights=, {arch!r} must be a registered name. {registry.nearest(arch)}")
-    if arch in _ALSO_ON_THE_HUB and weights is None and config is None:
-        return None
-    return kind
-
-
-def _require_known_version(fields: Mapping[str, Any], folder: Path | None) -> None:
-    version = fields.get(transformers.VERSION_FIELD, transformers.VERSION)
-    if version not in range(1, transformers.VERSION + 1):
-        raise CheckpointError(
-            f"{folder} has {transformers.VERSION_FIELD} {version!r}, "
-            f"but this zoo reads up to version {transformers.VERSION}"
-        )
-
-
-def _format_of(folder: Folder) -> ModuleType:
-    for each in _FORMATS:
-        if each.detect(folder):
-            return each
-    files = folder.glob("*.gguf")
-    advice = f"; gguf_file= names one of {listing(files)}" if files else ""
-    raise CheckpointError(f"{folder.path} has no {transformers.CONFIG} or {meta.CONFIG}{advice}")

@@ -6,11 +6,17 @@ from typing import Any
 
 from loaders.files import CheckpointError, parse_json
 from loaders.folder import Files
-from loaders.formats import sentence_transformers
+from loaders.formats import peft_base, sentence_transformers
 from loaders.formats.peft import Adapter
 from loaders.formats.peft_base import weights_digest
 from loaders.sources import Source
 from zoo.loading import settings
+from zoo.loading.settings.usage import leaves
+
+
+def is_unrecorded_run(adapter: Adapter) -> bool:
+    """Whether `zoo train` saved it without a record, and so in a release that followed every config field."""
+    return adapter.folder.has("train.json") and not adapter.folder.has(peft_base.FILE)
 
 
 def require_same_weights(adapter: Adapter, stored: Source) -> None:
@@ -26,7 +32,9 @@ def require_same_weights(adapter: Adapter, stored: Source) -> None:
 def require_same_config(adapter: Adapter, fields: Mapping[str, Any]) -> None:
     """For a live adapter, which cannot change the config of the model that it joins."""
     changes = adapter.trained_base.config
-    if settings.with_changes(fields, changes) != settings.with_changes(fields, None):
+    if _set_fields(settings.with_changes(fields, changes)) != _set_fields(
+        settings.with_changes(fields, None)
+    ):
         raise ValueError(
             f"the adapter in {adapter.folder.path} was trained with config={changes!r:.200}; "
             "load the model with that too"
@@ -41,6 +49,10 @@ def require_same_modules(adapter: Adapter, model_files: Files | None) -> None:
                 f"the adapter in {adapter.folder.path} has another {name} than the model, so it cannot be "
                 "live; zoo.load(base, adapter=folder) merges it"
             )
+
+
+def _set_fields(fields: Mapping[str, Any]) -> dict[Any, Any]:
+    return {place: value for place, value in leaves(fields).items() if value is not None}
 
 
 def _is_same(name: str, first: bytes, second: bytes) -> bool:

@@ -33,6 +33,10 @@ from zoo.cli import app
 GREEDY = {"max_tokens": 4, "temperature": 0}
 
 
+def prompts_of(model, chats):
+    return [model._reader.chat(messages, "a conversation") for messages in chats]
+
+
 def question(*images, text="what is this"):
     parts = [{"type": "image", "image": image} for image in images]
     return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
@@ -69,7 +73,7 @@ def test_images_and_paths_reach_the_model_with_one_bos(load, case, tmp_path):
         by_hand(case, images),
     )
     messages = question(images[0], tmp_path / "square.png")
-    (prompt,) = model._reader.read_chats(messages)
+    (prompt,) = prompts_of(model, [messages])
     assert prompt.ids == expected["input_ids"][0].tolist()
     assert model.chat(messages, **GREEDY) == model.generate([expected], **GREEDY)
 
@@ -79,7 +83,7 @@ def test_images_and_paths_reach_the_model_with_one_bos(load, case, tmp_path):
 def test_there_is_one_bos_with_or_without_images(load, case, template_writes_bos):
     model = load(checkpoint(case, template_writes_bos))
     plain = [{"role": "user", "content": "what is this"}]
-    with_image, *texts = model._reader.read_chats([question(picture()), question(), plain])
+    with_image, *texts = prompts_of(model, [question(picture()), question(), plain])
     assert with_image.ids.count(BOS) == 1
     assert [prompt.ids for prompt in texts] == [[BOS, WHAT, IS, THIS, ANSWER]] * 2
     assert model.tokenize("what is") == [[BOS, WHAT, IS]]
@@ -96,7 +100,7 @@ def test_a_photo_is_turned_upright(load, tmp_path):
     model, exif = load(checkpoint("qwen2_vl")), Image.Exif()
     exif[0x0112] = 6  # the camera was on its side
     picture().rotate(90, expand=True).convert("RGBA").save(tmp_path / "photo.png", exif=exif)
-    turned, upright = model._reader.read_chats([question(str(tmp_path / "photo.png")), question(picture())])
+    turned, upright = prompts_of(model, [question(str(tmp_path / "photo.png")), question(picture())])
     assert torch.equal(turned.images[0].pixels, upright.images[0].pixels)
 
 

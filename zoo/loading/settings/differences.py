@@ -33,19 +33,19 @@ def as_trained(
     stored: Mapping[str, Any],
     config: Any,
     code: ModelCode,
-    is_converted: bool = False,
+    follows_all: bool = False,
 ) -> dict[str, Any]:
     """`fields` without those that the model's reference ignores.
 
-    `stored` and `config` are what `with_changes` was given, and `code` is the folder's own. A config that
-    `is_converted` from another format holds only what that format's reference follows.
+    `stored` and `config` are what `with_changes` was given, and `code` is the folder's own. The caller may know
+    that the reference `follows_all`, as for a config that was converted from another format.
     """
     fields = copy.deepcopy(dict(fields))
     listed = _listed(fields)
     asked = {*listed, *_given_names(stored, config)}
     # Code that is named but absent may read any of them, and none is there without a reason.
     lacks_code = names_own_code(fields) and not code.texts
-    follows_all = is_converted or lacks_code or (_is_early_save(stored) and FOLLOWS_FIELD not in fields)
+    follows_all = follows_all or lacks_code or (_is_early_save(stored) and FOLLOWS_FIELD not in fields)
     followed = []
     for name in list(_ignored_by_transformers(fields, kind)):
         if follows_all or name in asked or code.reads(name):
