@@ -32,9 +32,8 @@ def require_same_weights(adapter: Adapter, stored: Source) -> None:
 def require_same_config(adapter: Adapter, fields: Mapping[str, Any]) -> None:
     """For a live adapter, which cannot change the config of the model that it joins."""
     changes = adapter.trained_base.config
-    if _set_fields(settings.with_changes(fields, changes)) != _set_fields(
-        settings.with_changes(fields, None)
-    ):
+    as_trained, as_loaded = (_set_fields(settings.with_changes(fields, given)) for given in (changes, None))
+    if as_trained != as_loaded:
         raise ValueError(
             f"the adapter in {adapter.folder.path} was trained with config={changes!r:.200}; "
             "load the model with that too"

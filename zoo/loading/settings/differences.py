@@ -37,8 +37,8 @@ def as_trained(
 ) -> dict[str, Any]:
     """`fields` without those that the model's reference ignores.
 
-    `stored` and `config` are what `with_changes` was given, and `code` is the folder's own. The caller may know
-    that the reference `follows_all`, as for a config that was converted from another format.
+    `stored` and `config` are what `with_changes` was given, and `code` is the folder's own. The caller may
+    know that the reference `follows_all`, as for a config that was converted from another format.
     """
     fields = copy.deepcopy(dict(fields))
     listed = _listed(fields)
