@@ -26,7 +26,7 @@ ORDER = ["parallel", "loaders"] + [
         "api",
     ]
 ]
-ORDER += ["zoo", "zoo.integrations", "zoo.server", "zoo.cli"]
+ORDER += ["zoo", "zoo.server", "zoo.integrations", "zoo.cli"]
 
 
 def imported_modules(folder):

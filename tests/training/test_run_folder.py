@@ -13,7 +13,7 @@ from tests.support.mock_hub import mock_hub
 from tests.support.tiny import random_model
 from tests.training.characters import TEMPLATE, chat, folder
 from tests.training.programs import RECORDS, log, train, write
-from zoo.cli.terminal import printable
+from zoo.core.terminal import printable
 
 RECORD = {"messages": chat("hi", "yo"), "system": "be kind"}
 

@@ -13,7 +13,7 @@ import typer
 from typer.core import TyperCommand
 
 from zoo.cli.options import LORA_RANK
-from zoo.cli.terminal import printable
+from zoo.core.terminal import printable
 
 COMMANDS = ("generate", "chat", "embed", "train", "eval", "export", "serve", "plan", "verify", "calibrate")
 

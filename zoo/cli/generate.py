@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import zoo
 from zoo.cli import options
-from zoo.cli.terminal import printable
+from zoo.core.terminal import printable
 
 Config = Annotated[
     str | None, Option(metavar="JSON", help="Changes to the checkpoint's config; null drops a field.")

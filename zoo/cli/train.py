@@ -26,7 +26,7 @@ from zoo.cli.options import (
     Tp,
     lora_option,
 )
-from zoo.cli.terminal import printable
+from zoo.core.terminal import printable
 
 if TYPE_CHECKING:
     from zoo import Model

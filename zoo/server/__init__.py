@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server over `submit`. Only `model.serve` and `zoo serve` import it."""
+"""An OpenAI-compatible server over `submit`. It is imported only by those who serve."""

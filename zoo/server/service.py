@@ -10,7 +10,7 @@ from zoo.api.capturing import never_capture_on_this_thread
 from zoo.api.client import QueueFull
 from zoo.api.handle import Prompting
 from zoo.api.serving import ServedModel
-from zoo.cli.terminal import printable
+from zoo.core.terminal import printable
 from zoo.server.errors import ApiError
 from zoo.server.metrics import Metrics
 from zoo.server.token_texts import TokenTexts
