@@ -1,6 +1,7 @@
 """Whole models on GPUs, against transformers on the CPU. Each test also runs on the stand-in."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -32,6 +33,12 @@ def layouts(*quick):
 
 
 ALONE, DP = (1, 1, 1, False), (1, 1, 2, False)
+
+
+@pytest.fixture
+def load(load):
+    """On the CPU, with its sizes given, because a GPU's host may lack psutil to find them."""
+    return partial(load, memory=2**33, cache_bytes=2**24)
 
 
 @pytest.fixture

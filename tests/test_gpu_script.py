@@ -81,7 +81,7 @@ def test_the_exact_bits_are_tested_on_a_real_gpu(bare_python):
         ["smoke", "--stand-in"],
         ["bench", "--stand-in"],
         ["kernels", "--stand-in", "-k", "test_integer or test_grouped_products"],
-        ["models", "--stand-in", "-k", "tp1-pp1-dp1 or awq"],
+        ["models", "--stand-in", "-k", "tp1-pp1-dp1 or every_quantised or mllama or fp8_cache"],
     ],
     ids=lambda arguments: arguments[0],
 )
