@@ -16,6 +16,7 @@ _REDUCTION = re.compile(
     r'"tt\.reduce"\(%[^)]*\) <\{axis = (\d).*\n.*\n.*arith\.addf.*\n.*\n\s*\}\) : \((tensor<.*?>)\) -> '
 )
 _PRODUCT = re.compile(r"= (?:tt\.dot|ttng\.warp_group_dot) .* : (.*) -> (tensor<.*>)")
+_TENSOR_MEMORY_PRODUCT = re.compile(r"ttng\.tc_gen5_mma .*<(\w+xf32, #tmem\d*)")  # on sm_100
 
 
 class _LaidOut(Exception):
@@ -37,6 +38,7 @@ def sum_orders(launch, capability):
         f"product {spelled_out(result)}, {re.findall(r'kWidth = .', operands)}"
         for operands, result in _PRODUCT.findall(ir)
     ]
+    products += [f"product {spelled_out(total)}" for total in _TENSOR_MEMORY_PRODUCT.findall(ir)]
     return (*sums, *products)
 
 
