@@ -58,7 +58,7 @@ def assert_computes(model, reference=None):
 
 
 def single():
-    return with_tokenizer(tiny("llama").model, chat_template="a")
+    return with_tokenizer(tiny("llama").model, chat_template="{{ messages[0].content }}")
 
 
 def oddly_sharded():

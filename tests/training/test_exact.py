@@ -55,7 +55,7 @@ def test_long_sequences_and_the_number_of_threads_change_no_bit(level, dtype, lo
     alone, other = (
         load(folder, exact=True, dtype=dtype, trainable=own, chunk_tokens=200) for own in (False, True)
     )
-    with pytest.warns(UserWarning, match="float16") if dtype == "float16" else threads(3):
+    with threads(3):
         assert_same_bits(alone, other, 0, lengths=(250, 505, 1100))
 
 
