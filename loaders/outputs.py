@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -31,13 +31,16 @@ def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
         lock.acquire()
     except Timeout:
         raise BlockingIOError(refusal) from None
-    try:
-        yield
-    finally:
+    with ExitStack() as stack:
+        stack.callback(lock.release)
         # It goes while it is still held. Whoever waits for it notices that, and makes a new one.
-        with suppress(OSError):
-            path.unlink()
-        lock.release()
+        stack.callback(_remove, path)
+        yield
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
 
 
 @contextmanager
