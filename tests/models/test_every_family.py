@@ -121,7 +121,7 @@ def test_samples_that_are_preempted_go_on_as_they_would_have(load, case):
         assert_close(torch.tensor(output.logprobs), logprobs[range(30), output.token_ids])
 
 
-@pytest.mark.parametrize("case", each([*MAIN_CASES, *ENCODERS], "gpt_neox", "mpnet"))
+@pytest.mark.parametrize("case", each([*MAIN_CASES, *ENCODERS], "gpt_neox", "mpnet", "deepseek_v32"))
 def test_a_save_loses_nothing(load, tmp_path, case):
     reference = checkpoint_of(case)
     model = load(reference.folder, 2, 2)

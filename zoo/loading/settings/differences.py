@@ -94,7 +94,7 @@ def _ignored_by_transformers(fields: dict[str, Any], kind: type[Family]) -> Iter
     if text.get("use_logn_attn"):
         suspects.append("use_logn_attn")
     # transformers opens a Mistral that has layer_types as a Ministral.
-    if text.get("layer_types") and model_type != "mistral":
+    if _places_windows(text.get("layer_types")) and model_type != "mistral":
         suspects.append("layer_types")
     if not suspects and kind.model_type not in _PLAIN_HEADS:
         return
@@ -108,6 +108,13 @@ def _ignored_by_transformers(fields: dict[str, Any], kind: type[Family]) -> Iter
     for name in _PLAIN_HEADS.get(kind.model_type, ()):
         if text.get(name) not in (None, _HEAD_FIELDS[name]):
             yield name
+
+
+def _places_windows(layer_types: Any) -> bool:
+    """A list of other kinds of layer, such as DeepSeek V3.2's, changes no result and stays in the config."""
+    if not isinstance(layer_types, list | tuple):
+        return False
+    return "full_attention" in layer_types or "sliding_attention" in layer_types
 
 
 def _text_section(fields: dict[str, Any]) -> dict[str, Any]:
