@@ -68,6 +68,17 @@ def test_pythias_spelling_and_buffers_load(load):
     assert_computes(load(folder), reference)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_minimax_turns_only_the_columns_that_its_published_config_counts(load):
+    reference = tiny("minimax_m2")
+    theta = reference.model.config.rope_parameters["rope_theta"]
+    drop = ["rope_parameters", "partial_rotary_factor"]
+    model = load(respelt(reference, drop=drop, rope_theta=theta, rotary_dim=6))
+    assert_computes(model, reference)
+    model.save(folder := new_folder())
+    assert_computes(load(folder), reference)
+
+
 def test_a_save_adds_no_older_spelling_that_would_change_rotary(load):
     rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0, "partial_rotary_factor": 0.5}
     reference = saved(random_model("gpt_neox", intermediate_size=51, rope_parameters=rope))

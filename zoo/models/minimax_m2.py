@@ -1,11 +1,12 @@
 """MiniMax-M2: OLMoE's attention, and Mixtral's experts under a sigmoid router with a correction."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from torch import nn
 
-from zoo.blocks import ComposedExperts, ExpertWeights, Router, Scope
+from zoo.blocks import ComposedExperts, ExpertWeights, Rotary, Router, Scope
 from zoo.core.config import Config
 from zoo.definition.registry import register
 from zoo.models.mixtral import Mixtral
@@ -33,6 +34,14 @@ class MiniMaxM2(OLMoE):
         for name, value in (_FIXED | {"attn_type_list": [1] * self.depth}).items():
             if config.get(name, value) != value:
                 raise ValueError(f"the config's {name}={config.get(name)!r:.80} is not supported")
+
+    @cached_property
+    def rotary(self) -> Rotary:
+        """Published configs count the columns that turn, which transformers 5.17 does not translate."""
+        config, size = self.config, self.heads.size
+        part = config.size("rotary_dim", size) / size
+        rope = {"partial_rotary_factor": part} | config.section("rope_parameters").fields
+        return Rotary(Config(config.fields | {"rope_parameters": rope}), size)
 
     def mlp(self, at: Scope, index: int, **parts: Any) -> nn.Module:
         config, width = self.config, self.width

@@ -46,7 +46,7 @@ CASES = {
         "olmoe", num_experts=1, num_experts_per_tok=1, norm_topk_prob=True, attention_bias=True
     ),
     "minimax_m2": _case(
-        "minimax_m2", router_aux_loss_coef=0.5, num_local_experts=5, head_dim=12, rotary_dim=6
+        "minimax_m2", router_aux_loss_coef=0.5, num_local_experts=5, head_dim=12, partial_rotary_factor=0.5
     ),
     "gpt_oss": _case(
         "gpt_oss", num_local_experts=5, head_dim=10, sliding_window=5, swiglu_limit=1.0, rope_parameters=_YARN
