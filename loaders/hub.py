@@ -32,9 +32,12 @@ class HubError(FileNotFoundError):
 class Repository(Folder):
     """The files under `prefix` in one commit, which the cache keeps in `snapshot`."""
 
-    def __init__(self, name: str, snapshot: Path, listed: set[str], view: View, prefix: str = "") -> None:
+    def __init__(
+        self, name: str, snapshot: Path, listed: set[str], view: View, prefix: str = "", *, is_cut_off: bool
+    ) -> None:
         super().__init__(snapshot / prefix, view)
         self.name, self.snapshot, self.listed, self.prefix = name, snapshot, listed, prefix
+        self.is_cut_off = is_cut_off  # from the Hub, and with no listing in the cache to fetch by
         self.names = {file.removeprefix(prefix) for file in listed if file.startswith(prefix)}
 
     @property
@@ -43,7 +46,9 @@ class Repository(Folder):
 
     def sub(self, name: str) -> "Repository":
         prefix = f"{self.prefix}{name}/" if name else self.prefix
-        return Repository(self.name, self.snapshot, self.listed, self.view, prefix)
+        return Repository(
+            self.name, self.snapshot, self.listed, self.view, prefix, is_cut_off=self.is_cut_off
+        )
 
     def has(self, name: str) -> bool:
         return name in self.names
@@ -52,7 +57,8 @@ class Repository(Folder):
         return matching(self.names, pattern)
 
     def fetch(self, names: Iterable[str]) -> None:
-        if absent := self._absent(names):
+        absent = self._absent(names)
+        if absent and not self.is_cut_off:
             _download(self.name, self.commit, [self.prefix + name for name in absent])
 
     def obtainable(self, names: Iterable[str]) -> list[str]:
@@ -72,13 +78,14 @@ def open_repository(name: str, revision: str | None, subfolder: str, view: View)
     """Offline, it is the commit that the cache has."""
     configs = [Path(subfolder, config).as_posix() for config in ("config.json", "adapter_config.json")]
     snapshot = _download(name, revision, configs)
+    is_cut_off = False
     try:
         listed = {file.path for file in get_cached_repo_tree(name, revision=snapshot.name)}
-    except (
-        errors.CachedRepoTreeNotFoundError
-    ):  # the files were cached one by one, and the Hub is out of reach
+    except errors.CachedRepoTreeNotFoundError:
+        # The files were cached one by one, and the Hub is out of reach.
+        is_cut_off = True
         listed = _known_to_the_cache(name, snapshot, subfolder)
-    return Repository(name, snapshot, listed, view).sub(subfolder)
+    return Repository(name, snapshot, listed, view, is_cut_off=is_cut_off).sub(subfolder)
 
 
 def _known_to_the_cache(name: str, snapshot: Path, subfolder: str) -> set[str]:
