@@ -155,6 +155,8 @@ def test_templates_stops_and_sampling_hold_before_and_after_a_save(load, tmp_pat
     end = len(values["tokenizer.ggml.tokens"]) - 1
     model = load(model_file(values | TEMPLATES | {"general.sampling.temp": 0.7}, "qwen2"))
     model.save(tmp_path)
+    if values["tokenizer.ggml.model"] == "llama":
+        pytest.importorskip("transformers", "5.27", reason="5.17 puts no space before a text")
     peer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     for own in (model, load(tmp_path)):
         assert own.tokenize(["a 1234"]) == tokenizer_of(values).encode(["a 1234"]) == [peer.encode("a 1234")]
