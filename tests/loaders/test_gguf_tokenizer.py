@@ -155,20 +155,25 @@ def test_templates_stops_and_sampling_hold_before_and_after_a_save(load, tmp_pat
     end = len(values["tokenizer.ggml.tokens"]) - 1
     model = load(model_file(values | TEMPLATES | {"general.sampling.temp": 0.7}, "qwen2"))
     model.save(tmp_path)
-    if values["tokenizer.ggml.model"] == "llama":
-        pytest.importorskip("transformers", "5.27", reason="5.17 puts no space before a text")
-    peer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    ids = tokenizer_of(values).encode(["a 1234"])
+    prompts = []
     for own in (model, load(tmp_path)):
-        assert own.tokenize(["a 1234"]) == tokenizer_of(values).encode(["a 1234"]) == [peer.encode("a 1234")]
+        assert own.tokenize(["a 1234"]) == ids
         for tools, text in ((None, "aa"), (TOOLS, "ba")):
             (reply,) = own.chat(MESSAGES, tools=tools, max_tokens=5, logit_bias={end: 100})
             assert (reply.token_ids, reply.text, reply.finish_reason) == ([end], "", "stop")
             assert reply.prompt_token_ids[-1] == end
             assert own.tokenizer.decode(reply.prompt_token_ids[:-1]) == text
-            assert peer.apply_chat_template(MESSAGES, tools=tools)["input_ids"] == reply.prompt_token_ids
+            prompts.append((tools, reply.prompt_token_ids))
     saved = transformers.GenerationConfig.from_pretrained(tmp_path)
     assert end in saved.eos_token_id
     assert (saved.do_sample, saved.temperature) == (True, 0.7)
+    if values["tokenizer.ggml.model"] == "llama":
+        pytest.importorskip("transformers", "5.27", reason="5.17 puts no space before a text")
+    peer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert [peer.encode("a 1234")] == ids
+    for tools, prompt in prompts:
+        assert peer.apply_chat_template(MESSAGES, tools=tools)["input_ids"] == prompt
 
 
 def test_the_template_for_tools_is_the_default_where_there_is_no_other():
