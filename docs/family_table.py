@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from zoo.core.config import Config
-from zoo.definition import registry
 from zoo.integrations.vllm.coverage import lacking
+from zoo.models import registry
 
 PAGE = Path(__file__).with_name("families.md")
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from loaders.files import CheckpointError
-from loaders.sources import Joined, Source, Turned
+from loaders.errors import CheckpointError
+from loaders.tensors.sources import Joined, Source, Turned
 from parallel.placement import Placement, Region, as_index, placed_weights
 
 # What DDP, torch.compile, FSDP, activation checkpointing, PEFT and TRL add to names.

@@ -55,7 +55,7 @@ def test_imports_run_one_way(folder):
 def test_the_order_names_every_folder():
     folders = {f"zoo.{file.parent.name}" for file in ROOT.glob("zoo/*/__init__.py")}
     assert folders == {folder for folder in ORDER if folder.startswith("zoo.")}
-    assert {file.name for file in ROOT.glob("zoo/*.py")} == {"__init__.py", "__main__.py", "vllm.py"}
+    assert {file.name for file in ROOT.glob("zoo/*.py")} == {"__init__.py", "__main__.py"}
 
 
 def test_splitting_knows_nothing_of_transformers():

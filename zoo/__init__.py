@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from zoo.api.client import QueueFull
     from zoo.api.load import Model, load
-    from zoo.api.output import Delta, Output
-    from zoo.api.requests import Request
+    from zoo.client.client import QueueFull
+    from zoo.client.generation.output import Delta, Output
+    from zoo.client.generation.request import Request
     from zoo.core.config import Config
     from zoo.definition.family import Family
-    from zoo.definition.registry import architectures, register
     from zoo.integrations.transformers import apply_kernels
-    from zoo.loading.planning import plan
+    from zoo.models.registry import architectures, register
+    from zoo.planning.plan import plan
 
 __all__ = [
     "Config",
@@ -37,17 +37,17 @@ __all__ = [
 # Imported on first use, so that `zoo --help` need not wait for torch.
 _HOMES = {
     "Config": "zoo.core.config",
-    "Delta": "zoo.api.output",
+    "Delta": "zoo.client.generation.output",
     "Family": "zoo.definition.family",
     "Model": "zoo.api.load",
-    "Output": "zoo.api.output",
-    "QueueFull": "zoo.api.client",
-    "Request": "zoo.api.requests",
+    "Output": "zoo.client.generation.output",
+    "QueueFull": "zoo.client.client",
+    "Request": "zoo.client.generation.request",
     "apply_kernels": "zoo.integrations.transformers",
-    "architectures": "zoo.definition.registry",
+    "architectures": "zoo.models.registry",
     "load": "zoo.api.load",
-    "plan": "zoo.loading.planning",
-    "register": "zoo.definition.registry",
+    "plan": "zoo.planning.plan",
+    "register": "zoo.models.registry",
 }
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loaders.fields import Fields
-from loaders.files import CheckpointError
-from loaders.folder import Folder
-from loaders.sources import Source, Stored, open_file
-from loaders.vocabularies import read_vocabulary, vocabulary_file
+from loaders.errors import CheckpointError
+from loaders.files.fields import Fields
+from loaders.files.folder import Folder
+from loaders.formats.vocabularies import read_vocabulary, vocabulary_file
+from loaders.tensors.sources import Source, Stored, open_file
 from parallel.placement import Index
 
 CONFIG = "params.json"

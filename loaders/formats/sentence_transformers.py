@@ -3,9 +3,10 @@
 import json
 from pathlib import PurePosixPath
 
-from loaders.files import CheckpointError, inside, parse_json
-from loaders.folder import Files, Folder
-from loaders.sources import WEIGHT_FILES
+from loaders.errors import CheckpointError
+from loaders.files.folder import Files, Folder
+from loaders.files.stored_file import inside, parse_json
+from loaders.tensors.sources import WEIGHT_FILES
 
 MODULES, SETTINGS = "modules.json", "config_sentence_transformers.json"
 TEXT_SETTINGS = "sentence_*_config.json"  # older releases named the file after the architecture

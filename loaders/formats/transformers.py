@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
-from loaders.files import CheckpointError, inside
-from loaders.folder import Folder
+from loaders.errors import CheckpointError
+from loaders.files.folder import Folder
+from loaders.files.stored_file import inside
 from loaders.quantized import describes_weights
-from loaders.sources import WEIGHT_FILES, Source, listed_shards, open_start, weights_file
+from loaders.tensors.sources import WEIGHT_FILES, Source, listed_shards, open_start, weights_file
 
 CONFIG = "config.json"
 VERSION_FIELD = "zoo_save_version"  # in the config of a folder that zoo saved

@@ -6,7 +6,7 @@ from math import gcd
 import torch
 from torch import Tensor
 
-from loaders.files import CheckpointError
+from loaders.errors import CheckpointError
 from loaders.quantized.config import Format, Settings
 from loaders.quantized.layer import FLOATS, QuantizedLayer, Scheme
 from loaders.quantized.patterns import Modules

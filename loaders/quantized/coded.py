@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from loaders.quantized.weight import Quantized, stacked
-from loaders.sources import Source
+from loaders.tensors.sources import Source
 from parallel.placement import Index
 
 _VALUES_AT_ONCE = 2**19  # which stay in the processor's cache

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from loaders.files import CheckpointError
+from loaders.errors import CheckpointError
 from loaders.quantized.config import Format, Settings
 from loaders.quantized.fp4 import DividedNvfp4Layer, Fp4Layer, Mxfp4Layer
 from loaders.quantized.fp8 import BlockLayer, Fp8Layer, check_cache_scheme

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from loaders.files import CheckpointError
+from loaders.errors import CheckpointError
 from loaders.quantized.layer import Scheme
 from loaders.quantized.patterns import Modules, spellings
 

@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from loaders.files import CheckpointError
-from loaders.kv_scales import SCALE_NAME
+from loaders.errors import CheckpointError
 from loaders.names import Inventory, unwrapped
 from loaders.quantized.awq import Awq
 from loaders.quantized.bnb import BitsAndBytes
@@ -18,7 +17,8 @@ from loaders.quantized.gptq import Gptq
 from loaders.quantized.layer import QuantizedLayer
 from loaders.quantized.patterns import spellings
 from loaders.quantized.stack import QuantizedStack
-from loaders.sources import Joined, Source
+from loaders.tensors.kv_scales import SCALE_NAME
+from loaders.tensors.sources import Joined, Source
 from parallel.placement import Region
 
 _FORMATS: dict[str, type[Format]] = {

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from loaders.files import CheckpointError
+from loaders.errors import CheckpointError
 from loaders.quantized.config import Format, Settings
 from loaders.quantized.layer import E8M0, FLOATS, QuantizedLayer, Scheme
 from loaders.quantized.patterns import Modules

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from loaders.files import CheckpointError
+from loaders.errors import CheckpointError
 from loaders.quantized.config import Format, Settings
 from loaders.quantized.fp4 import Fp4Layer, Mxfp4Layer, Nvfp4Layer
 from loaders.quantized.layer import E8M0, FLOATS, QuantizedLayer, Scheme

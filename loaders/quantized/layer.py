@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from loaders.files import CheckpointError
+from loaders.errors import CheckpointError
 from loaders.quantized.coded import CodedMatrix
 from loaders.quantized.weight import Code, Quantized, ceil_div, unpack_fields
-from loaders.sources import Source, Stored
+from loaders.tensors.sources import Source, Stored
 from parallel.placement import Region, as_index
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)

@@ -7,7 +7,7 @@ import torch
 
 from loaders.quantized.coded import CodedMatrix, CodedStack
 from loaders.quantized.weight import LocalWeight, Quantized, joined_bands
-from loaders.sources import Joined, Source, Turned
+from loaders.tensors.sources import Joined, Source, Turned
 from parallel.placement import Box, Placement, Region
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from fnmatch import translate
 from functools import lru_cache
 from typing import Self
 
-from loaders.files import CheckpointError
+from loaders.errors import CheckpointError
 
 _TOWERS = r"(vision_tower|vision_model|visual|multi_modal_projector)\."
 # Each is tried on the names that those before it gave.

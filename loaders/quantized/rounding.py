@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from loaders.files import CheckpointError
+from loaders.errors import CheckpointError
 from loaders.names import Inventory
 from loaders.quantized.coded import CodedMatrix, CodedStack, in_pieces
 from loaders.quantized.layer import Scheme
 from loaders.quantized.weight import Code, Quantized, ceil_div
-from loaders.sources import Joined, Source, Stored
+from loaders.tensors.sources import Joined, Source, Stored
 
 
 def _scheme(width: int, group: int) -> Scheme:

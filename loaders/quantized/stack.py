@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from loaders.files import CheckpointError
+from loaders.errors import CheckpointError
 from loaders.quantized.coded import CodedStack
 from loaders.quantized.layer import QuantizedLayer, Scheme
-from loaders.sources import Source, Stored
+from loaders.tensors.sources import Source, Stored
 from parallel.placement import Index, Region
 
 

@@ -15,7 +15,7 @@ from loaders.quantized.config import spellings
 from loaders.quantized.layer import Scheme
 from loaders.quantized.local import codes_of
 from loaders.quantized.weight import ceil_div
-from loaders.sources import Source, Stored
+from loaders.tensors.sources import Source, Stored
 from parallel.placement import Index, Region
 
 _EXPERTS = ".experts."

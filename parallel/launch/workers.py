@@ -67,7 +67,8 @@ class _WorkerPool(Executor):
         descriptors = [connection.fileno() for connection in theirs]
         path = [entry for entry in sys.path if isinstance(entry, str)]
         arguments = (os.getpid(), descriptors, float(timeout), list(preload))
-        program = f"import sys; sys.path[:] = {path}; import parallel.launch.nursery as n; n.main{arguments}"
+        program = f"import sys; sys.path[:] = {path}; from parallel.launch.fork_server import main; "
+        program += f"main{arguments}"
         threads = str(_threads_per_rank(size))
         settings = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": "1"}
         settings |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}

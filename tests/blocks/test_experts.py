@@ -13,7 +13,7 @@ from tests.support.matrix import run
 from tests.support.stored import assert_saves, with_tensors
 from tests.support.tiny import assert_close, new_folder, random_model, saved
 from tests.training.support import SAMPLES, assert_gradients, check_training, gradients, reference, train
-from zoo.api.verification import compare
+from zoo.verification.comparison import compare
 
 
 @pytest.mark.parametrize("turned", [False, True])

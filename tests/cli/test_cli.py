@@ -9,14 +9,14 @@ import sys
 import pytest
 import torch
 
+from tests.support import characters
 from tests.support.command import run_zoo
 from tests.support.encoders import old_folder
 from tests.support.families import tiny
 from tests.support.hub import SMOL
-from tests.training import characters
 from zoo.cli import COMMANDS
 from zoo.core.checks import as_dtype
-from zoo.definition import registry
+from zoo.models import registry
 
 LLAMA_405B = {
     "architectures": ["LlamaForCausalLM"],

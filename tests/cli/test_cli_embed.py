@@ -11,11 +11,11 @@ from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
 import zoo
+from tests.support import characters
 from tests.support.command import run_zoo
 from tests.support.encoders import old_folder
-from tests.training import characters
 from zoo.cli import app
-from zoo.cli.text_files import TextFile
+from zoo.data.files.texts import TextFile
 
 TEXTS = ["a, b", 'say "é"', "c d"]
 STRAY_QUOTES = 'id\ttext\n1\ta\n2\t"b\n3\tc 5"\n4\td\n'

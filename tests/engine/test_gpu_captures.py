@@ -10,7 +10,7 @@ from tests.support import on_ranks
 from tests.support.adapters import adapted
 from tests.support.families import tiny
 from tests.support.stand_in import graphs
-from zoo.api.capturing import never_capture_on_this_thread
+from zoo.client.generation.captures import never_capture_on_this_thread
 from zoo.kernels.capture_lock import CAPTURE_LOCK, CaptureLock
 from zoo.kernels.triton import TritonKernels
 from zoo.kernels.triton import kernels as triton_kernels

@@ -11,8 +11,8 @@ from zoo.core.batch import PAGE
 from zoo.core.groups import PageGroups
 from zoo.core.prompt import Prompt
 from zoo.core.state import Paged
+from zoo.engine.limits import Rules
 from zoo.engine.request import EngineRequest
-from zoo.engine.rules import Rules
 from zoo.engine.sampling.draws import Tokens
 from zoo.engine.scheduler import Scheduler
 from zoo.engine.state.slots import ZEROS

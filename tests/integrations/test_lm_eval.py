@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from tests.support.characters import folder
 from tests.support.command import run_zoo
 from tests.support.tiny import assert_close
-from tests.training.characters import folder
 
 pytestmark = pytest.mark.slow
 

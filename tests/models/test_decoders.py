@@ -10,7 +10,7 @@ from tests.support.checks import PROMPTS
 from tests.support.families import tiny
 from tests.support.rewritten import respelt
 from tests.support.tiny import Tiny, assert_close, new_folder, random_model, saved
-from zoo.definition import registry
+from zoo.models import registry
 from zoo.models.phi import Phi
 
 IDS = PROMPTS[-1]

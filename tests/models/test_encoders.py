@@ -10,7 +10,7 @@ from tests.support import matrix
 from tests.support.encoders import encoder
 from tests.support.families import LLAMA
 from tests.support.tiny import assert_close, random_model, random_prompts, saved
-from zoo.definition import registry
+from zoo.models import registry
 
 ENCODERS = [family.model_type for family in registry.families() if "generate" not in family.tasks]
 DISTINCT = [kind for kind in ENCODERS if kind != "xlm-roberta"]

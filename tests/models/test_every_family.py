@@ -16,9 +16,9 @@ from tests.support.encoders import encoder
 from tests.support.families import MAIN_CASES, tiny
 from tests.support.matrix import run
 from tests.support.tiny import assert_close, random_prompts, saved
-from zoo.definition import registry
+from zoo.checkpoint.checkpoint import Checkpoint
 from zoo.definition.family import transformers_config
-from zoo.loading.checkpoint import Checkpoint
+from zoo.models import registry
 
 FAMILIES = {
     each.model_type: each for each in registry.families() if each.__module__.startswith("zoo.models.")
@@ -85,7 +85,7 @@ def test_the_commands_plan_and_verify(load, monkeypatch, case):
     status, printed, errors = run_zoo("plan", folder, "--gpus", 4, "--json")
     assert (status, errors) == (0, "")
     assert {(2, 2), (4, 1)} <= {(layout["tp"], layout["pp"]) for layout in json.loads(printed)["layouts"]}
-    monkeypatch.setattr("zoo.api.verification.load", load)  # for the shared workers
+    monkeypatch.setattr("zoo.verification.comparison.load", load)  # for the shared workers
     status, printed, errors = run_zoo("verify", folder, "--tp", 2, "--pp", 2)
     if case in IN_TRANSFORMERS:
         assert status == 0 and "Everything matches" in printed, printed + errors

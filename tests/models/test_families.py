@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.checks import PROMPTS, check, final_states
 from tests.support.families import CASES, MAIN_CASES, at_layouts, sampled, tiny, to_stored
 from tests.support.tiny import Tiny, assert_close, new_folder, randomize, saved
-from zoo.definition import registry
+from zoo.models import registry
 
 # 6 heads in 3 KV groups, over 3 layers: (3, 1) divides, (2, 2) does not, and (4, 1) copies a KV head.
 RUNS = at_layouts(CASES, (2, 2)) + at_layouts(MAIN_CASES, (1, 1), (3, 1), (4, 1))

@@ -18,10 +18,10 @@ from tests.support.tiny import assert_close, random_prompts
 IDS = random_prompts(20)[0]
 # For each phase, a method that every rank calls several times in it.
 PHASES = {
-    "load": "loaders.sources:SafetensorsFile.read",
+    "load": "loaders.tensors.sources:SafetensorsFile.read",
     "generation": "zoo.engine.runner:Runner._step",
     "training": "zoo.blocks.layer:Residual.forward",
-    "save": "loaders.weights:Gatherer.gather",
+    "save": "loaders.tensors.load:Gatherer.gather",
 }
 BLOWS = {
     "SIGKILL": lambda: os.kill(os.getpid(), signal.SIGKILL),

@@ -28,7 +28,6 @@ OTHER_NAMES = [
     "parallel.launch:Ranks",
     "parallel.mesh:Layout",
     "zoo.kernels.triton:TritonKernels",
-    "zoo.vllm:register",
 ]
 TEXTS = ["3 1 4 1 5 9 2 6", "2 7 1 8 2 8", "1 4 1 4 2 1 3", "5 7 7 2 1 5 6 6 4 9"]
 TRAINING = ["--batch-size", "2", "--lr", "0.01", "--device", "cpu"]

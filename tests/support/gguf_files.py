@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import torch
 
-from loaders.folder import HeldFiles
+from loaders.files.folder import HeldFiles
 from loaders.formats.gguf.container import Container
 from loaders.formats.gguf.tokenizer import tokenizer_files
 from tests.support.tiny import Tiny, new_folder, random_model

@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 from tests.support.chatting import TEMPLATE, chat_tokenizer
-from zoo.text.replies import ReplyFormat, Turn
+from zoo.text.replies.reply import ReplyFormat, Turn
 
 TAGS = {
     "start_anchor": "<|im_start|>assistant\n",

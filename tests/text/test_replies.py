@@ -3,9 +3,9 @@ from functools import cache, partial
 import pytest
 
 from tests.support.chatting import QUESTION, TEMPLATE, WEATHER, chat_model, chat_tokenizer
-from zoo.api.output import OutputBuilder
+from zoo.client.generation.output import OutputBuilder
 from zoo.engine.sampling.params import SamplingParams
-from zoo.text.replies import ReplyFormat, Turn
+from zoo.text.replies.reply import ReplyFormat, Turn
 
 OSLO, ROME = ("weather", {"city": "Oslo"}), ("weather", {"city": "Rome", "days": 2})
 OSLO_JSON = '{"name": "weather", "arguments": {"city": "Oslo"}}'

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from zoo.api.output import OutputBuilder
+from zoo.client.generation.output import OutputBuilder
 from zoo.text.detokenizer import Detokenizer
 
 WORD = 256

@@ -7,7 +7,7 @@ from parallel.placement import set_partial
 from tests.support.families import tiny
 from tests.training.support import SAMPLES, check_training
 from zoo.blocks import RMSNorm
-from zoo.definition import registry
+from zoo.models import registry
 from zoo.models.qwen3 import Qwen3
 
 

@@ -21,7 +21,7 @@ from tests.training.support import (
     norm_of,
     reference,
 )
-from zoo.api.samples import pack
+from zoo.data.samples import pack
 
 TIED = "llama/tied-biased"
 

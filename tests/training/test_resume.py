@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from loaders.export import optimizer_folder
+from loaders.saving.export import optimizer_folder
 from tests.models.vision import support as vision
 from tests.support.families import MAIN_CASES, tiny
 from tests.support.tiny import assert_close

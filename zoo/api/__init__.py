@@ -1,1 +1,1 @@
-"""The caller's side of a model: checks requests, hands them to the ranks, and shapes the results."""
+"""What users call: `zoo.load`, `zoo.plan` and the `Model`."""

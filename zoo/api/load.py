@@ -10,29 +10,29 @@ import torch
 from loaders.quantized import is_quantized
 from parallel.launch import Ranks, launched_size, start_ranks
 from parallel.mesh import Layout
-from zoo.api.adapters import Adapters
-from zoo.api.calibrating import Calibrating
-from zoo.api.embedding import EmbeddingCalls
-from zoo.api.generating import Generating
-from zoo.api.handle import Loaded
-from zoo.api.saved_files import require_files_to_save
-from zoo.api.saving import Saving
-from zoo.api.scoring import Scoring
-from zoo.api.serving import Serving
-from zoo.api.training import Training
-from zoo.api.training_data import TrainingData
-from zoo.api.weights import Weights
+from zoo.checkpoint.checkpoint import Checkpoint, Name
+from zoo.checkpoint.drafts import draft_kind, draft_model
+from zoo.checkpoint.quantization import multiplies_integers
+from zoo.checkpoint.saving.files import require_files_to_save
+from zoo.client.adapters import Adapters
+from zoo.client.generation.generator import Generating
+from zoo.client.handle import Loaded
+from zoo.client.saver import Saving
+from zoo.client.scoring.calibration import Calibrating
+from zoo.client.scoring.embedder import EmbeddingCalls
+from zoo.client.scoring.scorer import Scoring
+from zoo.client.training.samples import TrainingData
+from zoo.client.training.trainer import Training
+from zoo.client.weights import Weights
 from zoo.core.checks import number, one_of, whole_number
 from zoo.core.defaults import calls_with_usual_defaults, with_usual_defaults
+from zoo.core.rank_options import LoadOptions, as_devices, is_fp8
 from zoo.definition.exactness import require_stable_positions
 from zoo.engine.pooling import POOLINGS
-from zoo.loading.checkpoint import Checkpoint, Name
-from zoo.loading.drafts import draft_kind, draft_model
-from zoo.loading.fitting import require_fit
-from zoo.loading.options import LoadOptions, as_devices, is_fp8
-from zoo.loading.quantizing import multiplies_integers
+from zoo.planning.recommend import require_fit
 from zoo.rank import models
 from zoo.rank.models import ModelToLoad
+from zoo.server.served_model import Serving
 
 # This many workers or fewer start before the config is checked, and import torch meanwhile.
 _EARLY_WORKERS = 8

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from loaders.lora import Lora
+from loaders.formats.peft.lora import Lora
 from loaders.quantized.local import used_sides
-from loaders.sources import Source
+from loaders.tensors.sources import Source
 from parallel.layers import Product
 from parallel.matrix import Matrix
 from parallel.partition import shifted

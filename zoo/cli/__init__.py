@@ -41,7 +41,7 @@ for _name in COMMANDS:
 @app.command("list")
 def list_families() -> None:
     """List the registered architectures."""
-    from zoo.definition.registry import families
+    from zoo.models.registry import families
 
     for family in families():
         print(f"{family.model_type:<14} {', '.join(family.architectures)}")

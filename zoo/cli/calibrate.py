@@ -4,7 +4,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import zoo
-from loaders.outputs import check_output
+from loaders.saving.outputs import check_output
 from zoo.cli import options
 
 _PASSAGE = 512  # tokens

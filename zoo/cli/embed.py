@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import zoo
-from loaders.outputs import check_output
-from zoo.api.progress import progress_bar
+from loaders.saving.outputs import check_output
 from zoo.cli import options
-from zoo.cli.text_files import SUFFIXES, Record, TextFile
+from zoo.client.progress import progress_bar
+from zoo.data.files.texts import SUFFIXES, Record, TextFile
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -64,7 +64,7 @@ def embed(
     progress: Annotated[bool | None, Option(help="Show a progress bar. By default, on a terminal.")] = None,
 ) -> None:
     """Make a vector of each text, in the order of the input."""
-    from zoo.cli.vector_files import json_lines, vector_file
+    from zoo.data.files.vectors import json_lines, vector_file
 
     if bool(texts) == bool(file):
         raise ValueError("give either texts or --input FILE")

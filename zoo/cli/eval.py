@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Option
 
 import zoo
-from loaders.outputs import check_output, write_whole
+from loaders.saving.outputs import check_output, write_whole
 from zoo.cli import options
 
 

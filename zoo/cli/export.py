@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import zoo
-from loaders.outputs import locked, weight_files
+from loaders.saving.outputs import locked, weight_files
 from zoo.cli import options
 
 _LOCK = ".zoo-exporting.lock"  # a killed export leaves it, which shows whose model the folder holds

@@ -10,7 +10,7 @@ from typer import Option
 from zoo.cli import options
 
 if TYPE_CHECKING:
-    from zoo.loading.planning import Plan
+    from zoo.planning.plan import Plan
 
 _BAR = 20
 
@@ -37,10 +37,10 @@ def plan(
     """Recommend a layout, and show what each rank would hold. Reads only the config."""
     size = parse_size(memory)
     from parallel.mesh import Layout
-    from zoo.loading.checkpoint import Checkpoint
-    from zoo.loading.fitting import recommend, smallest_fitting
-    from zoo.loading.options import is_fp8
-    from zoo.loading.planning import Planner
+    from zoo.checkpoint.checkpoint import Checkpoint
+    from zoo.core.rank_options import is_fp8
+    from zoo.planning.plan import Planner
+    from zoo.planning.recommend import recommend, smallest_fitting
 
     checkpoint = Checkpoint(
         arch,
@@ -111,7 +111,7 @@ def _described(plan: "Plan", memory: int) -> dict[str, Any]:
 
 def _show(plan: "Plan", memory: int) -> None:
     """One replica's ranks, with neighbours that hold the same amounts on one line."""
-    from zoo.loading.fitting import size_text
+    from zoo.planning.recommend import size_text
 
     fits = plan.peak_bytes < memory
     print(

@@ -131,10 +131,10 @@ def _check_plugin(arch: str, tp: int, pp: int, dtype: str, revision: str | None)
     Returns the dtype's name, and why the model is left to vLLM's own definition, if it is.
     """
     from parallel.mesh import Layout
+    from zoo.checkpoint.checkpoint import Checkpoint
     from zoo.core.checks import whole_number
     from zoo.integrations.vllm.checkpoint import check_layout, open_checkpoint
     from zoo.integrations.vllm.coverage import LeftToVllm
-    from zoo.loading.checkpoint import Checkpoint
 
     layout = Layout(whole_number("tp", tp), whole_number("pp", pp))
     reason = ""

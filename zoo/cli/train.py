@@ -98,14 +98,14 @@ def train(
 ) -> None:
     """Fine-tune on texts, on the assistant's turns of conversations, or on preferences by DPO."""
     import zoo
-    from zoo.api.omissions import checked_names
-    from zoo.api.preferences import is_preference
-    from zoo.api.records import read_records
-    from zoo.cli.health import Health
-    from zoo.cli.objectives import Preference, Supervised
-    from zoo.cli.run_folder import RunFolder, batches, data_digest, model_identity
+    from zoo.checkpoint.address import Address
     from zoo.core.checks import number
-    from zoo.loading.locating import Address
+    from zoo.data.records.omissions import checked_names
+    from zoo.data.records.preferences import is_preference
+    from zoo.data.records.record import read_records
+    from zoo.finetuning.health import Health
+    from zoo.finetuning.objectives import Preference, Supervised
+    from zoo.finetuning.run_folder import RunFolder, batches, data_digest, model_identity
 
     number("--lr", lr)
     number("--weight-decay", weight_decay)

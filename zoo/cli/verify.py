@@ -20,7 +20,7 @@ def verify(
     kernels: options.KernelChoice = "auto",
 ) -> None:
     """Compare a checkpoint with transformers in float32, and name the first layer that differs."""
-    from zoo.api.verification import MAX_TOKENS, TOLERANCE, compare
+    from zoo.verification.comparison import MAX_TOKENS, TOLERANCE, compare
 
     found, unchecked = compare(
         arch,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from loaders.lora import Lora
+from loaders.formats.peft.lora import Lora
 from loaders.names import Inventory
 from loaders.quantized.layer import Scheme
 from parallel.layers import VocabularyTable

@@ -11,12 +11,12 @@ from zoo.core.batch import PAGE, Batch, CacheIndex, Chunk, Decoding, ImageIndex,
 from zoo.core.bundle import DRAFTED_FROM
 from zoo.core.prompt import Prompt
 from zoo.engine.graphs import DecodeGraphs
+from zoo.engine.limits import Rules
 from zoo.engine.plan import Prefill, StepPlan
-from zoo.engine.rules import Rules
 from zoo.engine.sampling.draws import PendingTokens, Tokens
 from zoo.engine.sampling.sampler import Sampler
 from zoo.engine.speculation.drafter import MOST_DRAFTS, Drafter
-from zoo.engine.speculation.verifying import verified
+from zoo.engine.speculation.verification import verified
 from zoo.engine.stage import Stage
 from zoo.engine.state.slots import ZEROS
 from zoo.engine.state.storage import Storage

@@ -9,9 +9,9 @@ import numpy as np
 from zoo.core.batch import PAGE
 from zoo.core.prompt import Prompt
 from zoo.engine.ledger import Ledger
+from zoo.engine.limits import Rules
 from zoo.engine.plan import Admission, Prefill, StepPlan
 from zoo.engine.request import EngineRequest, Report
-from zoo.engine.rules import Rules
 from zoo.engine.sampling.draws import Tokens
 from zoo.engine.seats import Seats
 from zoo.engine.sequence import Sequence, WaitingSequences

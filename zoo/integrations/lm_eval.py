@@ -8,8 +8,8 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from zoo.api.handle import AdapterName
 from zoo.api.load import Model
+from zoo.client.handle import AdapterName
 
 _MAX_TOKENS = 256  # the harness's default
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")

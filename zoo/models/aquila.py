@@ -1,7 +1,7 @@
 """Llama with other defaults. Also Aquila2."""
 
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 
 
 @register("AquilaForCausalLM", "AquilaModel", model_type="aquila")

@@ -13,8 +13,8 @@ from torch import nn
 from parallel.layers import VocabularyTable
 from zoo.blocks import AttentionKeys, LanguageHead, NormalizedHead, Scope, alibi_slopes
 from zoo.core.config import Config
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 from zoo.text.baichuan import BaichuanTokenizer
 from zoo.text.tokenizer import Tokenizer
 

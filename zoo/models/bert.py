@@ -12,8 +12,8 @@ from zoo.blocks.encoder import EncoderEmbedding, TypedPrompt
 from zoo.core.checks import one_of, whole_number
 from zoo.core.config import Config
 from zoo.core.prompt import Prompt
-from zoo.definition.registry import register
 from zoo.models.encoder import Encoder
+from zoo.models.registry import register
 
 
 @register("BertModel", "BertForMaskedLM", "BertForSequenceClassification", model_type="bert")

@@ -7,8 +7,8 @@ from torch import nn
 
 from parallel.layers import VocabularyTable
 from zoo.blocks import HeadLayerNorm, LanguageHead, Layer, LayerNorm, Rotary, Scope, SideBySide
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 
 
 @register("CohereForCausalLM", model_type="cohere")

@@ -9,8 +9,8 @@ from torch import nn
 
 from zoo.blocks import LatentAttention, LatentSizes, Rotary, Scope
 from zoo.core.config import Config
-from zoo.definition.registry import register
 from zoo.models.glm4_moe import GLM4Moe
+from zoo.models.registry import register
 
 # The makers' own code has these switches, and every release sets them so.
 _FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}

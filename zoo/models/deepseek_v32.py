@@ -8,8 +8,8 @@ from torch import nn
 
 from zoo.blocks import Indexer, IndexKeys, Rotary, Scope
 from zoo.core.config import Config
-from zoo.definition.registry import register
 from zoo.models.glm4_moe_lite import GLM4MoeLite
+from zoo.models.registry import register
 
 
 @register("DeepseekV32ForCausalLM", model_type="deepseek_v32")

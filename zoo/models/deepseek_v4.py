@@ -11,8 +11,8 @@ from zoo import blocks
 from zoo.blocks import Scope
 from zoo.blocks.latent.deepseek_v4 import RENAMES, V4Attentions
 from zoo.core.config import Config
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 
 
 @register("DeepseekV4ForCausalLM", model_type="deepseek_v4")

@@ -9,9 +9,9 @@ from torch import nn
 from parallel.layers import Linear, Table, VocabularyTable
 from zoo.blocks import MLP, Attention, AttentionKeys, Layer, LayerNorm, Residual, Scope, Steps, ValueHead
 from zoo.blocks.encoder import EncoderEmbedding
-from zoo.definition.registry import register
 from zoo.models.bert import Bert
 from zoo.models.encoder import Encoder
+from zoo.models.registry import register
 
 
 @register(

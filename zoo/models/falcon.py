@@ -10,8 +10,8 @@ from loaders.names import Naming
 from parallel.partition import Heads
 from zoo.blocks import MLP, AttentionKeys, Layer, LayerNorm, Normed, Residual, Scope, SideBySide, alibi_slopes
 from zoo.core.config import Config
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 
 # The first releases, whose class is RWForCausalLM, spell these otherwise.
 _OLDER_NAMES = {"n_layer": "num_hidden_layers", "n_head": "num_attention_heads", "n_head_kv": "num_kv_heads"}

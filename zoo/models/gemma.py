@@ -6,8 +6,8 @@ from torch import nn
 from parallel.layers import VocabularyTable
 from zoo.blocks import Embedding, RMSNorm, Scope
 from zoo.core.config import Config
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 
 
 @register("GemmaForCausalLM", model_type="gemma")

@@ -6,8 +6,8 @@ from torch import nn
 
 from parallel.layers import VocabularyTable
 from zoo.blocks import LanguageHead, Layer, Scope
-from zoo.definition.registry import register
 from zoo.models.gemma import Gemma
+from zoo.models.registry import register
 
 
 @register("Gemma2ForCausalLM", model_type="gemma2")

@@ -8,8 +8,8 @@ from torch import nn
 
 from zoo.blocks import RMSNorm, Rotary, Scope
 from zoo.core.config import Config
-from zoo.definition.registry import register
 from zoo.models.gemma2 import Gemma2
+from zoo.models.registry import register
 
 
 @register("Gemma3ForCausalLM", model_type="gemma3_text")

@@ -14,7 +14,7 @@ from zoo.blocks.vision.clip import ClipTower, patches_per_side, square_images
 from zoo.blocks.vision.inputs import ImagePrompt, reach_within, salt
 from zoo.core.config import Config
 from zoo.core.prompt import Prompt
-from zoo.definition.registry import register
+from zoo.models.registry import register
 from zoo.models.vision_language import VisionLanguage
 
 

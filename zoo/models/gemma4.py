@@ -11,8 +11,8 @@ from zoo.blocks.attention.gemma import GemmaAttentions
 from zoo.blocks.experts.gemma import ExpertsBesideMLP
 from zoo.blocks.per_layer import LayerScalar, PerLayerEmbedding, PerLayerInput
 from zoo.core.config import Config
-from zoo.definition.registry import register
 from zoo.models.gemma2 import Gemma2
+from zoo.models.registry import register
 
 _PER_LAYER = "hidden_size_per_layer_input"
 

@@ -13,10 +13,10 @@ from zoo.blocks.vision.inputs import ImagePrompt, reach_within, salt
 from zoo.blocks.vision.parts import PlaceholdersAs
 from zoo.core.config import Config
 from zoo.core.prompt import Prompt
-from zoo.definition.registry import register
 from zoo.models.gemma import Gemma
 from zoo.models.gemma4 import Gemma4
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 from zoo.models.vision_language import UnderModel
 from zoo.text.processors import ImageTokenizer
 from zoo.text.tokenizer import Tokenizer

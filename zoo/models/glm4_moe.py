@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from torch import nn
 
 from zoo.blocks import ComposedExperts, DraftLayers, ExpertWeights, GatedMLP, RMSNorm, Scope, grouped_router
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 
 
 @register("Glm4MoeForCausalLM", model_type="glm4_moe")

@@ -1,7 +1,7 @@
 """GLM-4.7-Flash: DeepSeek V3, with a list of the layers that have experts."""
 
-from zoo.definition.registry import register
 from zoo.models.deepseek_v3 import DeepseekV3
+from zoo.models.registry import register
 
 
 @register("Glm4MoeLiteForCausalLM", model_type="glm4_moe_lite")

@@ -5,8 +5,8 @@ from dataclasses import replace
 from torch import nn
 
 from zoo.blocks import DraftLayers, Scope, SharedChoice
-from zoo.definition.registry import register
 from zoo.models.deepseek_v32 import DeepseekV32
+from zoo.models.registry import register
 
 _CHOICE = "chosen tokens"
 

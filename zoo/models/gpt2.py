@@ -6,7 +6,7 @@ from loaders.names import Naming
 from parallel.layers import Table, VocabularyTable
 from zoo.blocks import MLP, Attention, AttentionKeys, Embedding, Layer, LayerNorm, Residual, Scope
 from zoo.definition.family import Family
-from zoo.definition.registry import register
+from zoo.models.registry import register
 
 
 @register("GPT2LMHeadModel", model_type="gpt2")

@@ -6,8 +6,8 @@ from torch import nn
 
 from loaders.names import Naming
 from zoo.blocks import MLP, AttentionKeys, Layer, LayerNorm, Normed, Residual, Scope, SideBySide
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 
 
 @register("GPTNeoXForCausalLM", model_type="gpt_neox")

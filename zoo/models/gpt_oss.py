@@ -7,8 +7,8 @@ from torch import nn
 
 from zoo import blocks
 from zoo.blocks import Scope
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 
 
 @register("GptOssForCausalLM", model_type="gpt_oss")

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from zoo.core.config import Config
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 
 
 @register("InternLMForCausalLM", model_type="internlm")

@@ -7,8 +7,8 @@ from torch import nn
 
 from zoo.blocks import AttentionKeys, GatedConvolution, GatedMLP, Layer, RMSNorm, Scope
 from zoo.core.config import Config
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 
 
 @register("Lfm2ForCausalLM", model_type="lfm2")

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from zoo.blocks import ComposedExperts, ExpertWeights, Router, Scope
-from zoo.definition.registry import register
 from zoo.models.lfm2 import Lfm2
+from zoo.models.registry import register
 
 
 @register("Lfm2MoeForCausalLM", model_type="lfm2_moe")

@@ -13,7 +13,7 @@ from zoo.blocks import Attention, GatedMLP, Layer, Residual, RMSNorm, Rotary, Sc
 from zoo.blocks.positions.frequencies import extended_length
 from zoo.core.config import Config
 from zoo.definition.family import Family
-from zoo.definition.registry import register
+from zoo.models.registry import register
 
 
 @register("LlamaForCausalLM", "LLaMAForCausalLM", model_type="llama")

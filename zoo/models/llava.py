@@ -12,7 +12,7 @@ from zoo.blocks.vision.inputs import ImagePrompt, salt
 from zoo.blocks.vision.parts import Projector
 from zoo.core.config import Config
 from zoo.core.prompt import Prompt
-from zoo.definition.registry import register
+from zoo.models.registry import register
 from zoo.models.vision_language import VisionLanguage
 from zoo.text.processors import ImageTokenizer
 from zoo.text.tokenizer import Tokenizer

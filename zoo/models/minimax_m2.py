@@ -8,9 +8,9 @@ from torch import nn
 
 from zoo.blocks import ComposedExperts, ExpertWeights, Rotary, Router, Scope
 from zoo.core.config import Config
-from zoo.definition.registry import register
 from zoo.models.mixtral import Mixtral
 from zoo.models.olmoe import OLMoE
+from zoo.models.registry import register
 
 # Published configs name switches that have one value in all of them, and that transformers does not read.
 _FIXED = {

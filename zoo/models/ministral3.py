@@ -7,8 +7,8 @@ from torch import Tensor
 from zoo.blocks import Rotary
 from zoo.core.batch import Batch
 from zoo.core.config import Config
-from zoo.definition.registry import register
 from zoo.models.mistral import Mistral
+from zoo.models.registry import register
 
 BETA = "llama_4_scaling_beta"
 

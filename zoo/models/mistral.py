@@ -1,7 +1,7 @@
 """Llama with a sliding window, in every layer or in those that `layer_types` marks."""
 
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 
 
 @register("MistralForCausalLM", model_type="mistral")

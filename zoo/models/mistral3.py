@@ -12,7 +12,7 @@ from zoo.blocks.vision.parts import Projector
 from zoo.blocks.vision.pixtral import MergedPatches, PixtralTower, sized_images
 from zoo.core.config import Config
 from zoo.core.prompt import Prompt
-from zoo.definition.registry import register
+from zoo.models.registry import register
 from zoo.models.vision_language import VisionLanguage
 from zoo.text.pixtral import PixtralTokenizer
 from zoo.text.tokenizer import Tokenizer

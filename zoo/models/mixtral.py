@@ -6,8 +6,8 @@ from torch import nn
 
 from loaders.names import Naming
 from zoo.blocks import Experts, Scope
-from zoo.definition.registry import register
 from zoo.models.mistral import Mistral
+from zoo.models.registry import register
 
 
 @register("MixtralForCausalLM", model_type="mixtral")

@@ -14,8 +14,8 @@ from zoo.blocks.vision.parts import TanhGated
 from zoo.blocks.vision.tiles import TileTower, rows_per_tile, tiled_images
 from zoo.core.config import Config
 from zoo.core.prompt import Prompt
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 from zoo.models.vision_language import VisionLanguage
 from zoo.text.processors import ImageTokenizer
 from zoo.text.tokenizer import Tokenizer

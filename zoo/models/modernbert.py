@@ -22,8 +22,8 @@ from zoo.blocks.encoder import EncoderEmbedding
 from zoo.blocks.mlp import Activation
 from zoo.core.checks import one_of
 from zoo.core.config import Config
-from zoo.definition.registry import register
 from zoo.models.encoder import Encoder
+from zoo.models.registry import register
 
 
 @register(

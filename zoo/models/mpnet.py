@@ -9,8 +9,8 @@ from zoo.blocks import AttentionOutput, ComposedAttention, Projections, Relative
 from zoo.blocks.encoder import EncoderEmbedding
 from zoo.core.checks import one_of, whole_number
 from zoo.core.config import Config
-from zoo.definition.registry import register
 from zoo.models.bert import Bert
+from zoo.models.registry import register
 from zoo.models.roberta import Roberta
 
 # MPNet's code fixes these, whatever the config says.

@@ -10,7 +10,7 @@ from zoo import blocks
 from zoo.blocks import Scope
 from zoo.core.config import Config
 from zoo.definition.family import Family
-from zoo.definition.registry import register
+from zoo.models.registry import register
 
 _INITIALISERS = ("time_step_min", "time_step_max", "time_step_floor", "rescale_prenorm_residual")
 _TUNING = ("chunk_size", "use_mamba_kernels", "mamba_ssm_cache_dtype", "moe_shared_expert_overlap")

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from zoo.blocks import Rotary, Scope
-from zoo.definition.registry import register
 from zoo.models.olmo2 import OLMo2
+from zoo.models.registry import register
 
 
 @register("Olmo3ForCausalLM", model_type="olmo3")

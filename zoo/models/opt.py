@@ -9,7 +9,7 @@ from parallel.layers import Linear, Table, VocabularyTable
 from zoo.blocks import MLP, Attention, AttentionKeys, Embedding, Layer, LayerNorm, Residual, Scope, Steps
 from zoo.core.config import Config
 from zoo.definition.family import Family
-from zoo.definition.registry import register
+from zoo.models.registry import register
 
 POSITION_OFFSET = 2
 

@@ -17,7 +17,7 @@ from zoo.blocks.vision.parts import patch_batch
 from zoo.core.batch import Batch
 from zoo.core.config import Config
 from zoo.core.prompt import Prompt
-from zoo.definition.registry import register
+from zoo.models.registry import register
 from zoo.models.vision_language import VisionLanguage
 from zoo.text.processors import ImageTokenizer, content_parts
 from zoo.text.tokenizer import Messages, Tokenizer

@@ -6,8 +6,8 @@ from torch import nn
 
 from parallel.layers import VocabularyTable
 from zoo.blocks import MLP, AttentionKeys, BiasedHead, LanguageHead, Layer, LayerNorm, Scope, SideBySide
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 
 
 @register("PhiForCausalLM", model_type="phi")

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from zoo.blocks import AttentionKeys, Rotary, Scope
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 
 
 @register("Phi3ForCausalLM", model_type="phi3")

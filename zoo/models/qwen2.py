@@ -5,8 +5,8 @@ from typing import Any
 from torch import nn
 
 from zoo.blocks import Scope
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 
 
 @register("Qwen2ForCausalLM", model_type="qwen2")

@@ -10,8 +10,8 @@ from zoo.blocks import GatedMLP, RMSNorm, Scope
 from zoo.blocks.vision.inputs import tensor
 from zoo.blocks.vision.qwen import QwenTower
 from zoo.core.config import Config
-from zoo.definition.registry import register
 from zoo.models.qwen2_vl import Qwen2VL
+from zoo.models.registry import register
 
 _MOST_SECONDS = 10**6
 

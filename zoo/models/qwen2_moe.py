@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from zoo.blocks import Experts, GatedMLP, Scope, SigmoidScaled
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 
 
 @register("Qwen2MoeForCausalLM", model_type="qwen2_moe")

@@ -15,9 +15,9 @@ from zoo.blocks.vision.qwen import QwenTower
 from zoo.core.config import Config
 from zoo.core.prompt import Prompt
 from zoo.definition.family import Family
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
 from zoo.models.qwen2 import Qwen2
+from zoo.models.registry import register
 from zoo.models.vision_language import VisionLanguage
 
 

@@ -5,11 +5,11 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from zoo.core.config import Config
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
 from zoo.models.qwen3_5_moe_text import Qwen35MoeText
 from zoo.models.qwen3_5_text import Qwen35Text
 from zoo.models.qwen3_vl import Qwen3VL
+from zoo.models.registry import register
 
 
 @register("Qwen3_5ForConditionalGeneration", model_type="qwen3_5")

@@ -5,9 +5,9 @@ from typing import Any
 from torch import nn
 
 from zoo.blocks import Scope
-from zoo.definition.registry import register
 from zoo.models.qwen2_moe import Qwen2Moe
 from zoo.models.qwen3_5_text import Qwen35Text
+from zoo.models.registry import register
 
 
 @register("Qwen3_5MoeForCausalLM", "Qwen3_5MoeTextModel", model_type="qwen3_5_moe_text")

@@ -10,8 +10,8 @@ from loaders.names import Naming
 from zoo.blocks import DraftLayers, GatedAttention, GatedDeltaNet, RecurrentHeads, RMSNorm, Rotary, Scope
 from zoo.blocks.positions.axes import InterleavedAxesRotary
 from zoo.core.config import Config
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 
 
 @register(

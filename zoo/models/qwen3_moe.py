@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from zoo.blocks import Experts, Scope
-from zoo.definition.registry import register
 from zoo.models.qwen3 import Qwen3
+from zoo.models.registry import register
 
 
 @register("Qwen3MoeForCausalLM", model_type="qwen3_moe")

@@ -3,9 +3,9 @@
 from functools import cached_property
 
 from zoo.blocks import Rotary
-from zoo.definition.registry import register
 from zoo.models.qwen2_moe import Qwen2Moe
 from zoo.models.qwen3_5_text import Qwen35Text
+from zoo.models.registry import register
 
 
 @register("Qwen3NextForCausalLM", model_type="qwen3_next")

@@ -11,10 +11,10 @@ from zoo.blocks.positions.axes import InterleavedAxesRotary
 from zoo.blocks.vision.deepstack import DeepstackAddition, DeepstackEmbedding
 from zoo.blocks.vision.qwen3 import Qwen3Tower, tapped_layers
 from zoo.core.config import Config
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
 from zoo.models.qwen2_vl import Qwen2VL
 from zoo.models.qwen3 import Qwen3
+from zoo.models.registry import register
 from zoo.models.vision_language import UnderModel
 
 

@@ -7,10 +7,10 @@ from torch import nn
 
 from zoo.blocks import Scope
 from zoo.core.config import Config
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
 from zoo.models.qwen3_moe import Qwen3Moe
 from zoo.models.qwen3_vl import Qwen3VL, Qwen3VLText
+from zoo.models.registry import register
 
 
 class _Text(Qwen3VLText, Qwen3Moe):

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from zoo.core.checks import whole_number
 from zoo.core.config import Config
-from zoo.definition.registry import register
 from zoo.models.bert import Bert
+from zoo.models.registry import register
 
 
 @register("RobertaModel", "RobertaForMaskedLM", "RobertaForSequenceClassification", model_type="roberta")

@@ -5,8 +5,8 @@ from typing import Any
 from torch import nn
 
 from zoo.blocks import MLP, LayerNorm, Scope
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 
 
 @register("Starcoder2ForCausalLM", model_type="starcoder2")

@@ -12,8 +12,8 @@ from zoo.blocks import DraftLayers, Embedding, LanguageHead, Scope
 from zoo.blocks.vision.parts import ImageEmbedding
 from zoo.core.config import Config
 from zoo.core.prompt import Prompt
-from zoo.definition import registry
 from zoo.definition.family import Family
+from zoo.models import registry
 from zoo.models.llama import Llama
 from zoo.text.processors import ImageTokenizer
 from zoo.text.tokenizer import Tokenizer

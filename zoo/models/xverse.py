@@ -1,7 +1,7 @@
 """Llama under another class name."""
 
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 
 
 @register("XverseForCausalLM", model_type="xverse")

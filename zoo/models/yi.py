@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from zoo.definition.registry import register
 from zoo.models.llama import Llama
+from zoo.models.registry import register
 from zoo.text.tokenizer import Tokenizer
 
 

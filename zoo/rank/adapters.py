@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from loaders.lora import Lora
+from loaders.formats.peft.lora import Lora
 from parallel.layers import Product
 from zoo.blocks.lora import Factors, LiveAdapters, adapted_products
-from zoo.rank.capturing import renew_steps
+from zoo.rank.captures import renew_steps
 from zoo.rank.runtime import Runtime
 
 

@@ -11,13 +11,13 @@ from parallel.mesh import Mesh
 from parallel.resources import available_memory
 from parallel.transport.cuda import gpu_identity
 from zoo.core.batch import PAGE
+from zoo.core.rank_options import LoadOptions
 from zoo.core.state import Slot
 from zoo.definition.blueprint import Blueprint
-from zoo.engine.rules import Rules
+from zoo.engine.limits import Rules
 from zoo.engine.state.storage import Storage
-from zoo.loading.fitting import size_text
-from zoo.loading.options import LoadOptions
-from zoo.loading.working import CACHE_SHARE
+from zoo.planning.memory import CACHE_SHARE
+from zoo.planning.recommend import size_text
 
 _CPU_CACHE_BYTES = 2**31  # by default, unless one sequence of the longest length needs more
 _SLOTS_FOR_A_SEAT = 3  # its own, a snapshot of its prompt, and one of its output

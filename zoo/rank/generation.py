@@ -3,11 +3,11 @@
 import torch
 
 from zoo.core.interrupts import HeldSignals
-from zoo.engine.rules import Rules
+from zoo.engine.limits import Rules
 from zoo.engine.sampling.params import Grammar
-from zoo.rank.capturing import prepare_engine
+from zoo.rank.captures import prepare_engine
 from zoo.rank.runtime import Runtime
-from zoo.text.token_table import TokenTable
+from zoo.text.grammars.token_table import TokenTable
 
 
 def engine_rules(runtime: Runtime) -> Rules:

@@ -4,10 +4,10 @@ import torch
 
 from parallel.mesh import Mesh
 from parallel.transport.cuda import NcclCommunicator, require_unregistered_graphs
+from zoo.core.rank_options import LoadOptions
 from zoo.definition.blueprint import Blueprint
 from zoo.kernels import Kernels, choose_kernels
 from zoo.kernels.gpu import kernels_unless, too_old, triton_fault
-from zoo.loading.options import LoadOptions
 
 
 def agree_on_kernels(mesh: Mesh, blueprint: Blueprint, options: LoadOptions) -> Kernels:

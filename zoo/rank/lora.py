@@ -6,8 +6,8 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from loaders.sources import Source
-from loaders.weights import load_weights, push_slices
+from loaders.tensors.load import load_weights, push_slices
+from loaders.tensors.sources import Source
 from parallel.layers import Product
 from parallel.placement import Region, Sharded
 from zoo.blocks.lora import Factors

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from loaders.folder import View
-from loaders.sources import Source
+from loaders.files.folder import View
+from loaders.tensors.sources import Source
 from parallel.launch import Rank
+from zoo.checkpoint.drafts import DraftModel
+from zoo.checkpoint.tensors import Carried
+from zoo.core.rank_options import LoadOptions
 from zoo.definition.blueprint import Blueprint
-from zoo.loading.drafts import DraftModel
-from zoo.loading.options import LoadOptions
-from zoo.loading.tensors import Carried
 from zoo.rank.runtime import Runtime
 
 

@@ -9,13 +9,16 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from loaders.kv_scales import Scales
-from loaders.sources import Source
-from loaders.weights import load_weights, push_slices
+from loaders.tensors.kv_scales import Scales
+from loaders.tensors.load import load_weights, push_slices
+from loaders.tensors.sources import Source
 from parallel.communicator import Refusal
 from parallel.launch import Rank, Resident
 from parallel.placement import Region
 from zoo.blocks.attention.cached import CachedAttention
+from zoo.checkpoint.drafts import DraftModel
+from zoo.checkpoint.quantization import multiplies_integers
+from zoo.core.rank_options import LoadOptions
 from zoo.core.state import stateful_blocks
 from zoo.definition.blueprint import Blueprint
 from zoo.definition.network import Network
@@ -24,12 +27,9 @@ from zoo.engine.runner import Runner
 from zoo.engine.speculation.model import ModelDrafter
 from zoo.engine.stage import Stage
 from zoo.engine.state.storage import Storage
-from zoo.loading.drafts import DraftModel
-from zoo.loading.options import LoadOptions
-from zoo.loading.planning import Planner, RankPlan
-from zoo.loading.quantizing import multiplies_integers
+from zoo.planning.plan import Planner, RankPlan
 from zoo.rank.budget import Claims, agree_on_rules, pages_that_fit_now
-from zoo.rank.drafting import draft_stage, new_drafter
+from zoo.rank.drafters import draft_stage, new_drafter
 from zoo.rank.edits import ModuleWatch
 from zoo.rank.gpus import agree_on_kernels
 

@@ -10,15 +10,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from loaders.export import Export, saving_to
-from loaders.files import CheckpointError
-from loaders.folder import Folder, HeldFiles
+from loaders.errors import CheckpointError
+from loaders.files.folder import Folder, HeldFiles
 from loaders.formats import transformers
-from loaders.likeness import NewAdapter, NewModel, require_like
 from loaders.names import listing, unwrapped
-from loaders.sources import Source
-from loaders.weights import Gatherer
-from zoo.loading import tasks
+from loaders.saving.export import Export, saving_to
+from loaders.saving.likeness import NewAdapter, NewModel, require_like
+from loaders.tensors.load import Gatherer
+from loaders.tensors.sources import Source
+from zoo.checkpoint import tasks
 from zoo.rank import models
 from zoo.rank.runtime import Runtime
 

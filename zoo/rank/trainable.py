@@ -7,15 +7,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from loaders.weights import found_slices
+from loaders.tensors.load import found_slices
 from parallel.launch import Rank
 from parallel.placement import Region, placed_weights
 from zoo.core.interrupts import HeldSignals
+from zoo.core.rank_options import LoadOptions
 from zoo.definition.blueprint import Blueprint
 from zoo.definition.network import Network
 from zoo.engine.stage import Stage
 from zoo.kernels.autograd import Differentiable
-from zoo.loading.options import LoadOptions
 from zoo.rank.budget import Claims
 from zoo.rank.runtime import Runtime
 from zoo.training.replicas import all_rows, own_rows, replica_rows, unsharded

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from loaders.kv_scales import Scales
-from loaders.weights import Gatherer, pieces_of, slices_of
+from loaders.tensors.kv_scales import Scales
+from loaders.tensors.load import Gatherer, pieces_of, slices_of
 from parallel.placement import Region
 from parallel.transport.wire import SharedTensor
 from zoo.rank.runtime import Runtime

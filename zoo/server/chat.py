@@ -3,18 +3,18 @@
 import json
 from collections.abc import Iterable
 
-from zoo.api.output import Delta, Output
-from zoo.api.requests import Request
-from zoo.api.serving import ServedModel
+from zoo.client.generation.output import Delta, Output
+from zoo.client.generation.request import Request
 from zoo.server.bodies import ChatBody, Json
 from zoo.server.conversations import chat_options, with_conversation
 from zoo.server.errors import refused
 from zoo.server.exchange import Exchange
 from zoo.server.generation import Answer, Choice, alternatives, constraint, sampling_options, submit_samples
+from zoo.server.served_model import ServedModel
 from zoo.server.token_texts import TokenTexts
 from zoo.server.tool_choice import ForcedCalls, forced_schema
-from zoo.text.grammars import KINDS
-from zoo.text.reply_parsers import CALLS, CONTENT, REASONING, Piece
+from zoo.text.grammars.constraint import KINDS
+from zoo.text.replies.parsers import CALLS, CONTENT, REASONING, Piece
 
 
 async def chat(exchange: Exchange) -> None:

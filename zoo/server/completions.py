@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from zoo.api.output import Delta, Output
-from zoo.api.requests import Request
+from zoo.client.generation.output import Delta, Output
+from zoo.client.generation.request import Request
 from zoo.server import limits
 from zoo.server.bodies import CompletionBody, Json, prompts_in
 from zoo.server.errors import refused

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from PIL import Image
 
-from zoo.api.chats import ChatOptions
+from zoo.client.generation.options import ChatOptions
 from zoo.server import limits
 from zoo.server.bodies import ConversationFields, ImagePart, Json, Message, TextPart, ToolCall
 from zoo.server.errors import ApiError, refused

@@ -10,11 +10,11 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from zoo.api.requests import Request
-from zoo.api.serving import ServedModel
+from zoo.client.generation.request import Request
 from zoo.server import limits
 from zoo.server.bodies import Body
 from zoo.server.errors import ApiError
+from zoo.server.served_model import ServedModel
 from zoo.server.service import Service
 from zoo.server.token_texts import TokenTexts
 

@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from zoo.api.output import Delta, Output
-from zoo.api.requests import Request
+from zoo.client.generation.output import Delta, Output
+from zoo.client.generation.request import Request
 from zoo.server import limits
 from zoo.server.bodies import GenerationBody, Json
 from zoo.server.errors import refused

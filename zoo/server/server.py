@@ -11,9 +11,9 @@ from typing import Self
 
 import uvicorn
 
-from zoo.api.serving import ServedModel
 from zoo.server.access import Access
 from zoo.server.app import make_app
+from zoo.server.served_model import ServedModel
 from zoo.server.service import Service
 
 _PING_SECONDS = 1.0  # between looks at idle ranks

@@ -6,13 +6,13 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakKeyDictionary
 
-from zoo.api.capturing import never_capture_on_this_thread
-from zoo.api.client import QueueFull
-from zoo.api.handle import Prompting
-from zoo.api.serving import ServedModel
+from zoo.client.client import QueueFull
+from zoo.client.generation.captures import never_capture_on_this_thread
+from zoo.client.handle import Prompting
 from zoo.core.terminal import printable
 from zoo.server.errors import ApiError
 from zoo.server.metrics import Metrics
+from zoo.server.served_model import ServedModel
 from zoo.server.token_texts import TokenTexts
 
 _PREPARING_THREADS = 4  # so that one long prompt or large image holds up no other

@@ -6,8 +6,8 @@ from typing import Any
 
 from zoo.server.bodies import ChatBody, Function, Json, NamedTool
 from zoo.server.errors import refused
-from zoo.text.replies import Tokens
-from zoo.text.reply_parsers import CALLS, CONTENT, Piece
+from zoo.text.replies.parsers import CALLS, CONTENT, Piece
+from zoo.text.replies.reply import Tokens
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from transformers import AddedToken, PreTrainedTokenizer
 
-from loaders.folder import Files
-from loaders.vocabularies import Vocabulary
+from loaders.files.folder import Files
+from loaders.formats.vocabularies import Vocabulary
 
 
 class NativeTokenizer(PreTrainedTokenizer):

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from loaders.files import CheckpointError
+from loaders.errors import CheckpointError
 from zoo.text.tokenizer import Messages, Tokenizer
 
 _IMAGE_SETTINGS = ("processor_config.json", "preprocessor_config.json")

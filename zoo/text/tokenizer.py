@@ -6,12 +6,12 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from loaders import companions
-from loaders.companions import TextFiles
-from loaders.files import CheckpointError
-from loaders.folder import Folder
-from loaders.vocabularies import read_vocabulary, vocabulary_file
-from zoo.text.replies import ReplyFormat
+from loaders.errors import CheckpointError
+from loaders.files import companions
+from loaders.files.companions import TextFiles
+from loaders.files.folder import Folder
+from loaders.formats.vocabularies import read_vocabulary, vocabulary_file
+from zoo.text.replies.reply import ReplyFormat
 
 Messages = Sequence[Mapping[str, Any]]
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "sentencepiece.bpe.model")

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from loaders.files import CheckpointError
+from loaders.errors import CheckpointError
+from loaders.files.atomic_switch import current_folder
 from loaders.formats import peft
-from loaders.sources import Joined, Reshaped, Source, open_start, weights_file
-from loaders.switching import current_folder
+from loaders.tensors.sources import Joined, Reshaped, Source, open_start, weights_file
 from parallel.placement import as_index
 from zoo.definition.blueprint import Blueprint
 from zoo.training.shards import Shards

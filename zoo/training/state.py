@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from loaders.export import write_shards
-from loaders.files import CheckpointError, read_object
-from loaders.sources import Source, open_folder
+from loaders.errors import CheckpointError
+from loaders.files.stored_file import read_object
+from loaders.saving.export import write_shards
+from loaders.tensors.sources import Source, open_folder
 from parallel.placement import Region, as_index
 from zoo.definition.blueprint import Blueprint
 from zoo.training.optimizer import ParameterGroup, RankOptimizer, Status, Updater

@@ -7,15 +7,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from loaders.files import CheckpointError
-from loaders.folder import Folder, matching
+from loaders.errors import CheckpointError
+from loaders.files.folder import Folder, matching
 from loaders.formats.gguf.config import model_config
 from loaders.formats.gguf.container import MAGIC, Container, read_container
 from loaders.formats.gguf.tensors import Weights
 from loaders.formats.gguf.tokenizer import tokenizer_files
 from loaders.names import Inventory, listing
 from loaders.quantized.layer import Scheme
-from loaders.sources import Source
+from loaders.tensors.sources import Source
 
 CONFIG = "config.json"
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)")

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from loaders.fields import Fields
-from loaders.files import CheckpointError
+from loaders.errors import CheckpointError
+from loaders.files.fields import Fields
 from loaders.formats.gguf.container import Container
 from loaders.formats.gguf.rotary import YARN_KEYS, rope_parameters
 

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from loaders.files import CheckpointError, StoredFile
+from loaders.errors import CheckpointError
+from loaders.files.stored_file import StoredFile
 
 MAGIC = b"GGUF"
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # by a value's type

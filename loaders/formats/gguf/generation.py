@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from loaders.fields import Fields
+from loaders.files.fields import Fields
 
 _PREFIX = "general.sampling."
 _FILTERS = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from loaders.files import CheckpointError
+from loaders.errors import CheckpointError
 from loaders.formats.gguf.pre_tokenizers import PreTokenizer
 from loaders.formats.gguf.vocabulary import PREFIX, TokenType, Vocabulary
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from loaders.fields import Fields
-from loaders.files import CheckpointError
+from loaders.errors import CheckpointError
+from loaders.files.fields import Fields
 from loaders.formats.gguf.container import Container
 
 ROTARY_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loaders.files import CheckpointError
+from loaders.errors import CheckpointError
 from loaders.formats.gguf.blocks import PACKED
 from loaders.formats.gguf.container import Container, Entry
 from loaders.formats.gguf.rotary import ROTARY_TENSORS
 from loaders.quantized.coded import CodedMatrix, CodedStack, in_pieces
 from loaders.quantized.weight import Quantized
-from loaders.sources import Joined, Source, Stored
+from loaders.tensors.sources import Joined, Source, Stored
 from parallel.placement import Index
 
 _ENDS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}

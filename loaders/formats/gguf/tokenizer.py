@@ -4,13 +4,13 @@ import json
 import re
 from typing import Any
 
-from loaders.fields import Fields
+from loaders.files.fields import Fields
 from loaders.formats.gguf import pipelines
 from loaders.formats.gguf.container import Container
 from loaders.formats.gguf.generation import generation_config
 from loaders.formats.gguf.pre_tokenizers import PRE_TOKENIZERS
 from loaders.formats.gguf.vocabulary import PREFIX, TokenType, Vocabulary
-from loaders.vocabularies import REFUSAL_FIELD
+from loaders.formats.vocabularies import REFUSAL_FIELD
 
 _MODELS = ("llama", "gpt2", "gemma4", "bert")
 _TEMPLATE = "tokenizer.chat_template"

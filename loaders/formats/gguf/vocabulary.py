@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import Any
 
-from loaders.fields import Fields
+from loaders.files.fields import Fields
 
 PREFIX = "tokenizer.ggml."
 

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from tests.support.tiny import SIZES, assert_close, new_folder, random_prompts
+from zoo.checkpoint.checkpoint import Checkpoint
 from zoo.integrations.vllm.coverage import lacking
-from zoo.loading.checkpoint import Checkpoint
 
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",

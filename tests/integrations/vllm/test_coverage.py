@@ -9,9 +9,9 @@ from tests.support.encoders import encoder
 from tests.support.families import tiny
 from tests.support.tiny import random_model, saved
 from zoo import blocks
-from zoo.definition import registry
 from zoo.integrations.vllm.checkpoint import check_layout, open_checkpoint
 from zoo.integrations.vllm.coverage import LeftToVllm, lacking
+from zoo.models import registry
 from zoo.models.llama import Llama
 
 

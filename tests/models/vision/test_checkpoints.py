@@ -13,7 +13,7 @@ from tests.support.matrix import run
 from tests.support.on_ranks import always_draft
 from tests.support.quantized import RECIPES, fp8, in_block, quantized
 from tests.support.tiny import assert_close, randomize, saved
-from zoo.api.verification import compare
+from zoo.verification.comparison import compare
 
 LATER = ["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "gemma4", "mistral3"]
 

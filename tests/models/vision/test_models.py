@@ -24,7 +24,7 @@ from tests.models.vision.support import (
 from tests.support.matrix import run
 from tests.support.tiny import assert_close
 from zoo.core.config import Config
-from zoo.definition import registry
+from zoo.models import registry
 
 # One case for each tower. The quick tests run the others at (2, 2) alone.
 TOWERS = ["llava", "gemma3", "qwen2_5_vl", "mllama"]

@@ -12,8 +12,8 @@ from torch import Tensor
 from zoo.core.batch import upload
 from zoo.engine.sampling.draws import GrammarStates, PendingTokens
 from zoo.engine.sampling.params import Grammar
-from zoo.text.matchers import Matcher
-from zoo.text.token_table import TokenTable
+from zoo.text.grammars.matcher import Matcher
+from zoo.text.grammars.token_table import TokenTable
 
 
 class Constraints:

@@ -1,8 +1,8 @@
 """All that the scheduler asks about state, whichever kinds the model has."""
 
 from zoo.core.batch import PAGE
+from zoo.engine.limits import Rules
 from zoo.engine.plan import StepPlan
-from zoo.engine.rules import Rules
 from zoo.engine.sequence import Sequence
 from zoo.engine.state.pages import PageManager
 from zoo.engine.state.slots import SlotManager

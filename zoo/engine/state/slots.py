@@ -4,7 +4,7 @@ A slot cannot be cut back as a table of pages can. So a prefix is reusable only 
 """
 
 from zoo.core.batch import PAGE
-from zoo.engine.rules import Rules
+from zoo.engine.limits import Rules
 from zoo.engine.sequence import Sequence
 from zoo.engine.state.pool import Pool
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from zoo.core.adapters import NO_ADAPTER
 from zoo.core.batch import PAGE
+from zoo.engine.limits import Rules
 from zoo.engine.plan import StepPlan
-from zoo.engine.rules import Rules
 
 
 class SeatTables:

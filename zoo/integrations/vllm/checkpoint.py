@@ -7,11 +7,11 @@ from typing import Any
 
 from parallel.mesh import Layout
 from parallel.partition import Heads
+from zoo.checkpoint.checkpoint import Checkpoint
 from zoo.definition.blueprint import Blueprint
 from zoo.definition.family import Family
 from zoo.integrations.vllm import CLASSES
 from zoo.integrations.vllm.coverage import LeftToVllm, lacking, sketch
-from zoo.loading.checkpoint import Checkpoint
 
 # Names Python files that register families, for each of vLLM's processes has a registry of its own.
 DEFINE = "ZOO_DEFINE"

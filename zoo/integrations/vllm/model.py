@@ -19,17 +19,17 @@ from vllm.model_executor.layers.pooler.seqwise import (
 from vllm.sequence import IntermediateTensors
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from loaders.weights import load_weights
+from loaders.tensors.load import load_weights
 from parallel.mesh import Layout
 from zoo.blocks import Scope
 from zoo.blocks.encoder import TypedPrompt
+from zoo.checkpoint.sentence_transformers.pipeline import read_recipe
 from zoo.core.batch import Batch, Chunk
 from zoo.definition.network import Network
 from zoo.integrations.vllm.checkpoint import served_checkpoint
 from zoo.integrations.vllm.host import VllmAttention, VllmGroup
 from zoo.integrations.vllm.pooling import LastUnpadded
 from zoo.kernels import choose_kernels
-from zoo.loading.sentence_transformers.recipe import read_recipe
 
 
 @contextmanager

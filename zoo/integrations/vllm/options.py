@@ -4,10 +4,10 @@ from vllm.config import CompilationMode, ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from parallel.mesh import Layout
+from zoo.checkpoint.checkpoint import Checkpoint
+from zoo.checkpoint.sentence_transformers.pipeline import read_recipe
 from zoo.integrations.vllm import CLASSES
 from zoo.integrations.vllm.checkpoint import check_layout, length_limit, served_checkpoint
-from zoo.loading.checkpoint import Checkpoint
-from zoo.loading.sentence_transformers.recipe import read_recipe
 
 
 def _refuse(**options: object) -> None:

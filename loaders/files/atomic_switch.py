@@ -1,0 +1,118 @@
+"""Switching a folder from one model to the next, which takes many renames but counts as one.
+
+A finished save is renamed to `SWITCHING`, with a list of the files that it makes stale. From then on it is
+the folder's model: its files are moved up one by one, and a reader looks for each in both places.
+
+Other tools do not look there. Where they could see parts of both models, the plan therefore withdraws the
+files that readers start from: the old ones go before anything else changes, and the new ones come last.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+from pathlib import Path
+
+from loaders.files.folder import Folder, View
+from loaders.files.stored_file import inside
+
+VERSION = 1
+SWITCHING = ".zoo-switching"
+_PLAN = ".plan.json"
+
+
+class SwitchingFolder(Folder):
+    """A folder as it will be when its switch is finished."""
+
+    def __init__(self, path: Path, view: View) -> None:
+        super().__init__(path, view)
+        self.pending = Folder(path / SWITCHING, view)
+        plan = self.pending.fields(_PLAN)
+        plan.choice("version", [VERSION])
+        self.new, self.stale, self.withdrawn = (
+            [inside(name, plan.where) for name in plan.listed(key)] for key in ("new", "stale", "withdrawn")
+        )
+
+    def place(self, name: str) -> Path:
+        # A stale file is not among the pending ones, so it is found absent.
+        return (self.pending.path if self.pending.has(name) or name in self.stale else self.path) / name
+
+    def glob(self, pattern: str) -> list[str]:
+        return sorted({*super().glob(pattern), *self.pending.glob(pattern)})
+
+
+def current_folder(path: Path, view: View | None = None) -> Folder:
+    folder = Folder(path, view)
+    return SwitchingFolder(path, folder.view) if folder.has(f"{SWITCHING}/{_PLAN}") else folder
+
+
+def switch(folder: Path, scratch: Path, new: list[str], stale: list[str], withdrawn: list[str]) -> None:
+    """Move the files or folders `new` in from `scratch`, and then delete `stale`, each in its order.
+
+    Those among them that are `withdrawn` are deleted first, in that order, and moved in last, in its reverse.
+    """
+    plan = {"version": VERSION, "new": new, "stale": stale, "withdrawn": withdrawn}
+    (scratch / _PLAN).write_text(json.dumps(plan))
+    for path in [*scratch.rglob("*"), scratch]:
+        _sync(path)
+    try:
+        scratch.replace(folder / SWITCHING)
+        finish_switch(folder)
+    except BaseException:
+        # As from Ctrl-C. The rest takes a moment, and until then other tools may fail to read the folder.
+        finish_switch(folder)
+        raise
+
+
+def finish_switch(path: Path) -> None:
+    """Go on from wherever a switch was stopped, if there is one."""
+    if isinstance(folder := current_folder(path), SwitchingFolder):
+        _follow_plan(folder)
+    shutil.rmtree(path / SWITCHING, ignore_errors=True)
+
+
+def _follow_plan(folder: SwitchingFolder) -> None:
+    """Each part reaches the disk before the next begins, and can be repeated."""
+    path, pending = folder.path, folder.pending.path
+    _sync(path)
+    for name in folder.withdrawn:
+        is_new_already = name in folder.new and not (pending / name).exists()
+        if not is_new_already:
+            (path / name).unlink(missing_ok=True)
+    _sync(path)
+    for name in folder.new:
+        if name not in folder.withdrawn:
+            _move(pending / name, path / name)
+    _sync(path)
+    for name in filter(None, folder.stale):
+        _delete(path / name, path)
+    _sync(path)
+    for name in reversed(folder.withdrawn):
+        _move(pending / name, path / name)
+    _sync(path)
+
+
+def _move(source: Path, target: Path) -> None:
+    if source.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.replace(target)
+
+
+def _delete(path: Path, folder: Path) -> None:
+    if not path.parent.resolve().is_relative_to(folder.resolve()):
+        return  # what lies behind a link to another folder may be another model's too
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+    if path.parent != folder:
+        with contextlib.suppress(OSError):  # it stays while it holds anything
+            path.parent.rmdir()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

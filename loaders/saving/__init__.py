@@ -1,0 +1,1 @@
+"""Writing a checkpoint, and deciding which files a save may replace."""

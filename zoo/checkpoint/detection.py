@@ -1,0 +1,57 @@
+"""Which family and which format a name or a folder has."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from loaders.errors import CheckpointError
+from loaders.files.folder import Folder
+from loaders.formats import gguf, meta, transformers
+from loaders.names import listing
+from zoo.definition.family import Family
+from zoo.models import registry
+
+_ALSO_ON_THE_HUB = ("gpt2",)  # the registered names for which transformers gives a checkpoint
+_FORMATS = (gguf, transformers, meta)  # the first that detects a folder reads it
+
+
+def named_family(arch: str, weights: Any, config: Any) -> type[Family] | None:
+    """The family that `arch` names, or None if it names a checkpoint."""
+    kind = None if os.path.isdir(arch) else registry.find(arch)
+    if weights is not None and kind is None:
+        raise ValueError(f"with weights=, {arch!r} must be a registered name. {registry.nearest(arch)}")
+    if arch in _ALSO_ON_THE_HUB and weights is None and config is None:
+        return None
+    return kind
+
+
+def require_known_version(fields: Mapping[str, Any], folder: Path | None) -> None:
+    version = fields.get(transformers.VERSION_FIELD, transformers.VERSION)
+    if version not in range(1, transformers.VERSION + 1):
+        raise CheckpointError(
+            f"{folder} has {transformers.VERSION_FIELD} {version!r}, "
+            f"but this zoo reads up to version {transformers.VERSION}"
+        )
+
+
+def format_of(folder: Folder) -> ModuleType:
+    for each in _FORMATS:
+        if each.detect(folder):
+            return each
+    files = folder.glob("*.gguf")
+    advice = f"; gguf_file= names one of {listing(files)}" if files else ""
+    raise CheckpointError(f"{folder.path} has no {transformers.CONFIG} or {meta.CONFIG}{advice}")
+
+
+def configured_family(fields: Mapping[str, Any], forced: str | None, folder: Path | None) -> type[Family]:
+    """The family that a config names, unless another name is `forced` on it."""
+    listed = fields.get("architectures")
+    given = [*(listed if isinstance(listed, list) else []), fields.get("model_type")]
+    names = [forced] if forced else [name for name in given if isinstance(name, str)]
+    if not names:
+        raise CheckpointError(f"the config in {folder} names no architectures and no model_type")
+    if kind := registry.find(*names):
+        return kind
+    raise ValueError(f"the architecture {names[0]!r} is not registered. {registry.nearest(names[0], fields)}")

@@ -1,0 +1,1 @@
+"""The training calls: samples, forward and backward passes, and the optimizer."""

@@ -1,0 +1,1 @@
+"""From users' files and records to training samples and micro-batches."""

@@ -1,0 +1,1 @@
+"""Which tokens of a record are learnt, under any chat template."""

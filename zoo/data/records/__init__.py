@@ -1,0 +1,1 @@
+"""Training records, in the formats of TRL, LLaMA-Factory and OpenAI."""

@@ -1,0 +1,1 @@
+"""`zoo train`: a fine-tuning run, its objectives and its folder."""

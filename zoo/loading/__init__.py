@@ -1,1 +1,0 @@
-"""From what the caller names to a blueprint, its tensors and its memory plan."""

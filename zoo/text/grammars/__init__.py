@@ -1,0 +1,1 @@
+"""Constrained decoding: JSON schemas, patterns and grammars, enforced by llguidance."""

@@ -1,0 +1,1 @@
+"""From a reply's tokens to a chat message, with its reasoning and tool calls."""

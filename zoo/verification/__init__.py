@@ -1,0 +1,1 @@
+"""`zoo verify`: a checkpoint in zoo, compared with the same one in transformers."""
