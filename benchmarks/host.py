@@ -53,6 +53,6 @@ def _load(sequences: int, longest: int) -> zoo.Model:
     if "max_sequences" in inspect.signature(zoo.load).parameters:
         return zoo.load("llama", max_sequences=sequences, **options)
     model: Any = zoo.load("llama", **options)  # the first release, in which a CPU's limit was fixed
-    engine = model._loaded.ranks.local.state[model._loaded.key].engine
-    engine.rules = replace(engine.rules, max_sequences=sequences)
+    engine = model._client.ranks.local.state[model._client.key].engine
+    engine.limits = replace(engine.limits, max_sequences=sequences)
     return model

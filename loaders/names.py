@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from loaders.errors import CheckpointError
-from loaders.tensors.sources import Joined, Source, Turned
+from loaders.tensors.sources import Joined, Source, Transposed
 from parallel.placement import Placement, Region, as_index, placed_weights
 
 # What DDP, torch.compile, FSDP, activation checkpointing, PEFT and TRL add to names.
@@ -75,10 +75,12 @@ class Inventory:
     def key(self, name: str) -> str | None:
         return self.naming.key(name, self.shapes)
 
-    def turned(self, shapes: Mapping[str, tuple[int, ...]], usually: Collection[str] = ()) -> set[str]:
+    def transposed_stacks(
+        self, shapes: Mapping[str, tuple[int, ...]], usually: Collection[str] = ()
+    ) -> set[str]:
         """The keys among `shapes` that are stacks of experts given as `[experts, in, out]`.
 
-        A stack of square matrices goes with the other stacks, or without any, is turned if `usually` so.
+        A stack of square matrices goes with the other stacks, or without any, is transposed if `usually` so.
         """
         reverse = {key: (self.shapes[key][0], *self.shapes[key][:0:-1]) for key in self.reversible}
         fitting = {key for key, shape in shapes.items() if shape == reverse.get(key)}
@@ -113,9 +115,12 @@ class Inventory:
         faults += [f"has {listing(unexplained)}, which the model has no place for"] if unexplained else []
         if faults:
             raise CheckpointError(f"the checkpoint {', and '.join(faults)}")
-        turned = self.turned({key: source.tensors[name].shape for key, name in names.items()})
+        transposed = self.transposed_stacks({key: source.tensors[name].shape for key, name in names.items()})
         matched = Joined(
-            {key: (Turned(source, name) if key in turned else source, name) for key, name in names.items()}
+            {
+                key: (Transposed(source, name) if key in transposed else source, name)
+                for key, name in names.items()
+            }
         )
         for key, stored in matched.tensors.items():
             if stored.shape != self.shapes[key]:

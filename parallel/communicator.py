@@ -45,7 +45,7 @@ class Communicator:
     def receive(self, shape: Sequence[int], dtype: torch.dtype, source: int) -> Tensor:
         raise NotImplementedError
 
-    def trade(
+    def all_to_all(
         self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, int], dtype: torch.dtype
     ) -> dict[int, Tensor]:
         """Send a flat tensor to some ranks, and receive that many entries from some.
@@ -75,16 +75,16 @@ class Communicator:
                 self.post(message, rank)
         return message
 
-    def collect(self, message: Any) -> list[Any]:
+    def gather_objects(self, message: Any) -> list[Any]:
         """Every rank's message on rank 0, and an empty list elsewhere."""
         if self.rank:
             self.post(message, 0)
             return []
         return [message, *(self.fetch(rank) for rank in range(1, self.size))]
 
-    def exchange(self, message: Any) -> list[Any]:
+    def all_gather_objects(self, message: Any) -> list[Any]:
         """Every rank's message on every rank."""
-        return self.broadcast(self.collect(message))
+        return self.broadcast(self.gather_objects(message))
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -94,6 +94,6 @@ class Communicator:
             yield
         except Exception as error:
             failure = error
-        for found in self.exchange(failure):
+        for found in self.all_gather_objects(failure):
             if found is not None:
                 raise Refusal(found)

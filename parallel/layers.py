@@ -245,7 +245,7 @@ class RowLinear(Product, Summed):
 
     @cached_property
     def _input_sizes(self) -> list[int]:
-        spans = self.tp.exchange(self.columns)
+        spans = self.tp.all_gather_objects(self.columns)
         if [column for span in spans for column in span] != list(range(self.inputs)):
             raise ValueError(f"exact=True needs the ranks' inputs of {self.at.key} in order, not as {spans}")
         return [len(span) for span in spans]

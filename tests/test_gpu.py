@@ -58,7 +58,7 @@ def assert_scored_alike(model, prompts, outputs, **options):
 def test_every_family_generates_by_graphs_and_trains(references, gpus, case):
     model = gpus.load(tiny(case).folder, trainable=True, chunk_tokens=16)
     check(model, tiny(case))
-    assert model._call(on_ranks.captured_steps) != [[]]
+    assert model._client.call(on_ranks.captured_steps) != [[]]
     check_training(model, case, microbatch_tokens=24)
 
 
@@ -89,7 +89,7 @@ def test_a_split_generates_and_trains(gpus, layout):
     model = gpus.load(tiny(case).folder, *layout, trainable=True, chunk_tokens=16)
     check(model, tiny(case), PROMPTS[1:])
     # A collective through the host cannot be captured.
-    assert all(model._call(on_ranks.captured_steps)) != (layout[0] > 1 and layout[3])
+    assert all(model._client.call(on_ranks.captured_steps)) != (layout[0] > 1 and layout[3])
     check_training(model, case, microbatch_tokens=24)
 
 
@@ -157,7 +157,7 @@ def test_drafts_change_no_token(gpus, layout, draft):
     folder, prompts = tiny("llama").folder, [PROMPTS[1] * 3, PROMPTS[2]]
     plain = gpus.load(folder, *layout)
     drafting = gpus.load(folder, *layout, draft=folder if draft == "checkpoint" else draft)
-    drafting._call(on_ranks.always_draft)
+    drafting._client.call(on_ranks.always_draft)
     for options in GREEDY | {"max_tokens": 20}, GREEDY | {"temperature": 0.5, "seed": 1}:
         ours, expected = (model.generate(prompts, **options) for model in (drafting, plain))
         assert [output.token_ids for output in ours] == [output.token_ids for output in expected]

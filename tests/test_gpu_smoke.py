@@ -54,7 +54,7 @@ def test_a_model_generates_trains_and_saves(gpus, layout, tmp_path):
     prompts = random_prompts(*((70, 300) if is_real else (5, 14)), vocabulary=TINY["vocab_size"])
     model = gpus.load(reference.folder, *layout, dtype="bfloat16", trainable=True, cache_bytes=None)
     assert_as_near_as_transformers(model, reference, prompts)
-    assert all(model._call(on_ranks.captured_steps)) != (layout[0] > 1 and layout[3])
+    assert all(model._client.call(on_ranks.captured_steps)) != (layout[0] > 1 and layout[3])
 
     trained, samples = copy.deepcopy(reference.model), [{"input_ids": ids, "labels": ids} for ids in prompts]
     (loss := mean_loss(trained, samples)).backward()

@@ -13,7 +13,7 @@ import os
 import shutil
 from pathlib import Path
 
-from loaders.files.folder import Folder, View
+from loaders.files.folder import FileSnapshot, Folder
 from loaders.files.stored_file import inside
 
 VERSION = 1
@@ -24,9 +24,9 @@ _PLAN = ".plan.json"
 class SwitchingFolder(Folder):
     """A folder as it will be when its switch is finished."""
 
-    def __init__(self, path: Path, view: View) -> None:
-        super().__init__(path, view)
-        self.pending = Folder(path / SWITCHING, view)
+    def __init__(self, path: Path, snapshot: FileSnapshot) -> None:
+        super().__init__(path, snapshot)
+        self.pending = Folder(path / SWITCHING, snapshot)
         plan = self.pending.fields(_PLAN)
         plan.choice("version", [VERSION])
         self.new, self.stale, self.withdrawn = (
@@ -41,9 +41,9 @@ class SwitchingFolder(Folder):
         return sorted({*super().glob(pattern), *self.pending.glob(pattern)})
 
 
-def current_folder(path: Path, view: View | None = None) -> Folder:
-    folder = Folder(path, view)
-    return SwitchingFolder(path, folder.view) if folder.has(f"{SWITCHING}/{_PLAN}") else folder
+def current_folder(path: Path, snapshot: FileSnapshot | None = None) -> Folder:
+    folder = Folder(path, snapshot)
+    return SwitchingFolder(path, folder.snapshot) if folder.has(f"{SWITCHING}/{_PLAN}") else folder
 
 
 def switch(folder: Path, scratch: Path, new: list[str], stale: list[str], withdrawn: list[str]) -> None:

@@ -68,7 +68,7 @@ class HeldFiles(Files):
             yield Path(folder)
 
 
-class View:
+class FileSnapshot:
     """Each path that one load has looked at, as it first was."""
 
     def __init__(self) -> None:
@@ -89,17 +89,17 @@ class View:
 class Folder(Files):
     """Answers each question as it did the first time, or else raises."""
 
-    def __init__(self, path: Path, view: View | None = None) -> None:
-        self.path, self.view = path, view or View()
+    def __init__(self, path: Path, snapshot: FileSnapshot | None = None) -> None:
+        self.path, self.snapshot = path, snapshot or FileSnapshot()
 
     def sub(self, name: str) -> "Folder":
-        return Folder(self.path / name, self.view) if name else self
+        return Folder(self.path / name, self.snapshot) if name else self
 
     def place(self, name: str) -> Path:
         return self.path / name
 
     def has(self, name: str) -> bool:
-        return self.view.stamp(self.place(name)) is not None
+        return self.snapshot.stamp(self.place(name)) is not None
 
     def glob(self, pattern: str) -> list[str]:
         names = (path.relative_to(self.path).as_posix() for path in self.path.glob(pattern))
@@ -117,11 +117,11 @@ class Folder(Files):
             return path.read_bytes()
 
     def weight_file(self, name: str) -> StoredFile:
-        self.view.weight_files.append(file := self._file(name))
+        self.snapshot.weight_files.append(file := self._file(name))
         return file
 
     def _file(self, name: str) -> StoredFile:
         self.fetch([name])
-        if (stamp := self.view.stamp(place := self.place(name))) is None:
+        if (stamp := self.snapshot.stamp(place := self.place(name))) is None:
             raise CheckpointError(f"{self.path} has no {name}")
         return StoredFile(place, stamp)

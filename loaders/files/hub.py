@@ -6,7 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import errors, get_cached_repo_tree, try_to_load_from_cache
 
-from loaders.files.folder import Folder, View, matching
+from loaders.files.folder import FileSnapshot, Folder, matching
 from loaders.files.stored_file import download
 from loaders.names import listing
 
@@ -33,21 +33,28 @@ class Repository(Folder):
     """The files under `prefix` in one commit, which the cache keeps in `snapshot`."""
 
     def __init__(
-        self, name: str, snapshot: Path, listed: set[str], view: View, prefix: str = "", *, is_cut_off: bool
+        self,
+        name: str,
+        cache_folder: Path,
+        listed: set[str],
+        snapshot: FileSnapshot,
+        prefix: str = "",
+        *,
+        is_cut_off: bool,
     ) -> None:
-        super().__init__(snapshot / prefix, view)
-        self.name, self.snapshot, self.listed, self.prefix = name, snapshot, listed, prefix
+        super().__init__(cache_folder / prefix, snapshot)
+        self.name, self.cache_folder, self.listed, self.prefix = name, cache_folder, listed, prefix
         self.is_cut_off = is_cut_off  # from the Hub, and with no listing in the cache to fetch by
         self.names = {file.removeprefix(prefix) for file in listed if file.startswith(prefix)}
 
     @property
     def commit(self) -> str:
-        return self.snapshot.name
+        return self.cache_folder.name
 
     def sub(self, name: str) -> "Repository":
         prefix = f"{self.prefix}{name}/" if name else self.prefix
         return Repository(
-            self.name, self.snapshot, self.listed, self.view, prefix, is_cut_off=self.is_cut_off
+            self.name, self.cache_folder, self.listed, self.snapshot, prefix, is_cut_off=self.is_cut_off
         )
 
     def has(self, name: str) -> bool:
@@ -74,28 +81,28 @@ class Repository(Folder):
         return [name for name in names if self.has(name) and not (self.path / name).is_file()]
 
 
-def open_repository(name: str, revision: str | None, subfolder: str, view: View) -> Repository:
+def open_repository(name: str, revision: str | None, subfolder: str, snapshot: FileSnapshot) -> Repository:
     """Offline, it is the commit that the cache has."""
     configs = [Path(subfolder, config).as_posix() for config in ("config.json", "adapter_config.json")]
-    snapshot = _download(name, revision, configs)
+    cache_folder = _download(name, revision, configs)
     is_cut_off = False
     try:
-        listed = {file.path for file in get_cached_repo_tree(name, revision=snapshot.name)}
+        listed = {file.path for file in get_cached_repo_tree(name, revision=cache_folder.name)}
     except errors.CachedRepoTreeNotFoundError:
         # The files were cached one by one, and the Hub is out of reach.
         is_cut_off = True
-        listed = _known_to_the_cache(name, snapshot, subfolder)
-    return Repository(name, snapshot, listed, view, is_cut_off=is_cut_off).sub(subfolder)
+        listed = _known_to_the_cache(name, cache_folder, subfolder)
+    return Repository(name, cache_folder, listed, snapshot, is_cut_off=is_cut_off).sub(subfolder)
 
 
-def _known_to_the_cache(name: str, snapshot: Path, subfolder: str) -> set[str]:
+def _known_to_the_cache(name: str, cache_folder: Path, subfolder: str) -> set[str]:
     """The cached files, and those that nearly every model has, unless the cache knows otherwise."""
-    cached = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
+    cached = {path.relative_to(cache_folder).as_posix() for path in cache_folder.rglob("*") if path.is_file()}
     usual = [Path(subfolder, file).as_posix() for file in ("generation_config.json", "tokenizer_config.json")]
     if Path(subfolder, "adapter_config.json").as_posix() in cached:
         return cached
     return cached | {
-        file for file in usual if try_to_load_from_cache(name, file, revision=snapshot.name) is None
+        file for file in usual if try_to_load_from_cache(name, file, revision=cache_folder.name) is None
     }
 
 

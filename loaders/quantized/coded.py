@@ -29,9 +29,9 @@ class CodedMatrix(Source):
 
 
 class CodedStack(Source):
-    """Of experts. If `turned`, it has each of their matrices transposed."""
+    """Of experts. If `is_transposed`, it has each of their matrices transposed."""
 
-    turned = False
+    is_transposed = False
 
     @abstractmethod
     def expert(self, index: int) -> Source: ...
@@ -41,8 +41,8 @@ class CodedStack(Source):
         if isinstance(each, slice):
             experts = range(self.tensors[name].shape[0])[each]
             return torch.stack([self.read(name, (expert, *sides)) for expert in experts])
-        part = self.expert(each).read(name, tuple(sides[::-1] if self.turned else sides))
-        return part.t() if self.turned else part
+        part = self.expert(each).read(name, tuple(sides[::-1] if self.is_transposed else sides))
+        return part.t() if self.is_transposed else part
 
 
 def in_pieces(make: Callable[[range], Quantized], rows: range, width: int) -> Quantized:

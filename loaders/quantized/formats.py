@@ -116,7 +116,7 @@ def _join_stacks(
     marked = (name.removesuffix(mark) for name in places if name.endswith(mark))
     keys = {name: key for name in marked if (key := inventory.key(name)) and key in regions}
     stacks = ((name, stored.shape) for name, stored in source.tensors.items() if len(stored.shape) == 3)
-    turned = inventory.turned({inventory.key(name) or name: shape for name, shape in stacks})
+    transposed = inventory.transposed_stacks({inventory.key(name) or name: shape for name, shape in stacks})
     for name, key in keys.items():
         for suffix in form.stack_parts.values():
             places.pop(name + suffix, None)
@@ -124,7 +124,7 @@ def _join_stacks(
             raise CheckpointError(f"the checkpoint has both {name} and {name}{mark}, which are one weight")
         scheme = form.scheme(name) or form.usual
         places[name] = (
-            QuantizedStack(source, name, form.stack_parts, scheme, regions[key], key in turned),
+            QuantizedStack(source, name, form.stack_parts, scheme, regions[key], key in transposed),
             "weight",
         )
 

@@ -7,14 +7,14 @@ import torch
 
 from loaders.quantized.coded import CodedMatrix, CodedStack
 from loaders.quantized.weight import LocalWeight, Quantized, joined_bands
-from loaders.tensors.sources import Joined, Source, Turned
+from loaders.tensors.sources import Joined, Source, Transposed
 from parallel.placement import Box, Placement, Region
 
 T = TypeVar("T")
 
 
 def _layer(source: Source, key: str) -> CodedMatrix | CodedStack | None:
-    while isinstance(source, Joined | Turned):
+    while isinstance(source, Joined | Transposed):
         source, key = source.places[key] if isinstance(source, Joined) else (source.source, key)
     return source if isinstance(source, CodedMatrix | CodedStack) else None
 

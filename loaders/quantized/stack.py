@@ -15,7 +15,7 @@ from parallel.placement import Index, Region
 class QuantizedStack(CodedStack):
     """The tensors whose names add `suffixes` to `name`, seen as the one tensor "weight".
 
-    `regions` are those that the whole model takes of it. If `turned`, each part has its matrices transposed.
+    `regions` are the parts that the whole model takes. `is_transposed` says how the matrices are stored.
     """
 
     def __init__(
@@ -25,9 +25,9 @@ class QuantizedStack(CodedStack):
         suffixes: Mapping[str, str],
         scheme: Scheme,
         regions: Sequence[Region],
-        turned: bool,
+        is_transposed: bool,
     ) -> None:
-        self.source, self.name, self.scheme, self.turned = source, name, scheme, turned
+        self.source, self.name, self.scheme, self.is_transposed = source, name, scheme, is_transposed
         self.names = {part: name + suffix for part, suffix in suffixes.items()}
         self.count, *shape = regions[0].stored_shape
         for stored in filter(source.tensors.__contains__, self.names.values()):
@@ -36,7 +36,7 @@ class QuantizedStack(CodedStack):
         turn = -1 if regions[0].transposed else 1
         self.region = Region.whole(name, shape[::turn], regions[0].transposed)
         self.bands = sum(region.box[0] == 0 for region in regions)  # two, for gate above up
-        self.tensors = {"weight": Stored((self.count, *shape[:: -1 if turned else 1]), torch.float32)}
+        self.tensors = {"weight": Stored((self.count, *shape[:: -1 if is_transposed else 1]), torch.float32)}
         self.expert(0)  # checks the shapes
 
     def expert(self, index: int) -> QuantizedLayer:
@@ -48,7 +48,7 @@ class _Expert(Source):
     """One expert's share of each of a stack's tensors."""
 
     def __init__(self, stack: QuantizedStack, index: int) -> None:
-        self.source, self.index, self.turn = stack.source, index, -1 if stack.turned else 1
+        self.source, self.index, self.turn = stack.source, index, -1 if stack.is_transposed else 1
         found = {name: self.source.tensors.get(name) for name in stack.names.values()}
         self.tensors = {
             name: Stored(each.shape[1:][:: self.turn], each.dtype) for name, each in found.items() if each

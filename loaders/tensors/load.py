@@ -111,7 +111,7 @@ class Gatherer:
         values = {(module, name): self._read(module, name) for module, name in weights}
         slices = [(form, piece.view(values[module, name]).cpu()) for module, name, piece, form in held]
         whole = None
-        for rank_slices in self.group.collect(slices):
+        for rank_slices in self.group.gather_objects(slices):
             for form, part in rank_slices:
                 if whole is None:
                     whole = torch.empty(form.stored_shape, dtype=part.dtype)

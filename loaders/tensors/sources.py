@@ -149,7 +149,7 @@ class Sliced(Source):
         return self.source.read(name)[self.index][index]
 
 
-class Turned(Source):
+class Transposed(Source):
     """One stack of matrices, each transposed, under that tensor's name."""
 
     def __init__(self, source: Source, name: str) -> None:

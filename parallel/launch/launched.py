@@ -128,7 +128,7 @@ class _Member(Executor):
         name = getattr(call.function, "__qualname__", type(call.function).__name__)
         follows = call.function is _follow
         digests = None if follows else [digest(part) for part in (call.function, *call.args)]
-        calls = self._transport.control.exchange(("follow" if follows else name, digests))
+        calls = self._transport.control.all_gather_objects(("follow" if follows else name, digests))
         self._transport.flush()
         led = calls[0][1] is not None and all(theirs is None for _, theirs in calls[1:])
         self.leads = led and self._rank.index == 0
@@ -166,7 +166,7 @@ class _Member(Executor):
         except Refusal as refusal:
             refused = refusal.error
             self._watch.expect_end(REFUSAL_SECONDS, Fault.refused_alone(control.rank, refused))
-        refusals = control.exchange(refused)
+        refusals = control.all_gather_objects(refused)
         if all(error is None for error in refusals) and call.shared_notes is not None:
             value, notes = control.broadcast((value, call.shared_notes))
             for note in notes if control.rank else ():

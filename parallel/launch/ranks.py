@@ -83,11 +83,11 @@ class Rank:
         if transport is None:
             return torch.device("cuda", current if current or numbered >= count else numbered)
         control: Communicator = transport.control
-        currents = control.exchange(gpu_identity(current))
+        currents = control.all_gather_objects(gpu_identity(current))
         near = [currents[rank] for rank in transport.neighbours]
         is_chosen = len(set(near)) == len(near) and (len(near) > 1 or current or numbered >= count)
         index = current if is_chosen else numbered
-        if lacking := [pair for pair in control.exchange((index + 1, count)) if pair[0] > pair[1]]:
+        if lacking := [pair for pair in control.all_gather_objects((index + 1, count)) if pair[0] > pair[1]]:
             raise Refusal(ValueError("the layout needs {} GPUs on a host that has {}".format(*max(lacking))))
         return torch.device("cuda", index)
 
@@ -109,7 +109,7 @@ class Rank:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         # A change of device on one rank means new groups for all.
-        devices = tuple(self._transport.control.exchange(str(device)))
+        devices = tuple(self._transport.control.all_gather_objects(str(device)))
         if (layout, devices) not in self._meshes:
             self._meshes[layout, devices] = self._transport.mesh(layout, device)
         return self._meshes[layout, devices]
@@ -121,8 +121,8 @@ class Rank:
         """
         self.caller.notify(payload, to_all)
 
-    def mailbox(self, name: Any) -> SimpleQueue[Any]:
-        """On rank 0, what the caller has sent under `name`. Mail that is not read waits for a later call."""
+    def message_queue(self, name: Any) -> SimpleQueue[Any]:
+        """On rank 0, the messages that the caller has sent under `name`. Unread ones stay for later."""
         return self._mailboxes.setdefault(name, SimpleQueue())
 
     def interrupted(self) -> bool:
@@ -188,7 +188,7 @@ class Ranks(ABC):
         Of launched callers, only rank 0's messages count.
         """
         if self.local and self.local.index == 0 and not self._ended:
-            self.local.mailbox(mailbox).put(message)
+            self.local.message_queue(mailbox).put(message)
 
     def follow(self, farewell: Any = None) -> Any:
         """On launched ranks but the first, make its calls with it until it follows too.

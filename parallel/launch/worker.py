@@ -63,7 +63,7 @@ class Worker(Caller):
         try:
             while True:
                 mailbox, message = self._mail.receive()
-                rank.mailbox(mailbox).put(message)
+                rank.message_queue(mailbox).put(message)
                 with self._delivered:
                     self._letters += 1
                     self._delivered.notify()

@@ -115,7 +115,7 @@ class NcclCommunicator(StagedCommunicator):
         group.recv([tensor], source, 0).wait()
         return tensor
 
-    def trade(
+    def all_to_all(
         self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, int], dtype: torch.dtype
     ) -> dict[int, Tensor]:
         """As a batch, which uses the group's communicator. Lone sends would make one for each pair."""

@@ -62,14 +62,16 @@ class Transport:
 
     def mesh(self, layout: Layout, device: torch.device) -> Mesh:
         gpu = gpu_identity(device) if device.type == "cuda" else None
-        gpus = self.control.exchange(gpu)
+        gpus = self.control.all_gather_objects(gpu)
         block = layout.tp * layout.pp
 
         def along(stride: int, count: int) -> Communicator:
             first = self.rank - self.rank // stride % count * stride
             members = list(range(first, first + count * stride, stride))
             nccl = len({gpus[member] for member in members} - {None}) == count
-            host = self._connect(members, "cpu:gloo,cuda:nccl" if nccl else "gloo", self.control.exchange)
+            host = self._connect(
+                members, "cpu:gloo,cuda:nccl" if nccl else "gloo", self.control.all_gather_objects
+            )
             # Named on every rank, needed or not, so that later names agree.
             up, down = self._group(members, "nccl"), self._group(members, "nccl")
             if nccl:

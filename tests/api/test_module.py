@@ -46,7 +46,7 @@ def reuses_its_prompt(model):
 
 
 def captured_steps(model):
-    return model._call(lambda runtime: len(runtime.engine.runner.graphs.steps))
+    return model._client.call(lambda runtime: len(runtime.engine.runner.graphs.steps))
 
 
 def test_a_trainable_models_parameters_are_whole(load):
@@ -186,7 +186,7 @@ def test_a_hook_that_a_shared_sum_would_skip_is_refused(load):
             mlp.term(torch.ones(1, 48))
         return str(caught.value)
 
-    assert "cannot run at tp=2" in load(tiny("llama").folder, 2)._call(run_with_hook)
+    assert "cannot run at tp=2" in load(tiny("llama").folder, 2)._client.call(run_with_hook)
 
 
 @pytest.mark.slow
@@ -198,7 +198,7 @@ def test_zoo_takes_none_of_its_own_work_for_an_edit(load, case, trainable):
     if trainable:
         model.forward_backward([{"input_ids": IDS, "labels": IDS}], activation_checkpointing=True)
     assert [greedy(model).weight_versions[0] for _ in range(2)] == [0, 0]
-    assert not model._call(lambda runtime: runtime._is_altered)
+    assert not model._client.call(lambda runtime: runtime._is_altered)
 
 
 RANKS = """

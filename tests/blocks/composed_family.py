@@ -211,4 +211,4 @@ def count_all_reduces(runtime):
         counts["forward"] = all_reduce.call_count
         torch.autograd.grad(y.sum(), x)
         counts["backward"] = all_reduce.call_count - counts["forward"]
-    return runtime.mesh.world.exchange(dict(counts))
+    return runtime.mesh.world.all_gather_objects(dict(counts))

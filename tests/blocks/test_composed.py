@@ -75,7 +75,7 @@ def test_a_weight_that_is_not_trained_changes_only_by_an_update(load, tmp_path, 
 def test_a_residual_branch_costs_one_all_reduce_each_way(load, case):
     folder = checkpoint()[0] if case == "composed" else tiny(case).folder
     model = load(folder, 2, trainable=True, dtype="float32")
-    assert model._call(count_all_reduces) == [{"forward": 1, "backward": 1}] * 2
+    assert model._client.call(count_all_reduces) == [{"forward": 1, "backward": 1}] * 2
 
 
 @pytest.mark.filterwarnings("ignore:.*the weights are random")

@@ -16,8 +16,8 @@ from tests.training.support import SAMPLES, assert_gradients, check_training, gr
 from zoo.verification.comparison import compare
 
 
-@pytest.mark.parametrize("turned", [False, True])
-def test_stacks_are_read_and_saved_in_either_orientation(load, tmp_path, turned):
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stacks_are_read_and_saved_in_either_orientation(load, tmp_path, transposed):
     # Gate and up together are square, so only the down stack shows the orientation.
     made = saved(
         random_model(
@@ -25,7 +25,7 @@ def test_stacks_are_read_and_saved_in_either_orientation(load, tmp_path, turned)
         )
     )
     state = made.model.state_dict()
-    tensors = {name: value.mT if turned and value.dim() == 3 else value for name, value in state.items()}
+    tensors = {name: value.mT if transposed and value.dim() == 3 else value for name, value in state.items()}
     model = load(with_tensors(made, tensors).folder, 2)
     check(model, made)
     name = "model.layers.1.mlp.experts.gate_up_proj"

@@ -287,7 +287,7 @@ def test_the_state_dict_of_an_fsdp2_model_is_gathered(workers):
         fully_shard(norm, mesh=DeviceMesh.from_group(replicas.group, "cpu"))
         with zoo.load(folder, device="cpu", dp=1, _workers=InProcess()) as model:
             model.update_weights(norm.state_dict(prefix="model.norm."))
-            return replicas.collect((model.get_weight(NORM), digest(norm.state_dict())))
+            return replicas.gather_objects((model.get_weight(NORM), digest(norm.state_dict())))
 
     (first, first_digest), (second, second_digest) = workers(2).call(update)
     assert torch.equal(first, values) and torch.equal(second, values) and first_digest == second_digest

@@ -121,7 +121,7 @@ def test_a_checkpoints_stop_token_is_text_until_the_constraint_is_met(load, mode
     folder = folder_with(chat_tokenizer(), num_hidden_layers=2)
     model = load(folder, generation_config={"eos_token_id": b}, **layout)
     if setup:
-        model._call(setup)
+        model._client.call(setup)
     (output,) = model.generate("abababab", regex="(ab){5}")
     assert (output.text, output.token_ids[-2:], output.finish_reason) == ("ab" * 5, [b, b], "stop")
     assert model.chat(QUESTION, grammar='start: "abab"')[0].message["content"] == "abab"
@@ -248,7 +248,7 @@ def test_other_processes_compile_before_the_request_reaches_the_engine(load, mon
     model = load(folder_with(chat_tokenizer(), num_hidden_layers=2), pp=2)
     constraint = read_constraint({"json_schema": wide_object(300)})
     model._grammars.prepare(model._reader.tokenizer, constraint)
-    assert model._call(is_ready, constraint.grammar) == 1
+    assert model._client.call(is_ready, constraint.grammar) == 1
 
 
 def test_a_long_chain_of_rules_does_not_overflow_the_stack(model):

@@ -38,7 +38,7 @@ def wait_for_tokens(request, more):
 
 def assert_idle(model):
     model.generate([[1]], max_tokens=1)  # an abort reaches the ranks with their next step
-    assert not any(model._call(engine_holdings))
+    assert not any(model._client.call(engine_holdings))
     assert (model.stats()["running"], model.stats()["waiting"]) == (0, 0)
 
 
@@ -178,7 +178,7 @@ def test_each_token_comes_from_the_weights_of_its_version(load, tmp_path, layout
 @pytest.mark.parametrize("tp", [1, 2])
 def test_planning_a_step_before_the_last_has_ended_changes_nothing(load, tp):
     usual, ahead = load(worded().folder), load(worded().folder, tp, max_sequences=3)
-    ahead._call(plan_ahead)
+    ahead._client.call(plan_ahead)
     for options in {}, {"temperature": 0.9, "seed": 1, "repetition_penalty": 1.3}, {"stop": list(range(20))}:
         found, expected = (model.generate(PROMPTS, max_tokens=35, n=2, **options) for model in (ahead, usual))
         assert [output.token_ids for output in found] == [output.token_ids for output in expected]

@@ -113,7 +113,7 @@ CONSTRAINTS = [
 def test_constrained_and_free_requests_share_a_batch_through_a_change_of_weights(load, layout, setup):
     model, alone = load(spelling().folder, **layout), load(spelling().folder)
     if setup:
-        model._call(setup)
+        model._client.call(setup)
     options = {"max_tokens": 400, "temperature": 1.5, "seed": 3}
     requests = [model.submit("12ab", **options, **own) for own, _ in CONSTRAINTS]
     free = model.submit("12ab", max_tokens=9, ignore_eos=True)

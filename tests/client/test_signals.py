@@ -158,14 +158,14 @@ def test_a_signal_at_any_point_leaves_a_whole_state(load, tp, send, name, count)
 def test_a_handler_may_save_the_model_that_it_interrupts(load, tmp_path, tp):
     scene = Scene(load, tp)
     scene.reset()
-    real = scene.model._loaded.ranks.call
+    real = scene.model._client.ranks.call
 
     def call(*arguments, **options):
-        del scene.model._loaded.ranks.call
+        del scene.model._client.ranks.call
         signal.raise_signal(signal.SIGTERM)
         return real(*arguments, **options)
 
-    scene.model._loaded.ranks.call = call
+    scene.model._client.ranks.call = call
     with handling(signal.SIGTERM, lambda *_: scene.model.save(tmp_path, optimizer=scene.optimizer)):
         scene.step()
     assert load(tmp_path, trainable=True).optimizer(optim.SGD, resume=tmp_path).steps == 1

@@ -71,8 +71,8 @@ def test_draft_layers_guess_as_in_transformers_and_change_no_output(load, tmp_pa
     expected_guess = with_draft_layers(case, tmp_path)
     alone, split = (load(tmp_path, tp, tp, draft="mtp", chunk_tokens=16) for tp in (1, 2))
     for model in alone, split:
-        model._call(always_draft)
-    drafter, guesses = alone._call(lambda runtime: runtime.engine.runner.drafter), []
+        model._client.call(always_draft)
+    drafter, guesses = alone._client.call(lambda runtime: runtime.engine.runner.drafter), []
     propose = drafter.propose
 
     def noting(*args):

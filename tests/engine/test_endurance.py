@@ -77,7 +77,7 @@ def test_threads_aborts_and_updates_in_a_small_cache_leave_each_request_as_it_is
     kept_open.clear()
     del abandoned
     crowded.generate([[1]], max_tokens=1)
-    assert not any(crowded._call(engine_holdings))
+    assert not any(crowded._client.call(engine_holdings))
     assert not crowded._client.tracker.unfinished
     assert all(last - early < 8 * MB for early, last in zip(memory[turns * 2 // 5], memory[-1], strict=True))
 

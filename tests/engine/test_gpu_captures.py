@@ -46,7 +46,7 @@ def replays(machine, call):
 
 
 def captured_rows(model):
-    return [kind.rows for kind in model._call(on_ranks.captured_steps)[0]]
+    return [kind.rows for kind in model._client.call(on_ranks.captured_steps)[0]]
 
 
 def test_only_the_programs_own_calls_capture(tuned, stand_in, capturing_threads):
@@ -104,7 +104,7 @@ def test_every_size_is_captured_before_the_first_step(stand_in, monkeypatch):
 def test_a_draft_model_is_captured_with_its_model(stand_in, capturing_threads):
     folder = tiny("llama").folder
     model = stand_in.load(folder, draft=folder, max_sequences=1)
-    model._call(on_ranks.always_draft)
+    model._client.call(on_ranks.always_draft)
     request = model.submit(PROMPT, **GREEDY | {"max_tokens": 12})
     assert request.result().token_ids == tiny("llama").greedy(PROMPT, 12)
     assert capturing_threads == [threading.current_thread()] * 6  # each has steps of 1, 2 and 4 rows

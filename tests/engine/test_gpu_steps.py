@@ -34,9 +34,9 @@ def steps_of(events):
 def test_a_steady_step_is_one_copy_one_replay_and_one_wait(stand_in, case, tp, pp, sampling):
     """Every sequence takes a new page meanwhile."""
     model = stand_in.load(tiny(case).folder, tp, pp, prefix_cache=case != "lfm2")  # snapshots cost a copy
-    model._call(start_log)
+    model._client.call(start_log)
     model.generate(random_prompts(5, 7, 6, 4), max_tokens=16, ignore_eos=True, **sampling)
-    for events in model._call(end_log):
+    for events in model._client.call(end_log):
         steady = steps_of(events)[-10 * pp - 2 : -3 * pp]
         assert len(steady) >= 7
         for step in steady:

@@ -11,7 +11,7 @@ from zoo.core.batch import PAGE
 from zoo.core.groups import PageGroups
 from zoo.core.prompt import Prompt
 from zoo.core.state import Paged
-from zoo.engine.limits import Rules
+from zoo.engine.limits import SchedulerLimits
 from zoo.engine.request import EngineRequest
 from zoo.engine.sampling.draws import Tokens
 from zoo.engine.scheduler import Scheduler
@@ -40,8 +40,8 @@ def numbered(prompts, max_tokens, calls=None):
 class Simulation:
     """Knows only what the plans have told it, and the request at each seat by the name of its stream."""
 
-    def __init__(self, requests, rules):
-        self.rules, self.scheduler = rules, Scheduler(rules)
+    def __init__(self, requests, limits):
+        self.limits, self.scheduler = limits, Scheduler(limits)
         self.texts, self.outputs, self.order = {}, {}, []
         self.places, self.tables, self.slots, self.seated, self.latest, self.prompts = (
             {},
@@ -63,7 +63,9 @@ class Simulation:
     def run(self, between=lambda steps: None, forget_every=None):
         flying, scheduler = deque(), self.scheduler
         for steps in range(1, 20_000):
-            while len(flying) < self.rules.stages + self.rules.lookahead and (step := scheduler.next_step()):
+            while len(flying) < self.limits.stages + self.limits.lookahead and (
+                step := scheduler.next_step()
+            ):
                 flying.append((step, self.compute(step.plan)))
             self.most_in_flight = max(self.most_in_flight, len(flying))
             forgets = forget_every and steps % forget_every == 0 and steps < 100
@@ -85,7 +87,7 @@ class Simulation:
         raise AssertionError("the requests did not end")
 
     def compute(self, plan):
-        assert plan.rows <= self.rules.chunk_tokens
+        assert plan.rows <= self.limits.chunk_tokens
         self.computed += plan.rows
         pool = self.scheduler.state.pages.pool
         self.most_pages = max(self.most_pages, pool.capacity - pool.available)
@@ -94,7 +96,7 @@ class Simulation:
         self.tables |= {tuple(entry[:3]): entry[3] for entry in np.reshape(plan.pages, (-1, 4)).tolist()}
         copies = plan.slot_copies.items()
         self.slots |= {target: [] if source == ZEROS else self.slots[source] for target, source in copies}
-        assert all(0 <= slot < self.rules.slots and slot != self.rules.seats for slot in self.slots)
+        assert all(0 <= slot < self.limits.slots and slot != self.limits.seats for slot in self.slots)
         assert {prefill.prompt for prefill in plan.prefills} <= self.prompts
         self.prompts -= set(plan.spent_prompts)
         chunks = [(prefill.seat, prefill.start, prefill.ids) for prefill in plan.prefills]
@@ -104,7 +106,7 @@ class Simulation:
         for seat, position, token in plan.drawing[:, is_draft].T.tolist():
             texts[seat][position] = token
         for seat, position, token in plan.decodes.T.tolist():
-            chunks.append((seat, position, [self.latest[seat] if self.rules.lookahead else token]))
+            chunks.append((seat, position, [self.latest[seat] if self.limits.lookahead else token]))
         for visit in self.write, self.read:
             for seat, start, ids in chunks:
                 visit(seat, texts[seat], start, ids)
@@ -119,7 +121,7 @@ class Simulation:
         tokens = Tokens(
             np.array(ids, np.int64), np.zeros(len(ids), np.float32), rows=np.array(rows, np.int64)
         )
-        tokens.drafts = {seat: own for seat, own in drafts.items() if own and self.rules.drafts}
+        tokens.drafts = {seat: own for seat, own in drafts.items() if own and self.limits.drafts}
         return tokens
 
     def place(self, group, seat, position):
@@ -127,26 +129,26 @@ class Simulation:
 
     def write(self, seat, text, start, ids):
         assert ids == text[start : start + len(ids)]
-        for group in range(len(self.rules.groups.windows)):
+        for group in range(len(self.limits.groups.windows)):
             for position in range(start, start + len(ids)):
                 self.places[self.place(group, seat, position)] = (group, text[: position + 1])
-        if self.rules.snapshots is not None:
+        if self.limits.snapshots is not None:
             assert self.slots[seat] == text[:start]
             self.slots[seat] = text[: start + len(ids)]
 
     def read(self, seat, text, start, ids):
-        for group, window in enumerate(self.rules.groups.windows):
+        for group, window in enumerate(self.limits.groups.windows):
             for position in range(max(start - window + 1, 0) if window else 0, start + len(ids)):
                 assert self.places[self.place(group, seat, position)] == (group, text[: position + 1])
 
     def assert_nothing_is_held(self):
         state, seats = self.scheduler.state, self.scheduler.seats
         assert all(own.pool.available == own.pool.capacity for own in (state.pages, state.slots) if own)
-        assert len(seats.free) == self.rules.seats and not self.prompts and not self.scheduler.waiting
+        assert len(seats.free) == self.limits.seats and not self.prompts and not self.scheduler.waiting
 
 
-def make_rules(windows=(None,), chunk=32, seats=8, snapshots=None, pages=99, **more):
-    return Rules(PageGroups(tuple(windows)), pages, chunk, seats, snapshots, **more)
+def make_limits(windows=(None,), chunk=32, seats=8, snapshots=None, pages=99, **more):
+    return SchedulerLimits(PageGroups(tuple(windows)), pages, chunk, seats, snapshots, **more)
 
 
 prompts = st.builds(
@@ -173,7 +175,7 @@ aborts = st.dictionaries(st.integers(1, 30), st.integers(0, 6), max_size=3)
 def test_every_query_reads_its_own_prefix_and_nothing_leaks(requests, limits, spare, forget_every, aborts):
     longest = max(len(request.prompt.ids) + request.max_tokens - 1 for request in requests)
     pages = PageGroups(tuple(limits["windows"])).pages_for(longest, limits["chunk"]) + spare
-    simulation = Simulation(requests, make_rules(**limits, pages=pages))
+    simulation = Simulation(requests, make_limits(**limits, pages=pages))
     outputs = simulation.run(lambda steps: simulation.scheduler.abort(aborts.get(steps)), forget_every)
     for request, output in zip(requests, outputs, strict=True):
         expected = alone(request)[len(request.prompt.ids) :]
@@ -184,14 +186,14 @@ def test_every_query_reads_its_own_prefix_and_nothing_leaks(requests, limits, sp
 @given(st.sampled_from([None, 9]), st.sampled_from([20, 512]), st.booleans())
 def test_requests_with_one_prompt_compute_its_full_pages_once(snapshots, chunk, one_call):
     requests = numbered([[2] * 65] * 5, [1] * 5, None if one_call else range(5))
-    simulation = Simulation(requests, make_rules(chunk=chunk, snapshots=snapshots))
+    simulation = Simulation(requests, make_limits(chunk=chunk, snapshots=snapshots))
     simulation.run()
     assert simulation.computed == 64 + 5
 
 
 def test_slots_get_a_snapshot_where_prompts_part_and_where_an_output_ends():
     first, second = numbered([[2] * 32 + [tail] * 20 for tail in (0, 1)], [30, 1])
-    simulation = Simulation([first, second], make_rules(chunk=512, snapshots=9))
+    simulation = Simulation([first, second], make_limits(chunk=512, snapshots=9))
     simulation.run()
     assert simulation.computed == 32 + 2 * 20 + 29
     simulation.computed = 0
@@ -203,26 +205,26 @@ def test_slots_get_a_snapshot_where_prompts_part_and_where_an_output_ends():
 @given(st.sampled_from([None, 9]))
 def test_right_drafts_spare_steps(snapshots):
     (request,) = numbered([[1]], [60])
-    simulation = Simulation([request], make_rules(snapshots=snapshots, drafts=True))
+    simulation = Simulation([request], make_limits(snapshots=snapshots, drafts=True))
     steps = []
     assert simulation.run(steps.append) == [alone(request)[1:]] and len(steps) < 40
 
 
 def test_every_stage_has_a_micro_batch():
-    simulation = Simulation(numbered([[i % 3] for i in range(8)], [9] * 8), make_rules(stages=4))
+    simulation = Simulation(numbered([[i % 3] for i in range(8)], [9] * 8), make_limits(stages=4))
     simulation.run()
     assert simulation.most_in_flight == 4
 
 
 def test_with_lookahead_a_lone_sequence_has_its_next_step_planned_while_one_runs():
-    simulation = Simulation(numbered([[1]], [9]), make_rules(lookahead=True))
+    simulation = Simulation(numbered([[1]], [9]), make_limits(lookahead=True))
     simulation.run()
     assert (simulation.most_in_flight, simulation.computed) == (2, 9)
 
 
 def test_a_window_frees_the_pages_that_have_left_it():
     (request,) = numbered([[0, 1, 2] * 100], [200])
-    simulation = Simulation([request], make_rules([20], chunk=16))
+    simulation = Simulation([request], make_limits([20], chunk=16))
     assert simulation.run() == [alone(request)[300:]]
     assert simulation.most_pages == 3
 
@@ -230,14 +232,14 @@ def test_a_window_frees_the_pages_that_have_left_it():
 def test_a_short_call_passes_a_long_prompt_and_a_long_queue():
     long_prompt = numbered([[0, 1, 2] * 200, [1]], [1, 3], [0, 1])
     long_queue = numbered([[index % 3] for index in range(31)], [9] * 31, [0] * 30 + [1])
-    for requests, rules, place in (long_prompt, make_rules(), 0), (long_queue, make_rules(seats=2), 1):
-        simulation = Simulation(requests, rules)
+    for requests, limits, place in (long_prompt, make_limits(), 0), (long_queue, make_limits(seats=2), 1):
+        simulation = Simulation(requests, limits)
         simulation.run()
         assert simulation.order.index(requests[-1].id) == place
 
 
 def test_a_decode_step_carries_only_the_pages_that_are_new():
-    scheduler, sizes = Scheduler(make_rules(chunk=512, pages=999)), []
+    scheduler, sizes = Scheduler(make_limits(chunk=512, pages=999)), []
     for request in numbered([[index] * (100 + index) for index in range(4)], [33] * 4):
         scheduler.add(request)
     while step := scheduler.next_step():

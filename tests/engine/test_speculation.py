@@ -41,7 +41,7 @@ def assert_same_outputs(model, plain):
             assert (output.token_ids, output.finish_reason) == (other.token_ids, other.finish_reason)
             assert_close(torch.tensor(output.logprobs), torch.tensor(other.logprobs))
             assert [*map(list, output.top_logprobs or [])] == [*map(list, other.top_logprobs or [])]
-    assert not any(model._call(engine_holdings))
+    assert not any(model._client.call(engine_holdings))
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def assert_same_outputs(model, plain):
 )
 def test_drafts_change_neither_tokens_nor_logprobs(load, case, draft, layout):
     model = load(tiny(case).folder, draft=likeness(case) if draft == "checkpoint" else draft, **layout)
-    model._call(always_draft)
+    model._client.call(always_draft)
     assert_same_outputs(model, load(tiny(case).folder))
     stats = model.stats()
     assert 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
@@ -71,7 +71,7 @@ def test_drafts_change_neither_tokens_nor_logprobs(load, case, draft, layout):
 @pytest.mark.parametrize("case", ["gemma3_text", "lfm2"])
 def test_a_model_drafts_its_own_unseeded_samples_without_a_miss(load, case):
     model = load(tiny(case).folder, draft=tiny(case).folder)
-    model._call(always_draft)
+    model._client.call(always_draft)
     for _ in range(2):
         model.generate(PROMPTS, max_tokens=50, temperature=1)
         model.release_cache()

@@ -98,7 +98,7 @@ def test_samples_that_are_preempted_go_on_as_they_would_have(load, case):
     def crowd(runtime, spare):
         """Leave pages for one sequence of the final length, and note which sequences give way."""
         engine = runtime.engine
-        engine.rules = replace(engine.rules, pages=engine.rules.groups.pages_for(64, 8) + spare)
+        engine.limits = replace(engine.limits, pages=engine.limits.groups.pages_for(64, 8) + spare)
         engine._clear()
         preempt, runtime.preempted = engine.scheduler._preempt, []
         engine.scheduler._preempt = lambda sequence: (runtime.preempted.append(None), preempt(sequence))
@@ -108,9 +108,9 @@ def test_samples_that_are_preempted_go_on_as_they_would_have(load, case):
     model = load(reference.folder, 2, 2, chunk_tokens=8)
     roomy = model.generate(prompts, **options)
     for spare in range(1, 5):  # with too few, sequences run one after another and none has to give way
-        model._call(crowd, spare)
+        model._client.call(crowd, spare)
         crowded = model.generate(prompts, **options)
-        if preempted := model._call(lambda runtime: len(runtime.preempted)):
+        if preempted := model._client.call(lambda runtime: len(runtime.preempted)):
             break
     assert preempted
     assert [output.token_ids for output in crowded] == [output.token_ids for output in roomy]

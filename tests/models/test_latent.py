@@ -50,9 +50,9 @@ def test_a_plan_counts_the_latent_and_not_the_heads(tmp_path, name, values):
 def test_the_engine_holds_the_latent_and_the_planned_weights(load):
     folder = tiny("deepseek_v3").folder
     model, planned = load(folder, 4), zoo.plan(folder, 4, device="cpu").ranks
-    page_bytes = model._call(lambda runtime: runtime.engine.runner.storage.page_bytes)
+    page_bytes = model._client.call(lambda runtime: runtime.engine.runner.storage.page_bytes)
     assert page_bytes / PAGE == planned[0].token_bytes == 3 * (21 + 4) * 4
-    assert model._call(holdings) == [(rank.layers, rank.weight_bytes) for rank in planned]
+    assert model._client.call(holdings) == [(rank.layers, rank.weight_bytes) for rank in planned]
 
 
 @pytest.mark.parametrize(("case", "tp", "pp"), runs((1, 1), (1, 3), (4, 1), quick=[("deepseek_v4", 1, 1)]))
@@ -60,11 +60,11 @@ def test_prefixes_are_reused_and_decode_steps_are_captured(load, case, tp, pp):
     reference = tiny(case)
     model = load(reference.folder, tp, pp, chunk_tokens=23)
     assert generate(model, reference, [LONG]) == [0, 58]
-    assert all(model._call(captured_steps))
+    assert all(model._client.call(captured_steps))
     assert generate(model, reference, [LONG]) == [48, 10]
     assert generate(model, reference, [LONG[:35] + OTHER, [7], OTHER[:2]], max_tokens=9)[0] == 32
     assert generate(model, reference, [OTHER], n=3)[0] == 2 * 16
-    assert not any(model._call(engine_holdings))
+    assert not any(model._client.call(engine_holdings))
 
 
 @pytest.mark.parametrize("case", [run(case, quick=case == "deepseek_v32") for case in CASES])
@@ -91,10 +91,10 @@ def test_a_long_context_is_expanded_in_blocks(load, monkeypatch, kernels):
 def test_drafts_and_steps_planned_ahead_stay_right(load, case):
     reference = tiny(case)
     model = load(reference.folder, chunk_tokens=23)
-    model._call(plan_ahead)
+    model._client.call(plan_ahead)
     generate(model, reference, [LONG, OTHER, [7]], max_tokens=20)
     model = load(reference.folder, draft="ngram")
-    model._call(always_draft)
+    model._client.call(always_draft)
     generate(model, reference, [list(range(101)), OTHER * 3], max_tokens=24)
     assert model.stats()["drafted_tokens"] > model.stats()["accepted_tokens"]
 

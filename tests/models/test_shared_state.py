@@ -83,7 +83,7 @@ def check_serving(model, reference):
     before = model.stats()["cached_tokens"]
     check(model, reference, [[*PROMPTS[2][:34], 7, 8, 9]])
     assert model.stats()["cached_tokens"] - before == 32
-    assert all(model._call(captured_steps))
+    assert all(model._client.call(captured_steps))
 
 
 # At pp=3 a stage lies between a layer that makes keys and one that reads them. Those at tp=4 are copied.

@@ -25,23 +25,23 @@ def test_prefixes_are_reused_from_snapshots_and_decode_steps_are_captured(load, 
     reference = tiny(case)
     model = load(reference.folder, tp, pp, chunk_tokens=23)
     assert generate(model, reference, [LONG]) == [0, 58]
-    assert all(model._call(captured_steps))
+    assert all(model._client.call(captured_steps))
     assert generate(model, reference, [LONG]) == [48, 10]
     assert generate(model, reference, [LONG[:50] + OTHER, [7], OTHER[:2]])[0] == 48
     assert generate(model, reference, [OTHER], n=3)[0] == 2 * 16
     # A next turn goes on from the snapshot that was taken while decoding.
     reply = model.generate([OTHER[:9]], max_tokens=26, ignore_eos=True)[0].token_ids
     assert generate(model, reference, [OTHER[:9] + reply + [1, 2]])[0] == 32
-    assert not any(model._call(engine_holdings))
+    assert not any(model._client.call(engine_holdings))
     planned = zoo.plan(reference.folder, tp, pp, device="cpu").ranks
-    assert [rank.sequence_bytes for rank in planned] == model._call(slot_bytes)
+    assert [rank.sequence_bytes for rank in planned] == model._client.call(slot_bytes)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_slots_stay_right_when_steps_are_planned_ahead(load, case):
     model = load(tiny(case).folder, chunk_tokens=23)
-    model._call(plan_ahead)
+    model._client.call(plan_ahead)
     generate(model, tiny(case), [LONG, OTHER, [7]], max_tokens=20)
     assert generate(model, tiny(case), [LONG])[0] == 48
 

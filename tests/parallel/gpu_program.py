@@ -21,7 +21,7 @@ def with_graphs(**options):
     output = model.generate([[1, 2, 3]], **GREEDY)[0]
     scored = model.logprobs([[1, 2, 3, *output.token_ids]])[0][2:]
     torch.testing.assert_close(torch.tensor(output.logprobs), scored, atol=3e-5, rtol=1e-4)
-    assert all(model._call(on_ranks.captured_steps))
+    assert all(model._client.call(on_ranks.captured_steps))
     assert os.environ["NCCL_GRAPH_REGISTER"] == "0"
     return model
 
@@ -30,7 +30,7 @@ def one_visible_gpu():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STAND_IN_VISIBLE_DEVICES", str(ME))
         with with_graphs() as model:
-            assert model._call(on_gpus.devices) == ["cuda:0"] * 2
+            assert model._client.call(on_gpus.devices) == ["cuda:0"] * 2
         patch.setenv("STAND_IN_VISIBLE_DEVICES", "0")
         with pytest.raises(ValueError, match="needs 2 GPUs on a host that has 1"):
             with_graphs()
@@ -38,9 +38,9 @@ def one_visible_gpu():
 
 def chosen_gpus():
     with torch.cuda.device(1 - ME), with_graphs() as model:
-        assert model._call(on_gpus.devices) == ["cuda:1", "cuda:0"]
+        assert model._client.call(on_gpus.devices) == ["cuda:1", "cuda:0"]
     with torch.cuda.device(0), with_graphs() as model:
-        assert model._call(on_gpus.devices) == ["cuda:0", "cuda:1"]
+        assert model._client.call(on_gpus.devices) == ["cuda:0", "cuda:1"]
 
 
 def updates():
@@ -54,14 +54,14 @@ def updates():
 
 def fails():
     with pytest.raises(RuntimeError, match="rank 1 raised OSError"):
-        with_graphs()._call(on_gpus.fail_on_rank_1)
+        with_graphs()._client.call(on_gpus.fail_on_rank_1)
 
 
 def gets_stuck():
     model = with_graphs(timeout=4)
     start = time.monotonic()
     with pytest.raises(RuntimeError, match="GPU of rank 0 waited for other ranks through the timeout of 4 s"):
-        model._call(on_gpus.leave_the_others_waiting)
+        model._client.call(on_gpus.leave_the_others_waiting)
     assert time.monotonic() - start < 15
 
 

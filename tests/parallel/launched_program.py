@@ -121,7 +121,7 @@ def two_hosts():
         for operations in CHECKS:
             operations(mesh.world)
         time.sleep(TIMEOUT + 0.5 if rank.index == 3 else 0)
-        mesh.pp.exchange(mesh.pp.all_reduce(torch.ones(1)))
+        mesh.pp.all_gather_objects(mesh.pp.all_reduce(torch.ones(1)))
         return [isinstance(group, SharedCommunicator) for group in (mesh.tp, mesh.pp, mesh.world)]
 
     with start_ranks(SIZE, timeout=TIMEOUT) as ranks:
@@ -133,7 +133,7 @@ def work_until_lost(timeout=TIMEOUT):
         total(rank)
         say("working")
         while True:
-            world(rank).exchange(torch.ones(100_000))
+            world(rank).all_gather_objects(torch.ones(100_000))
 
     with pytest.raises(RuntimeError) as caught:
         start_ranks(SIZE, timeout=timeout).call(work)

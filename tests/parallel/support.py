@@ -22,7 +22,7 @@ def check_all_reduce(tp):
             if isinstance(tp, SharedCommunicator):
                 assert torch.equal(total, expected)
             torch.testing.assert_close(total, expected)
-            assert all(torch.equal(total, theirs) for theirs in tp.exchange(total))
+            assert all(torch.equal(total, theirs) for theirs in tp.all_gather_objects(total))
             assert torch.equal(tp.all_reduce(parts[tp.rank].clone(), "max"), torch.stack(parts).amax(0))
     assert tp.all_reduce(torch.tensor(2**40 + 1)).item() == tp.size * (2**40 + 1)
     assert torch.equal(

@@ -46,5 +46,5 @@ def test_workers_report_a_stuck_collective_within_the_timeout(gpus):
     with zoo.load(tiny("llama").folder, 2, device="cuda", cache_bytes=2**24, timeout=4) as model:
         start = time.monotonic()
         with pytest.raises(RuntimeError, match="GPU of rank 0 waited for other ranks"):
-            model._call(on_gpus.leave_the_others_waiting)
+            model._client.call(on_gpus.leave_the_others_waiting)
         assert 3 < time.monotonic() - start < 12

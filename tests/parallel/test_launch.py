@@ -55,7 +55,7 @@ class Picky(ValueError):
 
 def test_each_rank_has_its_index_process_and_lasting_state(ranks):
     ranks.call(lambda rank, base: rank.state.update(value=base + rank.index), 10)
-    found = ranks.call(lambda rank: world(rank).collect((rank.state["value"], rank.size, os.getpid())))
+    found = ranks.call(lambda rank: world(rank).gather_objects((rank.state["value"], rank.size, os.getpid())))
     assert found == [(10 + index, ranks.size, pid) for index, pid in enumerate(ranks.pids)]
     assert (ranks.local is None) == (os.getpid() not in ranks.pids) == (ranks.size > 1)
 
@@ -88,7 +88,7 @@ def test_a_refusal_gives_its_own_error_and_the_ranks_live_on(ranks):
 
 def test_calls_from_several_threads_take_turns(ranks):
     def echo(number):
-        return ranks.call(lambda rank: world(rank).exchange(number))
+        return ranks.call(lambda rank: world(rank).all_gather_objects(number))
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(echo, range(40))) == [[number] * ranks.size for number in range(40)]
@@ -201,7 +201,7 @@ def test_starts_and_closes_leave_nothing_behind():
     for _ in range(50):
         Workers(2).close()
     forgotten = Workers(2)
-    forgotten.call(lambda rank: world(rank).exchange(None))
+    forgotten.call(lambda rank: world(rank).all_gather_objects(None))
     pids = forgotten.pids
     del forgotten
     assert holdings() == before

@@ -151,7 +151,9 @@ def test_a_model_that_exceeds_a_nested_limit_is_refused(container):
 def test_the_cache_fits_in_what_the_container_has_left(container, load):
     container("v2 nested")
     model = load("llama", kernels="torch")
-    cache_bytes = model._call(lambda runtime: runtime.rules.pages * runtime.engine.runner.storage.page_bytes)
+    cache_bytes = model._client.call(
+        lambda runtime: runtime.limits.pages * runtime.engine.runner.storage.page_bytes
+    )
     assert 4 * MB < cache_bytes <= 5 * MB
 
 

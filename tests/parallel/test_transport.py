@@ -64,12 +64,16 @@ def test_a_mesh_has_the_members_and_torch_groups_of_its_layout(ranks, layout):
         for axis in "tp", "pp", "dp", "replica", "world":
             group, planned = getattr(mesh, axis), getattr(Mesh.unconnected(layout, rank.index), axis)
             assert (group.rank, group.size) == (planned.rank, planned.size)
-            members = group.exchange(rank.index)
+            members = group.all_gather_objects(rank.index)
             assert dist.get_process_group_ranks(group.group) == members
             total = torch.tensor(rank.index)
             dist.all_reduce(total, group=group.group)
             assert total == sum(members)
-        return [mesh.tp.exchange(rank.index), mesh.pp.exchange(rank.index), mesh.dp.exchange(rank.index)]
+        return [
+            mesh.tp.all_gather_objects(rank.index),
+            mesh.pp.all_gather_objects(rank.index),
+            mesh.dp.all_gather_objects(rank.index),
+        ]
 
     strides = {"tp": 1, "pp": layout.tp, "dp": layout.tp * layout.pp}
     expected = [[step * stride for step in range(getattr(layout, axis))] for axis, stride in strides.items()]

@@ -23,7 +23,7 @@ def test_a_plan_has_the_layers_and_bytes_that_a_load_allocates(load, tmp_path, c
     planned = zoo.plan(tmp_path, tp, pp, device="cpu", **options).ranks
     assert [(rank.layers, rank.weight_bytes) for rank in planned] == load(
         tiny(case).folder, tp, pp, **options
-    )._call(holdings)
+    )._client.call(holdings)
 
 
 @pytest.mark.parametrize("name", ["mllama", "qwen2_5_vl", "qwen3_moe", "opt", "bert"])

@@ -22,7 +22,7 @@ def first_use():
 
 
 def kernels_of(model):
-    return model._call(lambda runtime: type(runtime.stage.kernels))
+    return model._client.call(lambda runtime: type(runtime.stage.kernels))
 
 
 def spoil(monkeypatch, owner, name):
@@ -98,7 +98,7 @@ def test_all_ranks_give_way_if_one_must(stand_in):
         with pytest.warns(RuntimeWarning, match="compute capability 7.5"):
             model = stand_in.load(tiny("llama").folder, 2)
         check(model, tiny("llama"), PROMPTS[1:2])
-        assert model._call(on_ranks.captured_steps) == [[], []]
+        assert model._client.call(on_ranks.captured_steps) == [[], []]
     finally:
         workers.call(on_gpus.make_old, None)
 
@@ -124,7 +124,7 @@ def test_ampere_takes_bfloat16(stand_in):
 
 def test_workers_keep_nccl_from_registering_the_buffers_of_graphs(stand_in):
     model = stand_in.load(tiny("llama").folder, 2)
-    assert model._call(on_gpus.variable, "NCCL_GRAPH_REGISTER") == ["0", "0"]
+    assert model._client.call(on_gpus.variable, "NCCL_GRAPH_REGISTER") == ["0", "0"]
 
 
 @pytest.mark.slow
@@ -133,7 +133,7 @@ def test_registered_graphs_are_refused_with_expandable_segments(stand_in, alloca
     workers, folder = stand_in.workers(2), tiny("llama").folder
     try:
         workers.call(on_gpus.set_variables, {"NCCL_GRAPH_REGISTER": "1"})
-        assert stand_in.load(folder, 2)._call(on_gpus.variable, "NCCL_GRAPH_REGISTER") == ["1", "1"]
+        assert stand_in.load(folder, 2)._client.call(on_gpus.variable, "NCCL_GRAPH_REGISTER") == ["1", "1"]
         workers.call(on_gpus.set_variables, {allocator: "max_split_size_mb:64, expandable_segments:True"})
         with pytest.raises(ValueError, match=f"expandable_segments:True in {allocator}.*unset NCCL_GRAPH"):
             stand_in.load(folder, 2)

@@ -38,7 +38,7 @@ def load_long(stand_in, *layout, **options):
 
 def cached_tokens(model):
     model.generate([[1]], max_tokens=1)
-    return model._call(on_gpus.cache_pages) * PAGE
+    return model._client.call(on_gpus.cache_pages) * PAGE
 
 
 @pytest.fixture
@@ -77,7 +77,7 @@ def test_a_cache_with_no_room_is_refused_until_there_is_some(stand_in, small_gpu
 
 def test_ranks_that_share_a_gpu_divide_it(stand_in):
     own, shared = (load_long(stand_in, 2, shared=shared) for shared in (False, True))
-    assert shared._rules.pages < own._rules.pages / 2
+    assert shared._limits.pages < own._limits.pages / 2
 
 
 @pytest.mark.parametrize("closed", [False, True], ids=["dropped", "closed"])
@@ -107,7 +107,7 @@ def test_a_lone_rank_takes_the_current_gpu_and_leaves_it_current(stand_in):
         )
         assert torch.cuda.current_device() == 2
     for model, gpu in (current, "cuda:2"), (named, "cuda:3"):
-        assert model._call(on_gpus.devices) == [gpu]
+        assert model._client.call(on_gpus.devices) == [gpu]
         assert model.submit([1], **GREEDY).result().token_ids == tiny("gpt2").greedy([1], 5)
     assert torch.cuda.current_device() == torch.cuda.memory_allocated(0) == 0
 
@@ -131,10 +131,10 @@ def test_training_peaks_within_its_plan_and_near_it(stand_in, layout):
     model.forward_backward(samples[:1])
     optimizer.step()
     model.logprobs([[1, 2]])
-    model._call(on_gpus.start_peak)
+    model._client.call(on_gpus.start_peak)
     for _ in range(2):
         model.forward_backward(samples)
-    for rank, (_, peak) in zip(plan.ranks, model._call(on_gpus.gpu_bytes), strict=True):
+    for rank, (_, peak) in zip(plan.ranks, model._client.call(on_gpus.gpu_bytes), strict=True):
         working = rank.working
         planned = rank.held_bytes + working.gathered + working.accumulation + working.activations
         assert planned / 2 < peak <= planned

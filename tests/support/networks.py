@@ -3,4 +3,4 @@
 
 def network_of(model):
     """`model.module` with no watch on it: its parameters can be listed, and hooks turn no cache off."""
-    return model._loaded.ranks.local.state[model._loaded.key].module
+    return model._client.ranks.local.state[model._client.key].module

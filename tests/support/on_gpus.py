@@ -24,12 +24,12 @@ def end_log(runtime):
     """Each rank's events."""
     runtime.log.__exit__(None, None, None)
     del runtime.engine.runner.run
-    return runtime.mesh.world.exchange(runtime.events)
+    return runtime.mesh.world.all_gather_objects(runtime.events)
 
 
 def communicators(runtime):
     """On the stand-in: the NCCL communicators that each rank has made."""
-    return runtime.mesh.world.exchange(len(machine.communicators))
+    return runtime.mesh.world.all_gather_objects(len(machine.communicators))
 
 
 def start_peak(runtime):
@@ -38,15 +38,17 @@ def start_peak(runtime):
 
 def gpu_bytes(runtime):
     """What each rank has allocated now, and at most."""
-    return runtime.mesh.world.exchange((torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()))
+    return runtime.mesh.world.all_gather_objects(
+        (torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated())
+    )
 
 
 def cache_pages(runtime):
-    return runtime.engine.rules.pages
+    return runtime.engine.limits.pages
 
 
 def devices(runtime):
-    return runtime.mesh.world.exchange(str(runtime.mesh.device))
+    return runtime.mesh.world.all_gather_objects(str(runtime.mesh.device))
 
 
 def watch_weight_types(runtime):
@@ -65,13 +67,13 @@ def weight_types(runtime):
 def leave_the_others_waiting(runtime):
     if runtime.mesh.tp.rank == 0:
         runtime.mesh.tp.all_reduce(torch.ones(1, device="cuda"))
-    runtime.mesh.world.exchange(None)
+    runtime.mesh.world.all_gather_objects(None)
 
 
 def fail_on_rank_1(runtime):
     if runtime.mesh.world.rank == 1:
         raise OSError("disk on fire")
-    runtime.mesh.world.exchange(None)
+    runtime.mesh.world.all_gather_objects(None)
 
 
 def forget_verdicts():
@@ -87,7 +89,7 @@ def make_old(rank, index):
 
 
 def variable(runtime, name):
-    return runtime.mesh.world.exchange(os.environ.get(name))
+    return runtime.mesh.world.all_gather_objects(os.environ.get(name))
 
 
 def set_variables(rank, variables):

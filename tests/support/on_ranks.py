@@ -35,7 +35,7 @@ def own_regions(runtime):
             for holder, name, placement in placed_weights(module)
             for piece in placement.pieces
         ]
-    return [pair for pairs in runtime.mesh.world.collect(own) for pair in pairs]
+    return [pair for pairs in runtime.mesh.world.gather_objects(own) for pair in pairs]
 
 
 def weighted(out, sample):
@@ -70,7 +70,7 @@ def plant(rank, victim, method_name, blow, clock):
 
 def from_each_rank(rank, function):
     """What `function()` gives on each of four ranks."""
-    return rank.mesh(Layout(2, 2), "cpu").world.collect(function())
+    return rank.mesh(Layout(2, 2), "cpu").world.gather_objects(function())
 
 
 def holdings(runtime):
@@ -79,7 +79,7 @@ def holdings(runtime):
     packed = [part.packed.nbytes for part in products]
     packed += [matrix.nbytes for part in products if part.derived for matrix in part.absorbed()]
     held = sum(packed) + sum(weight.nbytes for weight in module.parameters())
-    return runtime.mesh.world.collect((module.local, held))
+    return runtime.mesh.world.gather_objects((module.local, held))
 
 
 def engine_holdings(runtime):
@@ -88,28 +88,32 @@ def engine_holdings(runtime):
     scheduler, runner = engine.scheduler, engine.runner
     pools = [manager.pool for manager in (scheduler.state.pages, scheduler.state.slots) if manager]
     held = (
-        sum(pool.capacity - pool.available for pool in pools) + engine.rules.seats - len(scheduler.seats.free)
+        sum(pool.capacity - pool.available for pool in pools)
+        + engine.limits.seats
+        - len(scheduler.seats.free)
     )
     held += sum(map(len, (scheduler.unfinished, engine.dispatcher.replicas, runner.prompts, runner.stores)))
-    return runtime.mesh.world.exchange(held)
+    return runtime.mesh.world.all_gather_objects(held)
 
 
 def plan_ahead(runtime):
     """Make the engine plan each step before the last one's tokens are back, as it does on a GPU."""
     engine = runtime.engine
-    engine.runner.rules = dataclasses.replace(engine.rules, lookahead=True)
+    engine.runner.limits = dataclasses.replace(engine.limits, lookahead=True)
     runtime.engine = type(engine)(runtime.rank, engine.runner)
 
 
 def captured_steps(runtime):
     """Each rank's captured steps: their rows, whether they have axes and adapters, and their image pages."""
-    return runtime.mesh.world.exchange(sorted(runtime.engine.runner.graphs.steps))
+    return runtime.mesh.world.all_gather_objects(sorted(runtime.engine.runner.graphs.steps))
 
 
 def slot_bytes(runtime):
     """What the slots of one sequence take on each rank."""
     blocks = runtime.engine.runner.storage.blocks.values()
-    return runtime.mesh.world.exchange(sum(own.slots[0].nbytes for own in blocks if hasattr(own, "slots")))
+    return runtime.mesh.world.all_gather_objects(
+        sum(own.slots[0].nbytes for own in blocks if hasattr(own, "slots"))
+    )
 
 
 def always_draft(runtime):

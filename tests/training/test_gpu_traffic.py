@@ -17,9 +17,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*random")
 
 def counts(model, work):
     """Each rank's events during `work`, by kind."""
-    model._call(on_gpus.start_log)
+    model._client.call(on_gpus.start_log)
     work()
-    return [Counter(kind for kind, _ in events) for events in model._call(on_gpus.end_log)]
+    return [Counter(kind for kind, _ in events) for events in model._client.call(on_gpus.end_log)]
 
 
 @pytest.mark.parametrize("tp", [1, run(2, quick=False)])
@@ -40,18 +40,18 @@ def test_an_optimizers_launches_do_not_grow_with_the_tensors(stand_in, tp):
 def test_an_optimizer_makes_no_communicator(stand_in, layout):
     model = stand_in.load(tiny("llama/tied-biased").folder, *layout, trainable=True)
     model.forward_backward(SAMPLES[:2])
-    before = model._call(on_gpus.communicators)
+    before = model._client.call(on_gpus.communicators)
     model.optimizer(groups={"down_proj.weight": {"optimizer": torch.optim.Adafactor}}).step()
-    assert model._call(on_gpus.communicators) == before
+    assert model._client.call(on_gpus.communicators) == before
 
 
 @pytest.mark.slow
 def test_replicas_gather_16_bits_and_sum_float32_gradients(stand_in):
     models = [stand_in.load(tiny("llama").folder, dp=dp, dtype="bfloat16", trainable=True) for dp in (1, 2)]
-    models[1]._call(on_gpus.watch_weight_types)
+    models[1]._client.call(on_gpus.watch_weight_types)
     for model in models:
         model.forward_backward(SAMPLES, microbatch_tokens=24)
-    assert models[1]._call(on_gpus.weight_types) == {torch.bfloat16}
+    assert models[1]._client.call(on_gpus.weight_types) == {torch.bfloat16}
     for name, exact in expected_for("llama")[1].items():
         alone, replicated = (model.get_gradient(name) for model in models)
         assert replicated.dtype == torch.float32

@@ -32,7 +32,7 @@ def test_clipped_steps_of_a_tied_qwen3_match_and_leave_all_copies_identical(load
     model, expected = load(tiny("qwen3").folder, tp, pp, dp=dp, trainable=True), reference("qwen3")
     follow(model, model.optimizer(optim.AdamW, **ADAM), expected, optim.AdamW(expected.parameters(), **ADAM))
     first = {}
-    assert all(torch.equal(first.setdefault(region, x), x) for region, x in model._call(own_regions))
+    assert all(torch.equal(first.setdefault(region, x), x) for region, x in model._client.call(own_regions))
 
 
 @pytest.mark.slow

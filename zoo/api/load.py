@@ -26,7 +26,7 @@ from zoo.client.training.trainer import Training
 from zoo.client.weights import Weights
 from zoo.core.checks import number, one_of, whole_number
 from zoo.core.defaults import calls_with_usual_defaults, with_usual_defaults
-from zoo.core.rank_options import LoadOptions, as_devices, is_fp8
+from zoo.core.rank_options import RankOptions, as_devices, is_fp8
 from zoo.definition.exactness import require_stable_positions
 from zoo.engine.pooling import POOLINGS
 from zoo.planning.recommend import require_fit
@@ -140,7 +140,7 @@ def load(
             exact=bool(exact),
         )
         longest = blueprint.family.max_length
-        options = LoadOptions(
+        options = RankOptions(
             as_devices(device, layout.size),
             longest
             if max_length is None
@@ -188,7 +188,7 @@ def load(
         )
         ranks = ranks or start()
         key = ranks.call(
-            models.start, ModelToLoad(blueprint, options, source, carried, checkpoint.view, drafting)
+            models.start, ModelToLoad(blueprint, options, source, carried, checkpoint.snapshot, drafting)
         )
         model = Model(loaded(ranks, not _workers, key))
         undo.pop_all()

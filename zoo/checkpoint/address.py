@@ -7,7 +7,7 @@ from typing import Literal
 
 from loaders.errors import CheckpointError
 from loaders.files.atomic_switch import current_folder
-from loaders.files.folder import Folder, View
+from loaders.files.folder import FileSnapshot, Folder
 from loaders.files.stored_file import inside
 from loaders.formats import gguf, meta, peft, sentence_transformers, transformers
 from zoo.models import registry
@@ -41,13 +41,13 @@ class Located:
     is_named_by_adapter: bool = False  # whether the caller named only the adapter, and that its base
 
 
-def locate(given: Address | None, adapter: str | Literal[False] | None, view: View) -> Located:
+def locate(given: Address | None, adapter: str | Literal[False] | None, snapshot: FileSnapshot) -> Located:
     """`given` may be a model, an adapter that names its base, or both in one folder.
 
     With `adapter=False`, an adapter that lies beside the model is left out.
     """
-    root, address = _open(given, view) if given else (None, None)
-    adapter_root = _open(Address(adapter), view)[0] if adapter else None
+    root, address = _open(given, snapshot) if given else (None, None)
+    adapter_root = _open(Address(adapter), snapshot)[0] if adapter else None
     if root and adapter is None and _has_unmerged_adapter(sentence_transformers.backbone(root)):
         adapter_root = root
     found = peft.Adapter(_with_adapter(adapter_root)) if adapter_root else None
@@ -56,7 +56,7 @@ def locate(given: Address | None, adapter: str | Literal[False] | None, view: Vi
     backbone = sentence_transformers.backbone(root)
     is_named_by_adapter = bool(found and _is_same(backbone, found.folder) and not _has_model(backbone))
     if found and is_named_by_adapter:
-        root, address = _open(_base_of(found), view)
+        root, address = _open(_base_of(found), snapshot)
         backbone = sentence_transformers.backbone(root)
     if peft.detect(backbone) and not (found and _is_same(backbone, found.folder)):
         if not _has_model(backbone):
@@ -73,8 +73,8 @@ def locate(given: Address | None, adapter: str | Literal[False] | None, view: Vi
     return Located(root, backbone, address, found, is_named_by_adapter)
 
 
-def open_adapter(name: str, view: View) -> peft.Adapter:
-    root, _ = _open(Address(name), view)
+def open_adapter(name: str, snapshot: FileSnapshot) -> peft.Adapter:
+    root, _ = _open(Address(name), snapshot)
     return peft.Adapter(_with_adapter(root))
 
 
@@ -123,7 +123,7 @@ def _has_model(folder: Folder) -> bool:
     )
 
 
-def _open(given: Address, view: View) -> tuple[Folder, Address]:
+def _open(given: Address, snapshot: FileSnapshot) -> tuple[Folder, Address]:
     """The folder, and an address for it that neither another directory nor a later commit changes."""
     name, path = given.name, Path(os.path.expanduser(given.name))
     subfolder = inside(given.subfolder or "", "subfolder=")
@@ -133,25 +133,27 @@ def _open(given: Address, view: View) -> tuple[Folder, Address]:
             raise NotADirectoryError(f"{name} is a file; name the checkpoint's folder")
         if subfolder or gguf_file:
             raise NotADirectoryError(f"{name} is a file, so it has no {subfolder or gguf_file} within it")
-        return gguf.GgufFolder(Folder(path.absolute().parent, view), path.name), Address(
+        return gguf.GgufFolder(Folder(path.absolute().parent, snapshot), path.name), Address(
             os.path.abspath(path)
         )
     if name and path.is_dir():
-        folder = current_folder(path.absolute() / subfolder, view)
+        folder = current_folder(path.absolute() / subfolder, snapshot)
         address = Address(os.path.abspath(path / subfolder / gguf_file))
     elif name.count("/") > 1 or name.startswith(("/", ".", "~")) or path.suffix == ".gguf":
         raise FileNotFoundError(f"there is no {'file' if path.suffix == '.gguf' else 'folder'} {name}")
     else:
-        folder, commit = _open_repository(name, given.revision, subfolder, view)
+        folder, commit = _open_repository(name, given.revision, subfolder, snapshot)
         address = Address(name, commit, subfolder or None, gguf_file or None)
     return (gguf.GgufFolder(folder, gguf_file) if gguf_file else folder), address
 
 
-def _open_repository(name: str, revision: str | None, subfolder: str, view: View) -> tuple[Folder, str]:
+def _open_repository(
+    name: str, revision: str | None, subfolder: str, snapshot: FileSnapshot
+) -> tuple[Folder, str]:
     from loaders.files.hub import HubError, open_repository
 
     try:
-        repository = open_repository(name, revision, subfolder, view)
+        repository = open_repository(name, revision, subfolder, snapshot)
     except HubError as error:
         if "/" in name or registry.find(name) or not error.may_be_misnamed:
             raise

@@ -13,7 +13,7 @@ import torch
 from loaders.errors import CheckpointError
 from loaders.files import companions
 from loaders.files.companions import TextFiles
-from loaders.files.folder import HeldFiles, View
+from loaders.files.folder import FileSnapshot, HeldFiles
 from loaders.formats import gguf, meta, sentence_transformers, transformers
 from loaders.formats.peft import Adapter
 from loaders.formats.peft.trained_base import TrainedBase, weights_digest
@@ -32,7 +32,7 @@ from zoo.checkpoint.lora.trained_base import is_unrecorded_run, require_same_wei
 from zoo.checkpoint.precision import dtype_name, recorded_activations, usual_dtype
 from zoo.checkpoint.prompt_files import PromptFiles
 from zoo.checkpoint.quantization import rounding_schemes
-from zoo.checkpoint.tensors import Carried, divided
+from zoo.checkpoint.tensors import SaveOnlyTensors, divided
 from zoo.core.checks import DTYPES, as_dtype
 from zoo.core.config import Config
 from zoo.definition.blueprint import Blueprint
@@ -45,7 +45,7 @@ Name = str | os.PathLike[str]
 class Checkpoint:
     """A folder, a Hub repository, or a registered name with random weights, for which `folder` is None.
 
-    Nothing is read twice, and `view` knows whether any of it has changed since.
+    Nothing is read twice, and `snapshot` knows whether any of it has changed since.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class Checkpoint:
         if not isinstance(arch, str | os.PathLike):
             raise ValueError(f"arch must be a folder, a registered name or a Hub id, not {arch!r}")
         self.name = _text("weights", weights) or os.fspath(arch)
-        self.config_only, self.vision, self.view = config_only, vision, View()
+        self.config_only, self.vision, self.snapshot = config_only, vision, FileSnapshot()
         kind = detection.named_family(os.fspath(arch), weights, config)
         address = Address(self.name, revision, _text("subfolder", subfolder), _text("gguf_file", gguf_file))
         is_random = kind is not None and weights is None
@@ -76,7 +76,7 @@ class Checkpoint:
             )
         self._lora, self._resumes_lora = lora, isinstance(lora, str | os.PathLike)
         self._is_adapter_named = bool(adapter)
-        found = locate(None if is_random else address, self._adapter_name(adapter), self.view)
+        found = locate(None if is_random else address, self._adapter_name(adapter), self.snapshot)
         if self._resumes_lora and found.adapter is None:
             raise CheckpointError(f"{lora} has no adapter_config.json")
         self._root, self._backbone, self.adapter = found.root, found.backbone, found.adapter
@@ -243,15 +243,15 @@ class Checkpoint:
             self._require_trainable_as_a_whole(blueprint)
         return blueprint
 
-    def tensors(self, blueprint: Blueprint, seed: int = 0) -> tuple[Source, Carried]:
+    def tensors(self, blueprint: Blueprint, seed: int = 0) -> tuple[Source, SaveOnlyTensors]:
         """The tensors to load, under the model's keys and checked against it, and those to carry."""
         stored = self.stored
         if self.folder is None:
             warnings.warn(f"{self.name!r} names no checkpoint, so the weights are random", stacklevel=4)
             stored = RandomSource(blueprint.inventory.usual_shapes, seed, blueprint.inventory.index_bounds)
             if not (self.adaptation or blueprint.rounds):
-                return stored, Carried(Joined({}), [])
-        return divided(stored, blueprint, self.adaptation, seed, self.view.weight_files)
+                return stored, SaveOnlyTensors(Joined({}), [])
+        return divided(stored, blueprint, self.adaptation, seed, self.snapshot.weight_files)
 
     def source(self, blueprint: Blueprint, seed: int = 0) -> Source:
         return self.tensors(blueprint, seed)[0]

@@ -5,7 +5,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from loaders.files.folder import View
+from loaders.files.folder import FileSnapshot
 from loaders.quantized import unpacked
 from loaders.tensors.sources import Source
 from parallel.mesh import Layout
@@ -21,7 +21,7 @@ _WITHOUT_CHECKPOINT = ("ngram", "mtp")
 class DraftModel:
     blueprint: Blueprint  # for one rank
     source: Source
-    view: View
+    snapshot: FileSnapshot
 
 
 def draft_kind(draft: Any) -> str | None:
@@ -50,7 +50,7 @@ def _own_layers(checkpoint: Checkpoint, main: Blueprint) -> DraftModel:
     if not any(inventory.key(name) and not main.inventory.key(name) for name in stored.tensors):
         raise ValueError(f"draft='mtp' needs draft layers, and the checkpoint {checkpoint.name!r} has none")
     source = unpacked(stored, main.quantization, inventory) if main.quantization else stored
-    return DraftModel(blueprint, inventory.match(source, unused=[""]), checkpoint.view)
+    return DraftModel(blueprint, inventory.match(source, unused=[""]), checkpoint.snapshot)
 
 
 def _smaller(draft: Checkpoint, checkpoint: Checkpoint, main: Blueprint) -> DraftModel:
@@ -68,4 +68,4 @@ def _smaller(draft: Checkpoint, checkpoint: Checkpoint, main: Blueprint) -> Draf
         warnings.warn(
             f"the draft {draft.name!r} is too large to save much time, so it will seldom run", stacklevel=5
         )
-    return DraftModel(blueprint, draft.source(blueprint), draft.view)
+    return DraftModel(blueprint, draft.source(blueprint), draft.snapshot)

@@ -23,7 +23,7 @@ _ROUNDED_BYTES = 2**22  # a copy of these costs quantising them again
 
 
 @dataclass(frozen=True)
-class Carried:
+class SaveOnlyTensors:
     """Tensors that the ranks do not hold, or not in their stored form, and the files that they come from."""
 
     source: Source
@@ -65,7 +65,7 @@ class Carried:
 
 def divided(
     stored: Source, blueprint: Blueprint, adaptation: Adaptation | None, seed: int, files: list[StoredFile]
-) -> tuple[Source, Carried]:
+) -> tuple[Source, SaveOnlyTensors]:
     """The tensors to load, under the model's keys and checked against it, and those to carry."""
     family, inventory, task = blueprint.family, blueprint.inventory, blueprint.task
     source = unpacked(stored, blueprint.quantization, inventory) if blueprint.quantization else stored
@@ -86,12 +86,12 @@ def divided(
     }
     unbuilt = [name for name in carried if any(re.search(pattern, name) for pattern in unused)]
     if not blueprint.rounds:
-        return loaded, Carried(Joined(carried), files, unused=unbuilt)
+        return loaded, SaveOnlyTensors(Joined(carried), files, unused=unbuilt)
     loaded = rounded(loaded, blueprint.schemes, inventory)
     names = {key: unwrapped(name) for name in stored.tensors if (key := inventory.key(name))}
     layers = CompressedLayers(loaded, saved_schemes(blueprint), inventory, names)
     packed = {name: (layers, name) for name in layers.tensors}
-    return loaded, Carried(Joined(carried | packed), files, layers, unbuilt)
+    return loaded, SaveOnlyTensors(Joined(carried | packed), files, layers, unbuilt)
 
 
 def _with_fresh_head(source: Source, blueprint: Blueprint, seed: int) -> Source:

@@ -2,7 +2,7 @@
 
 import os
 
-from loaders.files.folder import View
+from loaders.files.folder import FileSnapshot
 from loaders.formats.peft.lora import require_pairs_alone
 from zoo.checkpoint.address import open_adapter
 from zoo.checkpoint.checkpoint import Name
@@ -29,15 +29,15 @@ class Adapters(Changing):
         if not isinstance(folder, str | os.PathLike):
             raise ValueError(f"folder must be a path or a Hub id, not {folder!r:.80}")
         self._require_plain_base("add_adapter")
-        view = View()
-        adapter = open_adapter(os.fspath(folder), view)
+        snapshot = FileSnapshot()
+        adapter = open_adapter(os.fspath(folder), snapshot)
         require_pairs_alone(adapter)
         require_same_config(adapter, self._loaded.checkpoint.fields)
         if self.task != "generate":
             require_same_modules(adapter, self._loaded.checkpoint.root)
         lora = checked_lora(adapter, self._loaded.blueprint)
         prompt_files = self._base_prompt_files.with_adapter(adapter.folder, self._family)
-        view.check()
+        snapshot.check()
         with self._adapters_lock:
             if name in self._adapters:
                 raise ValueError(f"there is an adapter {name!r} already; remove_adapter frees its name")

@@ -6,7 +6,7 @@ from typing import Any
 
 from zoo.client.handle import Handle
 from zoo.core.interrupts import HeldSignals
-from zoo.rank.changes import Receipt, Ticket, receipt_for, with_receipt
+from zoo.rank.changes import CallId, Receipt, receipt_for, with_receipt
 
 
 class Changing(Handle):
@@ -28,12 +28,12 @@ class Changing(Handle):
         `function` says by a `Refusal` that it has left the model sound. If anything else cuts it short, the
         model is closed, unless `function` itself `recovers` from that.
         """
-        ticket = Ticket()
+        call_id = CallId()
         with self._alone():
             try:
-                result = self._call(with_receipt, ticket, function, *args)
+                result = self._call(with_receipt, call_id, function, *args)
             except BaseException as error:
-                receipt = self._receipt(ticket)
+                receipt = self._receipt(call_id)
                 if receipt and receipt.is_finished:
                     record(receipt.result)
                 elif receipt and not recovers:
@@ -44,15 +44,15 @@ class Changing(Handle):
             record(result)
         return result
 
-    def _receipt(self, ticket: Ticket) -> Receipt | None:
+    def _receipt(self, call_id: CallId) -> Receipt | None:
         ranks = self._loaded.ranks
         if ranks.ended or self._client.closed:
             return None
         # A launched rank may be the only one that was interrupted, so it must not make a call.
         if ranks.local:
-            return receipt_for(ranks.local.state[self._loaded.key], ticket)
+            return receipt_for(ranks.local.state[self._loaded.key], call_id)
         try:
-            return self._call(receipt_for, ticket)
+            return self._call(receipt_for, call_id)
         except BaseException:
             self._client.close(self._free, "the model is closed, since the end of a change is unknown")
             raise

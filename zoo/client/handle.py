@@ -22,7 +22,7 @@ from zoo.client.prompting import Prompting, Promptings
 from zoo.client.scoring.kv_scales import measured_scales
 from zoo.core.adapters import NO_ADAPTER, OWN_ADAPTER
 from zoo.core.prompt import Prompt
-from zoo.core.rank_options import LoadOptions
+from zoo.core.rank_options import RankOptions
 from zoo.definition.blueprint import Blueprint
 from zoo.engine.scoring import Reader, runs
 from zoo.rank import models
@@ -44,7 +44,7 @@ class Loaded:
     key: int
     checkpoint: Checkpoint
     blueprint: Blueprint
-    options: LoadOptions
+    options: RankOptions
     tokenizer: Tokenizer | None
     keys: list[str]  # of the tensors that were read
     coded: set[str]  # those among them that came with their codes
@@ -71,14 +71,16 @@ class Loaded:
         return {
             key: unwrapped(name)
             for name, key in keys.items()
-            if key and (stored[name].shape == inventory.shapes[key] or key in self.turned)
+            if key and (stored[name].shape == inventory.shapes[key] or key in self.transposed)
         }
 
     @cached_property
-    def turned(self) -> set[str]:
+    def transposed(self) -> set[str]:
         """The stacks of experts that are stored with their matrices transposed."""
         inventory, stored = self.blueprint.inventory, self.checkpoint.stored.tensors
-        return inventory.turned({inventory.key(name) or name: each.shape for name, each in stored.items()})
+        return inventory.transposed_stacks(
+            {inventory.key(name) or name: each.shape for name, each in stored.items()}
+        )
 
     @property
     def quantized(self) -> set[str]:
@@ -170,8 +172,8 @@ class Handle:
         """The weight `name`, or its gradient if it has one, in the checkpoint's orientation."""
         if tensor is not None and self._is_factor(self._key(name)):
             return tensor.flatten(1)
-        is_turned = tensor is not None and self._key(name) in self._loaded.turned
-        return tensor.mT.contiguous() if is_turned else tensor
+        is_transposed = tensor is not None and self._key(name) in self._loaded.transposed
+        return tensor.mT.contiguous() if is_transposed else tensor
 
     def _is_factor(self, key: str) -> bool:
         return key not in self._loaded.blueprint.inventory.shapes

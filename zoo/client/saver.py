@@ -101,7 +101,7 @@ class Saving(Handle):
             "files": files.model_files(loaded, dtype, config if quantized else None, keeps_format),
             "precise": loaded.blueprint.inventory.precise,
             "indices": list(loaded.blueprint.inventory.index_bounds),
-            "turned": loaded.turned,
+            "transposed": loaded.transposed,
         }
 
     def _adapter_parts(self, lora: Lora) -> dict[str, Any]:

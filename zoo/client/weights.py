@@ -81,7 +81,7 @@ class Weights(Changing):
                     tensor = tensor.reshape(
                         inventory.shapes[key]
                     )  # PEFT joins the last axes of the experts' B
-                if tensor.shape != (shape := inventory.shapes[key]) and not inventory.turned(
+                if tensor.shape != (shape := inventory.shapes[key]) and not inventory.transposed_stacks(
                     {key: tensor.shape}
                 ):
                     raise ValueError(
@@ -95,7 +95,9 @@ class Weights(Changing):
                 fleeting = isinstance(pairs, Iterator) and not isinstance(given, nn.Parameter)
                 tensors[key] = holder.keep(tensor, fleeting, gathered=hasattr(given, "full_tensor"))
         holder.finish()
-        for key in inventory.turned({key: tensor.shape for key, tensor in tensors.items()}, loaded.turned):
+        for key in inventory.transposed_stacks(
+            {key: tensor.shape for key, tensor in tensors.items()}, loaded.transposed
+        ):
             tensors[key] = tensors[key].mT
         if clash := inventory.clash(InMemory(tensors)):
             raise ValueError(clash)

@@ -1,4 +1,4 @@
-"""The options of `zoo.load` that every rank needs."""
+"""The options of `zoo.load` that every rank needs, with their defaults worked out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from zoo.core.checks import one_of
 
 
 @dataclass(frozen=True)
-class LoadOptions:
+class RankOptions:
     devices: tuple[str, ...]  # for each rank
     max_length: int
     width: int  # of the model's hidden states
@@ -31,7 +31,7 @@ class LoadOptions:
         return self.devices[0].startswith("cuda")
 
     @property
-    def seats(self) -> int:
+    def sequence_slots(self) -> int:
         """The most sequences that a replica runs at once."""
         return self.max_sequences or (256 if self.on_gpu else 64) * self.stages
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 from parallel.launch import Rank
-from zoo.engine.request import Abort, EngineRequest, Mail, Pause, Report, Submit
+from zoo.engine.request import Abort, EngineRequest, Message, Pause, Report, Submit
 
 _REPORT_SECONDS = 0.2  # between reports, while no caller waits for single tokens
 
@@ -33,7 +33,7 @@ class Dispatcher:
         if self.replicas:
             self._setbacks += 1
 
-    def deal(self, mailbox: SimpleQueue[Mail], first: bool) -> list[Inbox]:
+    def deal(self, mailbox: SimpleQueue[Message], first: bool) -> list[Inbox]:
         """An inbox for each replica. A run's `first` has a step, or other calls could starve requests."""
         inboxes = [Inbox() for _ in self._loads]
         while not mailbox.empty():

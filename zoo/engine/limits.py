@@ -7,7 +7,7 @@ from zoo.core.groups import PageGroups
 
 
 @dataclass(frozen=True)
-class Rules:
+class SchedulerLimits:
     groups: PageGroups
     pages: int
     chunk_tokens: int  # the most tokens in a step

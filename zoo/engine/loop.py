@@ -9,7 +9,7 @@ import torch
 
 from parallel.launch import Rank
 from zoo.engine.dispatch import Dispatcher
-from zoo.engine.request import Mail
+from zoo.engine.request import Message
 from zoo.engine.runner import DrawnTokens, Runner
 from zoo.engine.scheduler import ScheduledStep, Scheduler
 
@@ -18,7 +18,7 @@ class Engine:
     """Its requests last from one `run` to the next, and any other call on the ranks may come between."""
 
     def __init__(self, rank: Rank, runner: Runner) -> None:
-        self.rank, self.runner, self.rules, self.mesh = rank, runner, runner.rules, runner.mesh
+        self.rank, self.runner, self.limits, self.mesh = rank, runner, runner.limits, runner.mesh
         self._clear()
 
     def forget(self) -> None:
@@ -33,17 +33,17 @@ class Engine:
 
     def resize(self, pages: int) -> None:
         """Release the cache, which will have `pages` when it is next allocated."""
-        self.rules = self.runner.rules = self.scheduler.rules = replace(self.rules, pages=pages)
+        self.limits = self.runner.limits = self.scheduler.limits = replace(self.limits, pages=pages)
         self.release()
 
     def set_reuse(self, prefixes: bool, steps: bool) -> None:
         """Say whether prefixes are cached and decode steps are captured. What is cached now is dropped."""
-        self.rules = self.runner.rules = self.scheduler.rules = replace(self.rules, prefix_cache=prefixes)
+        self.limits = self.runner.limits = self.scheduler.limits = replace(self.limits, prefix_cache=prefixes)
         self.runner.graphs.enabled = steps
         self.forget()
 
     @torch.inference_mode()
-    def run(self, mailbox: SimpleQueue[Mail], weight_version: int) -> None:
+    def run(self, mailbox: SimpleQueue[Message], weight_version: int) -> None:
         """Take steps until no request is left, or the mail asks for a pause. Only rank 0 has mail."""
         try:
             if self.mesh.replica.rank:
@@ -57,10 +57,10 @@ class Engine:
 
     def _clear(self) -> None:
         self.runner.forget()
-        self.scheduler, self.dispatcher = Scheduler(self.rules), Dispatcher(self.rank, self.mesh.dp.size)
+        self.scheduler, self.dispatcher = Scheduler(self.limits), Dispatcher(self.rank, self.mesh.dp.size)
         self._flying: deque[tuple[ScheduledStep, DrawnTokens | None]] = deque()
 
-    def _lead(self, mailbox: SimpleQueue[Mail], weight_version: int) -> None:
+    def _lead(self, mailbox: SimpleQueue[Message], weight_version: int) -> None:
         dp, scheduler, first = self.mesh.dp, self.scheduler, True
         while True:
             if dp.rank:
@@ -81,16 +81,16 @@ class Engine:
                 self._advance(time.monotonic() + inbox.seconds, mailbox)
             report = scheduler.report()
             report.weight_version = weight_version
-            if reports := dp.collect(report):
+            if reports := dp.gather_objects(report):
                 self.dispatcher.report(reports)
             if inbox.seconds is None:
                 return
             first = False
 
-    def _advance(self, deadline: float, mailbox: SimpleQueue[Mail]) -> None:
-        scheduler, rules = self.scheduler, self.rules
+    def _advance(self, deadline: float, mailbox: SimpleQueue[Message]) -> None:
+        scheduler, limits = self.scheduler, self.limits
         # The next step is planned while others run. One more than the stages keeps them all busy.
-        depth = rules.stages + 1 if rules.stages > 1 or rules.lookahead else 1
+        depth = limits.stages + 1 if limits.stages > 1 or limits.lookahead else 1
         while scheduler.unfinished:
             while len(self._flying) < depth and (step := scheduler.next_step()):
                 self._flying.append((step, self.runner.run(self.mesh.replica.broadcast(step.plan))))
@@ -105,7 +105,7 @@ class Engine:
         step, drawn = self._flying.popleft()
         replica = self.mesh.replica
         tokens = drawn.wait() if drawn else None
-        if self.rules.stages > 1:
+        if self.limits.stages > 1:
             tokens = replica.fetch(replica.size - self.mesh.tp.size)
         if tokens is not None:
             self.scheduler.complete(step, tokens)

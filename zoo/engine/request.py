@@ -36,7 +36,7 @@ class Pause(NamedTuple):
     wanted: bool = True
 
 
-Mail = Submit | Abort | Pause
+Message = Submit | Abort | Pause
 
 
 @dataclass

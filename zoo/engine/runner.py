@@ -11,7 +11,7 @@ from zoo.core.batch import PAGE, Batch, CacheIndex, Chunk, Decoding, ImageIndex,
 from zoo.core.bundle import DRAFTED_FROM
 from zoo.core.prompt import Prompt
 from zoo.engine.graphs import DecodeGraphs
-from zoo.engine.limits import Rules
+from zoo.engine.limits import SchedulerLimits
 from zoo.engine.plan import Prefill, StepPlan
 from zoo.engine.sampling.draws import PendingTokens, Tokens
 from zoo.engine.sampling.sampler import Sampler
@@ -31,26 +31,26 @@ class Runner:
     """A replica's ranks are given the same plans in the same order, so they agree on what is kept."""
 
     def __init__(
-        self, stage: Stage, storage: Storage, rules: Rules, max_length: int, vocabulary: int
+        self, stage: Stage, storage: Storage, limits: SchedulerLimits, max_length: int, vocabulary: int
     ) -> None:
-        self.stage, self.storage, self.rules = stage, storage, rules
+        self.stage, self.storage, self.limits = stage, storage, limits
         self.mesh, self.device = stage.mesh, stage.mesh.device
-        self.tables = SeatTables(rules, storage.strides, max_length)
+        self.tables = SeatTables(limits, storage.strides, max_length)
         self.graphs = DecodeGraphs(stage.kernels, self.mesh, self.tables)
         self.prompts: dict[int, Prompt] = {}
         self.stores: dict[int, dict[Any, Any]] = {}  # what blocks leave for a prompt's next chunks
         self.sampler = None
         if stage.network.last and self.mesh.tp.rank == 0:
-            self.sampler = Sampler(stage.kernels, self.device, rules.seats, vocabulary)
+            self.sampler = Sampler(stage.kernels, self.device, limits.seats, vocabulary)
         self.drafter: Drafter | None = None  # beside the sampler
         self.states: Tensor | None = None  # the last step's final hidden states, once `keep_states` is called
         self._decoded_states: Tensor | None = None
         # With lookahead, each seat's latest token, which the scheduler does not know yet.
-        self._latest = torch.zeros(rules.seats + 1, dtype=torch.int64, device=self.device)
+        self._latest = torch.zeros(limits.seats + 1, dtype=torch.int64, device=self.device)
         self._upload = Uploads(self.device)
 
     def keep_states(self, width: int) -> None:
-        rows = 2 * self.rules.chunk_tokens + 4  # a captured step has padding
+        rows = 2 * self.limits.chunk_tokens + 4  # a captured step has padding
         self._decoded_states = torch.zeros(rows, width, dtype=self.stage.dtype, device=self.device)
 
     def forget(self) -> None:
@@ -66,9 +66,9 @@ class Runner:
     @torch.inference_mode()
     def capture_steps(self, adapters: bool = False, given_states: bool = False) -> None:
         """Make a GPU's cache and its graphs. Draft layers are `given_states` in each step."""
-        rules, network = self.rules, self.stage.network
-        rows_for_a_seat = MOST_DRAFTS + 1 if rules.drafts else 1
-        most_rows = min(rules.seats * rows_for_a_seat, rules.chunk_tokens)
+        limits, network = self.limits, self.stage.network
+        rows_for_a_seat = MOST_DRAFTS + 1 if limits.drafts else 1
+        most_rows = min(limits.seats * rows_for_a_seat, limits.chunk_tokens)
         with working_on(self.device):
             self._allocate()
             hidden = self._decoded_states if given_states else None
@@ -93,7 +93,7 @@ class Runner:
 
     def _allocate(self) -> None:
         if self.storage.slots is None:
-            self.storage.allocate(self.rules.pages, self.rules.slots, self.device)
+            self.storage.allocate(self.limits.pages, self.limits.slots, self.device)
 
     def _catch_up(self, plan: StepPlan) -> None:
         self._allocate()
@@ -136,7 +136,7 @@ class Runner:
             return verified(self.sampler, logits, plan.drawing)
         seats, lengths = plan.draws
         drawn = self.sampler(logits, seats, lengths) if self.sampler else None
-        if self.rules.lookahead:
+        if self.limits.lookahead:
             tp, count = self.mesh.tp, len(seats)
             known = drawn.ids if drawn else self._latest.new_zeros(count)
             known = known if tp.size == 1 else tp.all_gather(known, [count] * tp.size)[:count]
@@ -145,7 +145,7 @@ class Runner:
 
     def _forward(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         if (
-            self.rules.lookahead
+            self.limits.lookahead
             and batch.cache is not None
             and len(seats := batch.cache.seats[len(batch.chunks) :])
         ):

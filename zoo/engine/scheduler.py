@@ -9,7 +9,7 @@ import numpy as np
 from zoo.core.batch import PAGE
 from zoo.core.prompt import Prompt
 from zoo.engine.ledger import Ledger
-from zoo.engine.limits import Rules
+from zoo.engine.limits import SchedulerLimits
 from zoo.engine.plan import Admission, Prefill, StepPlan
 from zoo.engine.request import EngineRequest, Report
 from zoo.engine.sampling.draws import Tokens
@@ -28,8 +28,8 @@ class ScheduledStep(NamedTuple):
 class Scheduler:
     """Decoding goes first, and prompts fill the step. When pages run out, the youngest gives way."""
 
-    def __init__(self, rules: Rules) -> None:
-        self.rules, self.seats, self.state = rules, Seats(rules.seats), StateManager(rules)
+    def __init__(self, limits: SchedulerLimits) -> None:
+        self.limits, self.seats, self.state = limits, Seats(limits.seats), StateManager(limits)
         self.unfinished: dict[int, Sequence] = {}
         self.waiting = WaitingSequences()
         self.running: dict[Sequence, None] = {}  # oldest first
@@ -37,7 +37,7 @@ class Scheduler:
         self.ledger = Ledger()
         self._drafts: dict[int, list[int]] = {}  # by seat, until its next step is planned
         # Drafts are extra rows of a decode step. Slots cannot follow those, so there they end a chunk.
-        self._drafts_in_chunks = rules.drafts and rules.snapshots is not None
+        self._drafts_in_chunks = limits.drafts and limits.snapshots is not None
         self._users: Counter[Prompt] = Counter()  # the sequences that have chunks of each prompt to come
         self._sent: dict[Prompt, int] = {}  # the prompts that the ranks hold, with their numbers
         self._prompt_numbers = itertools.count()
@@ -62,20 +62,22 @@ class Scheduler:
         """Drop all cached state, with no step in flight. Sequences go on from their tokens."""
         while self.running:
             self._preempt(next(reversed(self.running)))
-        self.state, self._plan = StateManager(self.rules), StepPlan()
+        self.state, self._plan = StateManager(self.limits), StepPlan()
         self._sent.clear()
 
     def next_step(self) -> ScheduledStep | None:
         """None if all must wait for steps in flight, or are finished."""
-        rules, seats = self.rules, self.seats
+        limits, seats = self.limits, self.seats
         self._gave_way = False
         # Sequences are spread over as many micro-batches as stages, so that every stage has work.
-        ready = seats.ready(rules.lookahead)[: min(-(-len(self.running) // rules.stages), rules.chunk_tokens)]
+        ready = seats.ready(limits.lookahead)[
+            : min(-(-len(self.running) // limits.stages), limits.chunk_tokens)
+        ]
         positions = seats.computed[ready]
         if len(turning := (positions % PAGE == 0).nonzero()[0]):
             self._turn_pages(ready[turning], positions[turning])
         if self.prefilling or self.waiting:
-            self._add_prefills(rules.chunk_tokens - len(ready))
+            self._add_prefills(limits.chunk_tokens - len(ready))
         if self._gave_way:
             ready = ready[seats.tickets[ready] > 0]
             positions = seats.computed[ready]
@@ -126,12 +128,12 @@ class Scheduler:
             drew, lengths, ids, logprobs = drew[kept], lengths[kept], ids[kept], logprobs[kept]
         seats.tokens[drew, lengths], seats.known[drew] = ids, lengths + 1
         ledger.drawn.append((seats.requests[drew], ids, logprobs))
-        if self.rules.drafts:
+        if self.limits.drafts:
             self._settle_drafts(step.plan, drew, tokens.drafts)
         for request in finished:
             self.abort(request)
-        if self.rules.recomputes:
-            for seat in drew[(lengths == self.rules.stable_length) & (seats.tickets[drew] > 0)]:
+        if self.limits.recomputes:
+            for seat in drew[(lengths == self.limits.stable_length) & (seats.tickets[drew] > 0)]:
                 self._preempt(self.unfinished[seats.requests[seat]])
 
     def report(self) -> Report:
@@ -139,7 +141,7 @@ class Scheduler:
         return ledger.report(len(self.running))
 
     def _add_drafts(self) -> None:
-        room, rows = self.rules.chunk_tokens - self._plan.rows, []
+        room, rows = self.limits.chunk_tokens - self._plan.rows, []
         for seat, position, token in self._plan.decodes.T.tolist():
             sequence = self.seats.owners[seat]
             assert sequence is not None
@@ -223,7 +225,7 @@ class Scheduler:
             # It can go on from this one's slots only where a chunk ends.
             sequence.cuts.add(state.common_pages(waiting, sequence, known, start // PAGE) * PAGE)
         stop = state.chunk_end(sequence, start, min(known, start + budget), known)
-        images = self.rules.groups.pages_for(0, 0, request.image_rows) if stop == known else 0
+        images = self.limits.groups.pages_for(0, 0, request.image_rows) if stop == known else 0
         if not self._grow(sequence, start, stop, known, images):
             return 0
         if images:
@@ -254,8 +256,8 @@ class Scheduler:
     def _last_position(self, sequence: Sequence, known: int) -> int:
         """That of the last token that it may draw before it ends, or must be computed again."""
         last = self.seats.limits[sequence.seat] - 1
-        is_stable = self.rules.recomputes and known <= self.rules.stable_length
-        return int(min(last, self.rules.stable_length) if is_stable else last)
+        is_stable = self.limits.recomputes and known <= self.limits.stable_length
+        return int(min(last, self.limits.stable_length) if is_stable else last)
 
     def _another_call_waits(self, sequence: Sequence) -> bool:
         """Whether a long prompt should leave part of the step to a younger one of another call."""
@@ -276,7 +278,7 @@ class Scheduler:
 
     def _pages_to_admit(self, sequence: Sequence) -> int:
         """Its own, and the running sequences' next ones, or it would soon be thrown out again."""
-        groups, seats, chunk = self.rules.groups, self.seats, self.rules.chunk_tokens
+        groups, seats, chunk = self.limits.groups, self.seats, self.limits.chunk_tokens
         ahead = [(int(seats.known[own.seat] - seats.computed[own.seat]), own) for own in self.prefilling]
         ahead.append((len(sequence.tokens), sequence))
         needed = sum(groups.pages_for(tokens, chunk, own.request.image_rows) for tokens, own in ahead)
@@ -300,7 +302,7 @@ class Scheduler:
         if self._drafts_in_chunks:
             self._users[prompt] += 1
         sampling, length = request.sampling, len(prompt.ids)
-        history = tokens if sampling.has_penalty or sampling.grammar or self.rules.drafts else tokens[:0]
+        history = tokens if sampling.has_penalty or sampling.grammar or self.limits.drafts else tokens[:0]
         images = (prompt.axes_at(length)[0] - length, request.image_rows, prompt.image_view()[1])
         stop_ids = request.stop_ids if sampling.min_tokens or sampling.grammar else ()
         drawing = (sampling, request.stream, history, length, stop_ids)

@@ -62,7 +62,7 @@ def run_passes(
             stage.send(hidden)
         elif reader:
             keep(indices, None, reader(network.head, hidden, batch))
-    return {key: value for part in mesh.world.collect(results) for key, value in part.items()}
+    return {key: value for part in mesh.world.gather_objects(results) for key, value in part.items()}
 
 
 def by_prompt(values: Tensor, batch: Batch) -> Sequence[Tensor]:

@@ -95,10 +95,10 @@ class Kernels(RecurrentKernels):
         and 2j + 1 if `interleaved`.
         """
         width = 2 * cos.shape[-1]
-        turned, cos, sin = x[..., :width].float(), cos[:, None], sin[:, None]
-        a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else turned.chunk(2, -1)
-        turned = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).flatten(-2)
-        return torch.cat([turned.to(x.dtype), x[..., width:]], -1)
+        rotated, cos, sin = x[..., :width].float(), cos[:, None], sin[:, None]
+        a, b = (rotated[..., ::2], rotated[..., 1::2]) if interleaved else rotated.chunk(2, -1)
+        rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).flatten(-2)
+        return torch.cat([rotated.to(x.dtype), x[..., width:]], -1)
 
     def route(self, logits: Tensor, k: int, normalize: bool) -> tuple[Tensor, Tensor]:
         """Each token's k likeliest experts: float32 probabilities and int64 ids, both `[tokens, k]`."""

@@ -9,7 +9,7 @@ from torch import nn
 from parallel.layers import Product, VocabularyTable
 from parallel.mesh import Layout
 from parallel.placement import placed_weights
-from zoo.core.rank_options import LoadOptions
+from zoo.core.rank_options import RankOptions
 from zoo.definition.blueprint import Blueprint
 
 CACHE_SHARE = 0.9  # of what is left; the rest is for the allocator's fragments and the estimates' errors
@@ -73,7 +73,7 @@ def _experts_for_a_token(blueprint: Blueprint) -> int:
 
 def working_memory(
     blueprint: Blueprint,
-    options: LoadOptions,
+    options: RankOptions,
     layout: Layout,
     stage: int,
     ends: Footprint,
@@ -96,7 +96,7 @@ def working_memory(
         largest = max(part.largest for part in (ends, *layers)) * (2 * size + _FLOAT32)
         training = _MICROBATCH_TOKENS * kept * size + largest + 2 * _LOSS_TOKENS * logits // layout.tp
         activations = max(activations, training)
-    rows = min(options.seats // layout.pp + 1, _LARGEST_GRAPH) if generates else 0
+    rows = min(options.sequence_slots // layout.pp + 1, _LARGEST_GRAPH) if generates else 0
     # Every captured size keeps its result, and they share the rest.
     captured = rows * (rows // _GRAPH_STEP + 3) // 2
     graphs = captured * (logits or 2 * family.width * size) + rows * (2 * widest * size + 2 * logits)

@@ -21,7 +21,7 @@ from zoo.checkpoint.quantization import multiplies_integers
 from zoo.core.batch import PAGE
 from zoo.core.checks import one_of, whole_number
 from zoo.core.defaults import with_usual_defaults
-from zoo.core.rank_options import LoadOptions, is_fp8
+from zoo.core.rank_options import RankOptions, is_fp8
 from zoo.core.state import Slot, State, held_states, stateful_blocks
 from zoo.definition.blueprint import Blueprint
 from zoo.kernels import choose_kernels
@@ -170,7 +170,7 @@ class Planner:
         self.kernels = Kernels() if on_gpu else choose_kernels(kernels, torch.device("cpu"))
         self.fp8, family = fp8, blueprint.family
         devices = ("cuda" if on_gpu else "cpu",)
-        self.options = LoadOptions(devices, family.max_length, family.width, 1, trainable=trainable)
+        self.options = RankOptions(devices, family.max_length, family.width, 1, trainable=trainable)
         self.least_weight_bytes = 1 / 4 if blueprint.is_quantized else blueprint.dtype.itemsize
         firsts: dict[tuple, int] = {}
         self._like = [  # for each layer, the first of its kind
@@ -181,7 +181,7 @@ class Planner:
         self._parts = cache(self._measure_parts)
 
     @classmethod
-    def of_load(cls, blueprint: Blueprint, options: LoadOptions) -> "Planner":
+    def of_load(cls, blueprint: Blueprint, options: RankOptions) -> "Planner":
         planner = cls(
             blueprint,
             options.on_gpu,

@@ -8,7 +8,7 @@ import torch
 
 from parallel.launch import launched_size
 from parallel.resources import total_memory
-from zoo.core.rank_options import LoadOptions
+from zoo.core.rank_options import RankOptions
 from zoo.definition.blueprint import Blueprint
 from zoo.planning.plan import Plan, Planner
 
@@ -58,7 +58,7 @@ def smallest_fitting(planner: Planner, memory: int) -> Plan | None:
 
 
 def require_fit(
-    blueprint: Blueprint, options: LoadOptions, memory: int | None, draft: Blueprint | None
+    blueprint: Blueprint, options: RankOptions, memory: int | None, draft: Blueprint | None
 ) -> None:
     """Refuse a layout whose weights, training state and cache exceed the memory, by default the device's."""
     layout = blueprint.layout
@@ -97,7 +97,7 @@ def require_fit(
     )
 
 
-def _gpu_memory(options: LoadOptions, launched: bool) -> int:
+def _gpu_memory(options: RankOptions, launched: bool) -> int:
     count, indices = torch.cuda.device_count(), [torch.device(name).index for name in options.devices]
     if launched:  # only the ranks know which GPUs they have, and they refuse too few
         return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory

@@ -11,10 +11,10 @@ from parallel.mesh import Mesh
 from parallel.resources import available_memory
 from parallel.transport.cuda import gpu_identity
 from zoo.core.batch import PAGE
-from zoo.core.rank_options import LoadOptions
+from zoo.core.rank_options import RankOptions
 from zoo.core.state import Slot
 from zoo.definition.blueprint import Blueprint
-from zoo.engine.limits import Rules
+from zoo.engine.limits import SchedulerLimits
 from zoo.engine.state.storage import Storage
 from zoo.planning.memory import CACHE_SHARE
 from zoo.planning.recommend import size_text
@@ -24,16 +24,16 @@ _SLOTS_FOR_A_SEAT = 3  # its own, a snapshot of its prompt, and one of its outpu
 _LEAST_SHARE = 1 / 8  # of a GPU's room, if the working memory would leave the cache less
 
 
-class Claims(NamedTuple):
+class MemoryReservation(NamedTuple):
     """The bytes that models will take of a GPU, beyond what they have now."""
 
     certain: int = 0  # gradients, optimizer state, and other copies of weights
     working: int = 0
 
 
-def agree_on_rules(
-    blueprint: Blueprint, options: LoadOptions, mesh: Mesh, storage: Storage, claims: Claims
-) -> Rules:
+def agree_on_limits(
+    blueprint: Blueprint, options: RankOptions, mesh: Mesh, storage: Storage, claims: MemoryReservation
+) -> SchedulerLimits:
     """Every rank must ask at once. All get what the rank with the least room can hold."""
     groups = storage.groups
     windows = [max(window, PAGE) for window in groups.windows if window]
@@ -41,7 +41,7 @@ def agree_on_rules(
     chunk_tokens = options.step_tokens
     if windows and not options.chunk_tokens:
         chunk_tokens = min(chunk_tokens, max(windows))
-    seats = options.seats
+    seats = options.sequence_slots
     has_spares = options.prefix_cache or options.draft
     slots_for_a_seat = _SLOTS_FOR_A_SEAT if has_spares else 1
     longest = groups.pages_for(options.max_length, chunk_tokens) * storage.page_bytes
@@ -54,7 +54,7 @@ def agree_on_rules(
         # Slots take at most half, and one of them is a captured step's padding.
         share = budget // 2 if storage.page_bytes else budget
         slots = min(slots, max(share // storage.slot_bytes - 1, 1))
-    slots = min(mesh.world.exchange(slots))
+    slots = min(mesh.world.all_gather_objects(slots))
     seats = min(seats, max(slots - slots // 3, 1) if has_spares else slots)
     pages = storage.most_pages
     if storage.page_bytes:
@@ -63,9 +63,9 @@ def agree_on_rules(
             pages = min(pages, seats * longest // storage.page_bytes)
     changing = [rotary for rotary in blueprint.rotaries if rotary.stable_length]
     has_slots = any(isinstance(state, Slot) for state in blueprint.states.values())
-    return Rules(
+    return SchedulerLimits(
         groups,
-        min(mesh.world.exchange(pages)),
+        min(mesh.world.all_gather_objects(pages)),
         chunk_tokens,
         seats,
         slots - seats if has_slots else None,
@@ -79,15 +79,17 @@ def agree_on_rules(
     )
 
 
-def pages_that_fit_now(rules: Rules, max_length: int, mesh: Mesh, storage: Storage, claims: Claims) -> int:
-    """Up to `rules.pages`, since other models may have taken memory. Every rank must ask at once."""
-    page, slots = max(storage.page_bytes, 1), rules.slots * storage.slot_bytes
-    # Requests were checked against `rules`, and none may become impossible. Images have no such bound.
-    least = min(rules.pages, rules.groups.pages_for(max_length, max_length))
-    least = rules.pages if rules.groups.image_groups else least
-    pages = min(rules.pages, max((_gpu_room(mesh, claims, 0) - slots) // page, least))
+def pages_that_fit_now(
+    limits: SchedulerLimits, max_length: int, mesh: Mesh, storage: Storage, claims: MemoryReservation
+) -> int:
+    """Up to `limits.pages`, since other models may have taken memory. Every rank must ask at once."""
+    page, slots = max(storage.page_bytes, 1), limits.slots * storage.slot_bytes
+    # Requests were checked against `limits`, and none may become impossible. Images have no such bound.
+    least = min(limits.pages, limits.groups.pages_for(max_length, max_length))
+    least = limits.pages if limits.groups.image_groups else least
+    pages = min(limits.pages, max((_gpu_room(mesh, claims, 0) - slots) // page, least))
     needed, free = least * storage.page_bytes + slots, torch.cuda.mem_get_info(mesh.device)[0]
-    found = mesh.world.exchange((pages, needed, free))
+    found = mesh.world.all_gather_objects((pages, needed, free))
     for rank, (_, needed, free) in enumerate(found):
         if needed > free:
             problem = f"rank {rank}'s cache needs {size_text(needed)}; its GPU has {size_text(free)} left"
@@ -96,12 +98,12 @@ def pages_that_fit_now(rules: Rules, max_length: int, mesh: Mesh, storage: Stora
     return min(pages for pages, _, _ in found)
 
 
-def _gpu_room(mesh: Mesh, claims: Claims, least: int) -> int:
+def _gpu_room(mesh: Mesh, claims: MemoryReservation, least: int) -> int:
     """An equal part of what is left on this GPU for each rank that uses it."""
     torch.cuda.empty_cache()
-    mesh.world.exchange(None)  # so that all have given back what they can
+    mesh.world.all_gather_objects(None)  # so that all have given back what they can
     gpu = gpu_identity(mesh.device)
-    ranks = mesh.world.exchange((gpu, torch.cuda.mem_get_info(mesh.device)[0], claims))
+    ranks = mesh.world.all_gather_objects((gpu, torch.cuda.mem_get_info(mesh.device)[0], claims))
     sharing = [(free, theirs) for identity, free, theirs in ranks if identity == gpu]
     room = min(free for free, _ in sharing) - sum(theirs.certain for _, theirs in sharing)
     spare = room - sum(theirs.working for _, theirs in sharing)

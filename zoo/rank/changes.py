@@ -11,7 +11,7 @@ from zoo.rank.runtime import Runtime
 
 
 @dataclass(frozen=True)
-class Ticket:
+class CallId:
     """Tells one call from every other."""
 
     number: UUID = field(default_factory=uuid4)
@@ -21,7 +21,7 @@ class Ticket:
 
 
 class Receipt(NamedTuple):
-    ticket: Ticket
+    call_id: CallId
     is_finished: bool
     result: Any = None
 
@@ -29,18 +29,18 @@ class Receipt(NamedTuple):
 _receipts: WeakKeyDictionary[Runtime, Receipt] = WeakKeyDictionary()
 
 
-def with_receipt(runtime: Runtime, ticket: Ticket, function: Callable[..., Any], *args: Any) -> Any:
-    _receipts[runtime] = Receipt(ticket, is_finished=False)
+def with_receipt(runtime: Runtime, call_id: CallId, function: Callable[..., Any], *args: Any) -> Any:
+    _receipts[runtime] = Receipt(call_id, is_finished=False)
     try:
         result = function(runtime, *args)
     except Refusal:
         del _receipts[runtime]
         raise
-    _receipts[runtime] = Receipt(ticket, is_finished=True, result=result)
+    _receipts[runtime] = Receipt(call_id, is_finished=True, result=result)
     return result
 
 
-def receipt_for(runtime: Runtime, ticket: Ticket) -> Receipt | None:
+def receipt_for(runtime: Runtime, call_id: CallId) -> Receipt | None:
     """None if the call never began, or was refused."""
     receipt = _receipts.get(runtime)
-    return receipt if receipt and receipt.ticket == ticket else None
+    return receipt if receipt and receipt.call_id == call_id else None

@@ -3,22 +3,22 @@
 import torch
 
 from zoo.core.interrupts import HeldSignals
-from zoo.engine.limits import Rules
+from zoo.engine.limits import SchedulerLimits
 from zoo.engine.sampling.params import Grammar
 from zoo.rank.captures import prepare_engine
 from zoo.rank.runtime import Runtime
 from zoo.text.grammars.token_table import TokenTable
 
 
-def engine_rules(runtime: Runtime) -> Rules:
+def scheduler_limits(runtime: Runtime) -> SchedulerLimits:
     assert runtime.engine is not None
-    return runtime.rules
+    return runtime.limits
 
 
 def run_engine(runtime: Runtime, mailbox: int) -> None:
     assert runtime.engine is not None
     prepare_engine(runtime)
-    runtime.engine.run(runtime.rank.mailbox(mailbox), runtime.weight_version)
+    runtime.engine.run(runtime.rank.message_queue(mailbox), runtime.weight_version)
 
 
 def add_token_table(runtime: Runtime, table: TokenTable) -> None:

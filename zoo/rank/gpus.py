@@ -4,13 +4,13 @@ import torch
 
 from parallel.mesh import Mesh
 from parallel.transport.cuda import NcclCommunicator, require_unregistered_graphs
-from zoo.core.rank_options import LoadOptions
+from zoo.core.rank_options import RankOptions
 from zoo.definition.blueprint import Blueprint
 from zoo.kernels import Kernels, choose_kernels
 from zoo.kernels.gpu import kernels_unless, too_old, triton_fault
 
 
-def agree_on_kernels(mesh: Mesh, blueprint: Blueprint, options: LoadOptions) -> Kernels:
+def agree_on_kernels(mesh: Mesh, blueprint: Blueprint, options: RankOptions) -> Kernels:
     """Every rank must ask at once. GPUs that cannot run the model are refused before any weight is read."""
     if not options.on_gpu:
         return choose_kernels(options.kernels, mesh.device, blueprint.exact)
@@ -22,7 +22,7 @@ def agree_on_kernels(mesh: Mesh, blueprint: Blueprint, options: LoadOptions) -> 
             require_unregistered_graphs()
         own_fault = triton_fault(mesh.device, blueprint.dtype, blueprint.exact)
     # A capture runs its collectives, so a rank that captured while another did not would wait for ever.
-    fault = next(filter(None, mesh.world.exchange(own_fault)), "")
+    fault = next(filter(None, mesh.world.all_gather_objects(own_fault)), "")
     with mesh.world.together():
         return kernels_unless(fault, blueprint.exact)
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from loaders.files.folder import View
+from loaders.files.folder import FileSnapshot
 from loaders.tensors.sources import Source
 from parallel.launch import Rank
 from zoo.checkpoint.drafts import DraftModel
-from zoo.checkpoint.tensors import Carried
-from zoo.core.rank_options import LoadOptions
+from zoo.checkpoint.tensors import SaveOnlyTensors
+from zoo.core.rank_options import RankOptions
 from zoo.definition.blueprint import Blueprint
 from zoo.rank.runtime import Runtime
 
@@ -20,10 +20,10 @@ class ModelToLoad:
     """All that a rank needs to load its part."""
 
     blueprint: Blueprint
-    options: LoadOptions
+    options: RankOptions
     source: Source
-    carried: Carried
-    view: View  # of the files that all this came from
+    carried: SaveOnlyTensors
+    snapshot: FileSnapshot  # of the files that all this came from
     draft: DraftModel | None = None
 
     def fingerprint(self) -> tuple:
@@ -55,7 +55,7 @@ def start(rank: Rank, model: ModelToLoad) -> int:
         trains_whole = model.options.trainable and not model.blueprint.lora
         kept = model.carried.secured(trains_whole) if runtime.mesh.world.rank == 0 else None
         # Launched ranks each opened the folder, and have all done so by now, so this shows that they agree.
-        model.view.check()
+        model.snapshot.check()
     with runtime.on_device():
         runtime.start()
     key = next(rank.state.setdefault("keys", itertools.count()))

@@ -18,7 +18,7 @@ from parallel.placement import Region
 from zoo.blocks.attention.cached import CachedAttention
 from zoo.checkpoint.drafts import DraftModel
 from zoo.checkpoint.quantization import multiplies_integers
-from zoo.core.rank_options import LoadOptions
+from zoo.core.rank_options import RankOptions
 from zoo.core.state import stateful_blocks
 from zoo.definition.blueprint import Blueprint
 from zoo.definition.network import Network
@@ -28,7 +28,7 @@ from zoo.engine.speculation.model import ModelDrafter
 from zoo.engine.stage import Stage
 from zoo.engine.state.storage import Storage
 from zoo.planning.plan import Planner, RankPlan
-from zoo.rank.budget import Claims, agree_on_rules, pages_that_fit_now
+from zoo.rank.budget import MemoryReservation, agree_on_limits, pages_that_fit_now
 from zoo.rank.drafters import draft_stage, new_drafter
 from zoo.rank.edits import ModuleWatch
 from zoo.rank.gpus import agree_on_kernels
@@ -37,7 +37,7 @@ _on_gpus: "WeakSet[Runtime]" = WeakSet()  # of this process
 
 
 class Runtime(Resident):
-    def __init__(self, rank: Rank, blueprint: Blueprint, options: LoadOptions) -> None:
+    def __init__(self, rank: Rank, blueprint: Blueprint, options: RankOptions) -> None:
         self.rank, self.blueprint, self.options = rank, blueprint, options
         device = options.devices[rank.index]
         own_gpu = rank.own_gpu() if "cuda" in options.devices else None
@@ -82,7 +82,7 @@ class Runtime(Resident):
             load_network(
                 stage.network, draft.blueprint, stage, draft.source, replace(self.options, activations=None)
             )
-            draft.view.check()
+            draft.snapshot.check()
             self._draft = (draft.blueprint, stage)
 
     def start(self) -> None:
@@ -93,19 +93,21 @@ class Runtime(Resident):
             _on_gpus.add(self)
         if blueprint.task.name == "generate":
             storage = Storage(self.stage.network, blueprint.groups, blueprint.dtype, options.fp8_cache)
-            rules = self.rules = agree_on_rules(blueprint, options, self.mesh, storage, self._all_claims())
-            runner = Runner(self.stage, storage, rules, options.max_length, blueprint.family.vocabulary)
+            limits = self.limits = agree_on_limits(blueprint, options, self.mesh, storage, self._all_claims())
+            runner = Runner(self.stage, storage, limits, options.max_length, blueprint.family.vocabulary)
             if options.draft and runner.sampler:
                 runner.drafter = new_drafter(runner, blueprint, options, self._draft)
             self.engine = Engine(self.rank, runner)
 
-    def claims(self) -> Claims:
+    def claims(self) -> MemoryReservation:
         drafter, working = self.engine and self.engine.runner.drafter, self.plan.working
         if not isinstance(drafter, ModelDrafter):
-            return Claims(0, working.total)
-        storage, rules = drafter.runner.storage, drafter.rules
-        cache = rules.pages * storage.page_bytes + rules.slots * storage.slot_bytes
-        return Claims(cache if storage.slots is None else 0, working.total + working.graphs + working.sampler)
+            return MemoryReservation(0, working.total)
+        storage, limits = drafter.runner.storage, drafter.limits
+        cache = limits.pages * storage.page_bytes + limits.slots * storage.slot_bytes
+        return MemoryReservation(
+            cache if storage.slots is None else 0, working.total + working.graphs + working.sampler
+        )
 
     def fit_cache(self) -> None:
         """Size a GPU's cache for what is free as it is about to be allocated. Every rank must ask at once."""
@@ -113,14 +115,18 @@ class Runtime(Resident):
         options, storage = self.options, self.engine.runner.storage
         if options.on_gpu and not options.cache_bytes and storage.slots is None:
             claims = self._all_claims()
-            self.engine.resize(pages_that_fit_now(self.rules, options.max_length, self.mesh, storage, claims))
+            self.engine.resize(
+                pages_that_fit_now(self.limits, options.max_length, self.mesh, storage, claims)
+            )
 
-    def _all_claims(self) -> Claims:
+    def _all_claims(self) -> MemoryReservation:
         if self.options.cache_bytes:
-            return Claims()
+            return MemoryReservation()
         each = [runtime.claims() for runtime in list(_on_gpus) if runtime.mesh.device == self.mesh.device]
         # They take turns with one allocator, so the working memory of one serves all.
-        return Claims(sum(own.certain for own in each), max((own.working for own in each), default=0))
+        return MemoryReservation(
+            sum(own.certain for own in each), max((own.working for own in each), default=0)
+        )
 
     def release_graphs(self) -> None:
         self.stage.kernels.release_graphs()
@@ -144,7 +150,7 @@ class Runtime(Resident):
 
     def _follow_edits(self, watch: ModuleWatch) -> None:
         """Drop what the program's edits to any rank's module have made stale."""
-        found = self.mesh.world.exchange(watch.find_edits(self.weight_version))
+        found = self.mesh.world.all_gather_objects(watch.find_edits(self.weight_version))
         if any(edits.changed_values for edits in found):
             self.weights_changed()
         watch.weight_version = self.weight_version
@@ -193,7 +199,7 @@ class Runtime(Resident):
 
 
 def load_network(
-    module: Network, blueprint: Blueprint, stage: Stage, source: Source, options: LoadOptions
+    module: Network, blueprint: Blueprint, stage: Stage, source: Source, options: RankOptions
 ) -> None:
     if blueprint.is_quantized:
         from zoo.kernels.quantized import quantized_matrix

@@ -41,7 +41,7 @@ class Save:
     write_optimizer: Callable[[Runtime, Path], None] | None
     precise: Collection[str] = ()  # keys that stay in float32
     indices: Collection[str] = ()  # keys that are stored as integers
-    turned: Collection[str] = ()  # stacks of experts that came with their matrices transposed
+    transposed: Collection[str] = ()  # stacks of experts that came with their matrices transposed
     is_adapter: bool = False
     base: Path | None = None  # the folder of an adapter's base
     overwrite: bool = False
@@ -73,7 +73,7 @@ def write(runtime: Runtime, save: Save) -> None:
                         dtype = torch.float32 if key in save.precise else save.dtype
                         tensor = tensor.long() if key in save.indices else _cast(tensor, dtype, name)
                         tensor = tensor.flatten(1) if ".lora_B." in key else tensor
-                        export.weights.add(name, tensor.mT if key in save.turned else tensor)
+                        export.weights.add(name, tensor.mT if key in save.transposed else tensor)
         if save.write_optimizer:
             save.write_optimizer(runtime, export.optimizer if export else save.folder)
         with mesh.world.together():

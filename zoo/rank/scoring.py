@@ -46,4 +46,4 @@ def key_and_value_peaks(runtime: Runtime, prompts: Sequence[Prompt]) -> list[tup
     finally:
         for hook in hooks:
             hook.remove()
-    return [entry for part in stage.mesh.world.collect(found) for entry in part]
+    return [entry for part in stage.mesh.world.gather_objects(found) for entry in part]

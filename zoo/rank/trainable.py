@@ -11,12 +11,12 @@ from loaders.tensors.load import found_slices
 from parallel.launch import Rank
 from parallel.placement import Region, placed_weights
 from zoo.core.interrupts import HeldSignals
-from zoo.core.rank_options import LoadOptions
+from zoo.core.rank_options import RankOptions
 from zoo.definition.blueprint import Blueprint
 from zoo.definition.network import Network
 from zoo.engine.stage import Stage
 from zoo.kernels.autograd import Differentiable
-from zoo.rank.budget import Claims
+from zoo.rank.budget import MemoryReservation
 from zoo.rank.runtime import Runtime
 from zoo.training.replicas import all_rows, own_rows, replica_rows, unsharded
 from zoo.training.trainer import Trainer
@@ -27,7 +27,7 @@ class TrainableRuntime(Runtime):
 
     trainer: Trainer
 
-    def __init__(self, rank: Rank, blueprint: Blueprint, options: LoadOptions) -> None:
+    def __init__(self, rank: Rank, blueprint: Blueprint, options: RankOptions) -> None:
         super().__init__(rank, blueprint, options)
         own = self.stage.kernels
         kernels = Differentiable(lambda _: own, own.exact)
@@ -46,7 +46,7 @@ class TrainableRuntime(Runtime):
         self.trainer = Trainer(self.master, self.blueprint.family)
         super().start()
 
-    def claims(self) -> Claims:
+    def claims(self) -> MemoryReservation:
         plan, weights, optimizer = self.plan, self.trainer.shards.weights, self.trainer.optimizer
         copy = (
             0
@@ -57,7 +57,7 @@ class TrainableRuntime(Runtime):
         state += optimizer.state_bytes if optimizer else 0
         certain = max(copy, 0) + max(plan.state_bytes - state, 0) + plan.working.gathered
         others = super().claims()
-        return Claims(others.certain + certain, others.working - plan.working.gathered)
+        return MemoryReservation(others.certain + certain, others.working - plan.working.gathered)
 
     def serving(self) -> Stage:
         super().serving()

@@ -173,7 +173,7 @@ class ServedModel:
     ) -> tuple[Tensor, int]:
         """The vectors, and the number of tokens that went into them."""
         options: dict[str, Any] = {"prompt_name": prompt_name, "truncate": truncate}
-        read = TextReader(self._reader, self.model._embedding_recipe, **options).read(inputs)
+        read = TextReader(self._reader, self.model._embedding_pipeline, **options).read(inputs)
         vectors = self.model.embed(inputs, dimensions=dimensions, adapter=self.adapter, **options)
         return vectors, sum(len(each.ids) for each in read)
 
@@ -183,14 +183,14 @@ class ServedModel:
         """A cross-encoder's probability or an embedder's cosine for each document, and the tokens read."""
         model = self.model
         if model.task == "embed":
-            prefixes = model._embedding_recipe.prefixes
+            prefixes = model._embedding_pipeline.prefixes
             names = [name if prefixes.get(name) else None for name in ("query", "document", "passage")]
             asked, query_tokens = self.embed([query], names[0], truncate)
             vectors, tokens = self.embed(documents, names[1] or names[2], truncate)
             return torch.cosine_similarity(asked, vectors).tolist(), query_tokens + tokens
         self._require_reranker()
         pairs = [(query, document) for document in documents]
-        read = TextReader(self._reader, model._scoring_recipe, truncate=truncate).read(pairs)
+        read = TextReader(self._reader, model._scoring_pipeline, truncate=truncate).read(pairs)
         scores = model.score(pairs, truncate=truncate, adapter=self.adapter)[:, 0]
         return scores.sigmoid().tolist(), sum(len(each.ids) for each in read)
 

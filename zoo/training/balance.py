@@ -63,7 +63,9 @@ class Balance:
 
     def settle(self, mesh: Mesh) -> None:
         """End the first pass, which gives the `loss`."""
-        sums = [found for own in mesh.world.exchange([] if mesh.tp.rank else self.sums) for found in own]
+        sums = [
+            found for own in mesh.world.all_gather_objects([] if mesh.tp.rank else self.sums) for found in own
+        ]
         if not sums:
             return
         chosen, probability = torch.stack(sums).sum(0)

@@ -26,11 +26,11 @@ def require_equal_gradients(trainer: Trainer) -> None:
             norms[regions] = torch.linalg.vector_norm(own_rows(gradient)).item()
     unequal = [
         regions[0].key
-        for theirs in mesh.tp.exchange(norms)
+        for theirs in mesh.tp.all_gather_objects(norms)
         for regions, norm in theirs.items()
         if math.isfinite(norm) and not math.isclose(norm, norms.get(regions, norm), rel_tol=_ROUNDING)
     ]
-    keys = [key for own in mesh.world.exchange(unequal) for key in own]
+    keys = [key for own in mesh.world.all_gather_objects(unequal) for key in own]
     if keys:
         problem = f"every tp rank holds all of {min(keys)}, but uses it on its own heads or columns"
         advice = "give a norm per_head=True, call parallel.placement.set_partial(block, True), or use tp=1"

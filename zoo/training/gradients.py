@@ -57,7 +57,7 @@ def with_loss_scaling(trainer: Trainer, backward: Callable[[float], LossTotals],
     while True:
         totals = backward(loss_scale)
         gradients = [own_rows(weight.grad) for weight in weights if weight.grad is not None]
-        if all(trainer.mesh.world.exchange(_are_finite(gradients))):
+        if all(trainer.mesh.world.all_gather_objects(_are_finite(gradients))):
             trainer.loss_scale = loss_scale
             break
         if loss_scale == least or not math.isfinite(totals.loss):

@@ -37,7 +37,7 @@ class ExpertLoad:
         """The counts of all stages and replicas, by the key of each layer's experts. Every rank must ask."""
         own = {} if mesh.tp.rank else {key: counts.tolist() for key, counts in self.counts.items()}
         totals: dict[str, Tensor] = {}
-        for counts in mesh.world.exchange(own):
+        for counts in mesh.world.all_gather_objects(own):
             totals |= {key: torch.tensor(each) + totals.get(key, 0) for key, each in counts.items()}
         return totals
 

@@ -28,7 +28,9 @@ class LocalStep:
                 raise self.failure
             if self.caller != world.rank:
                 raise ValueError("local=True needs every rank to make the call, so none may be in follow()")
-        reports = world.exchange((digest(step.microbatches), len(step.microbatches), step.loss.targets))
+        reports = world.all_gather_objects(
+            (digest(step.microbatches), len(step.microbatches), step.loss.targets)
+        )
         firsts = reports[:: mesh.replica.size]
         for rank, report in enumerate(reports):
             if report != firsts[rank // mesh.replica.size]:

@@ -145,7 +145,7 @@ class RankOptimizer:
                     weight.grad = gradient
                     gradients.append(gradient)
         try:
-            norm = math.sqrt(sum(shards.world.exchange(_square_sum(gradients))))
+            norm = math.sqrt(sum(shards.world.all_gather_objects(_square_sum(gradients))))
             if not math.isfinite(norm):
                 self.skipped += 1
                 self.skipped_in_a_row += 1

@@ -73,7 +73,7 @@ class Shards:
         placed = list(placed_weights(network))
         self.weights = [module.get_parameter(name) for module, name, _ in placed]
         self.by_key: dict[str, list[Shard]] = defaultdict(list)
-        for shard in _cut(mesh.replica.exchange([placement for _, _, placement in placed]), mesh):
+        for shard in _cut(mesh.replica.all_gather_objects([placement for _, _, placement in placed]), mesh):
             for form in shard.forms:
                 self.by_key[form.key].append(shard)
         self.keys = [{piece.forms[0].key for piece in placement.pieces} for _, _, placement in placed]
@@ -135,7 +135,7 @@ class Shards:
         """The keys of the weights that any rank has switched off."""
         pairs = zip(self.weights, self.keys, strict=True)
         own = {key for weight, keys in pairs if not weight.requires_grad for key in keys}
-        return set().union(*self.world.exchange(own))
+        return set().union(*self.world.all_gather_objects(own))
 
     def _weight(self, shard: Shard) -> Tensor:
         return own_rows(self.weights[shard.weight])[as_index(shard.box)]
@@ -187,7 +187,7 @@ class Shards:
             elif to == rank:
                 incoming[source][index] = shard.forms[0].shape
         sizes = {source: [prod(shape) for shape in shapes.values()] for source, shapes in incoming.items()}
-        received = self.world.trade(
+        received = self.world.all_to_all(
             {to: torch.cat(values) for to, values in outgoing.items()},
             {source: sum(each) for source, each in sizes.items()},
             torch.float32,

@@ -73,14 +73,16 @@ def write_state(trainer: Trainer, folder: Path) -> None:
                     states.setdefault(part.region.key, []).append((part, state))
                     entries[part.region.key] = _entry(updater, state)
     entries = dict(
-        sorted({key: entry for own in world.exchange(entries) for key, entry in own.items()}.items())
+        sorted(
+            {key: entry for own in world.all_gather_objects(entries) for key, entry in own.items()}.items()
+        )
     )
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for key, entry in entries.items():
             for name in entry["tensors"]:
                 own = [(_split(part, state[name]), state[name].cpu()) for part, state in states.get(key, [])]
-                if found := [pair for pairs in world.collect(own) for pair in pairs]:
+                if found := [pair for pairs in world.gather_objects(own) for pair in pairs]:
                     yield f"{key}/{name}", _joined(found)
 
     stream, failure = tensors(), None

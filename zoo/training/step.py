@@ -174,7 +174,7 @@ class _Pass:
 
     def _total(self) -> LossTotals:
         total = LossTotals()
-        for rank, totals in enumerate(self.mesh.world.exchange(self.totals)):
+        for rank, totals in enumerate(self.mesh.world.all_gather_objects(self.totals)):
             if totals.failure is not None:
                 raise Refusal(totals.failure)
             total.loss += totals.loss

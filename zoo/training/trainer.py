@@ -65,7 +65,7 @@ class Trainer:
     def idle_keys(self) -> set[str]:
         """Those that the next step leaves alone, weight decay included. Every rank must ask."""
         idle = self.shards.without_gradients()
-        if self._image_keys and not any(self.mesh.world.exchange(self.has_seen_images)):
+        if self._image_keys and not any(self.mesh.world.all_gather_objects(self.has_seen_images)):
             idle |= self._image_keys
         return idle
 

@@ -30,7 +30,7 @@ class GgufFolder(Folder):
     """The file `name` in `folder`, with its other parts if it is split."""
 
     def __init__(self, folder: Folder, name: str) -> None:
-        super().__init__(folder.path / name, folder.view)
+        super().__init__(folder.path / name, folder.snapshot)
         names = [name]
         if found := _PART.fullmatch(name):
             names = [

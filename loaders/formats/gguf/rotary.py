@@ -22,12 +22,12 @@ def rope_parameters(
     architecture: str, fields: Fields, container: Container, head_size: int
 ) -> dict[str, Any]:
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": fields.number("rope.freq_base", 10000.0)}
-    if architecture != "phi3":  # no other has a part of each head that is not turned
+    if architecture != "phi3":  # no other has a part of each head that is not rotated
         fields.choice("rope.dimension_count", [head_size], head_size)
-    turned = fields.size("rope.dimension_count", head_size)
-    fields.choice("rope.dimension_count_swa", [turned], turned)
-    if turned != head_size:
-        rope["partial_rotary_factor"] = turned / head_size
+    rotated = fields.size("rope.dimension_count", head_size)
+    fields.choice("rope.dimension_count_swa", [rotated], rotated)
+    if rotated != head_size:
+        rope["partial_rotary_factor"] = rotated / head_size
     return rope | _scaling(architecture, fields, container, rope["rope_theta"])
 
 

@@ -114,7 +114,7 @@ class _Widened(Source):
 class _Stack(Source):
     """gpt-oss's experts, as `[experts, in, out]`."""
 
-    turned, read = True, CodedStack.read
+    is_transposed, read = True, CodedStack.read
 
     def __init__(self, rows: _Rows) -> None:
         self.rows = rows

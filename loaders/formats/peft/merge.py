@@ -19,7 +19,7 @@ from loaders.formats.peft.merged_tensors import (
 from loaders.names import Inventory, unwrapped
 from loaders.quantized.layer import Scheme
 from loaders.quantized.rounding import rounded
-from loaders.tensors.sources import InMemory, Joined, Sliced, Source, Stored, Turned
+from loaders.tensors.sources import InMemory, Joined, Sliced, Source, Stored, Transposed
 from parallel.placement import Index, as_index
 
 
@@ -81,8 +81,10 @@ class _Merge(Targets):
         self.places: dict[str, Place] = {key: (source, name) for key, name in self.names.items()}
         if place := next((self.places[key] for key in tied if key in self.places), None):
             self.places = dict.fromkeys(tied, place) | self.places
-        for key in inventory.turned({key: source.tensors[name].shape for key, name in self.names.items()}):
-            self.places[key] = (Turned(source, self.names[key]), self.names[key])
+        for key in inventory.transposed_stacks(
+            {key: source.tensors[name].shape for key, name in self.names.items()}
+        ):
+            self.places[key] = (Transposed(source, self.names[key]), self.names[key])
 
     def round_base(self, schemes: Mapping[str, Scheme]) -> None:
         values = _Values(rounded(Joined(self.places), schemes, self.inventory))

@@ -135,7 +135,7 @@ STACKED = {
         {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}, mxfp4_blocks
     ),
     "stacked-fp8": SINGLE["fp8"],
-    "turned-fp8-e8m0": Recipe(POWERS, partial(block_fp8, dtype=torch.float8_e8m0fnu)),
+    "transposed-fp8-e8m0": Recipe(POWERS, partial(block_fp8, dtype=torch.float8_e8m0fnu)),
     "stacked-fp4": Recipe(SINGLE["fp4"].config, partial(fp4_experts, scale="weight_scale_inv")),
 }
 
@@ -149,7 +149,7 @@ def checkpoint(case):
     for name, weight in values.items():
         if weight.dim() == 3:
             parts, values[name] = recipe.quantize(weight, name)
-            turn = (lambda x: x.mT) if case.startswith("turned") else (lambda x: x)
+            turn = (lambda x: x.mT) if case.startswith("transposed") else (lambda x: x)
             stored |= {name + f"_{part}".removeprefix("_weight"): turn(x) for part, x in parts.items()}
         elif weight.dim() == 2 and case != "mxfp4" and in_block(layer := name.removesuffix(".weight")):
             parts, values[name] = recipe.quantize(weight, layer)
@@ -176,7 +176,7 @@ def each(*quick):
     return pytest.mark.parametrize("case", [run(case, quick=case in quick) for case in SINGLE | STACKED])
 
 
-@each("mxfp4", "turned-fp8-e8m0", "compressed-nvfp4")
+@each("mxfp4", "transposed-fp8-e8m0", "compressed-nvfp4")
 def test_columns_cut_through_groups_and_a_save_loses_nothing(load, tmp_path, case):
     model = load(checkpoint(case).folder, 3)
     check(model, checkpoint(case))
@@ -198,7 +198,7 @@ def test_weights_stay_packed_in_the_bytes_that_were_planned(load, case):
     model = load(reference.folder)
     assert isinstance(network_of(model).layers[0].mlp.block.weights.down.packed, QuantizedMatrix)
     for name, weight in reference.model.state_dict().items():
-        weight = weight.mT if case.startswith("turned") and weight.dim() == 3 else weight
+        weight = weight.mT if case.startswith("transposed") and weight.dim() == 3 else weight
         torch.testing.assert_close(model.get_weight(name), weight, rtol=1e-6, atol=0)
     matrices = [module.packed for module in network_of(model).modules() if isinstance(module, Product)]
     held = sum(x.nbytes for x in (*matrices, *network_of(model).parameters()))
@@ -212,7 +212,7 @@ def test_weights_stay_packed_in_the_bytes_that_were_planned(load, case):
         ("mxfp4", f"{STACK}_scales", lambda x: x[:3], "but there are 4 experts"),
         ("mxfp4", f"{STACK}_blocks", None, "lacks .*gate_up_proj_blocks"),
         ("mxfp4", f"{STACK}_blocks", lambda x: x[:, :7], "gate_up_proj_blocks has shape"),
-        ("turned-fp8-e8m0", f"{STACK}_scale_inv", None, "float8_e4m3fn"),
+        ("transposed-fp8-e8m0", f"{STACK}_scale_inv", None, "float8_e4m3fn"),
         ("compressed-nvfp4", "model.layers.0.self_attn.q_proj.weight_global_scale", torch.zeros_like, "is 0"),
         ("modelopt-nvfp4", "model.layers.0.self_attn.q_proj.weight_scale_2", None, "lacks .*weight_scale_2"),
     ],

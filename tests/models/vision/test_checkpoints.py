@@ -68,7 +68,7 @@ def test_draft_layers_change_no_token_after_an_image(load, case, tp, pp):
     }
     draft["mtp.fc.weight"] = torch.eye(48).repeat(1, 2)
     model = load(with_tensors(case, tensors | draft), tp, pp, draft="mtp")
-    model._call(always_draft)
+    model._client.call(always_draft)
     check(model, tiny(case).model, mixed(case))
     assert model.stats()["drafted_tokens"]
 

@@ -114,7 +114,7 @@ def test_sequences_that_give_way_resume_and_no_rank_keeps_their_images(load, cas
     prompts = [sample(case, 2, "image", 3 + seed, seed=seed) for seed in range(3)]
     outputs = greedy(model, prompts, n=2, max_tokens=30)
     check_outputs(tiny(case).model, [inputs for inputs in prompts for _ in range(2)], outputs)
-    assert model._call(engine_holdings) == [0, 0]
+    assert model._client.call(engine_holdings) == [0, 0]
 
 
 @pytest.mark.parametrize("case", ["llava", "mllama"])
@@ -142,7 +142,7 @@ def test_decode_steps_that_attend_to_images_are_captured(load, tp, pp):
     model, (text, *images) = load(tiny("mllama").folder, tp, pp, chunk_tokens=7), mixed("mllama")
     prompts = [*images, text]
     check_outputs(tiny("mllama").model, prompts, greedy(model, prompts, max_tokens=20))
-    for steps in model._call(captured_steps):
+    for steps in model._client.call(captured_steps):
         assert any(image_pages for *_, image_pages in steps)
 
 
@@ -153,7 +153,7 @@ def test_images_whose_keys_do_not_fit_the_cache_are_still_attended_to(load):
     )
     model = load(tiny("mllama").folder, cache_bytes=16 * token_bytes)
     check_outputs(tiny("mllama").model, [inputs] * 2, greedy(model, [inputs], n=2))
-    assert model._call(captured_steps) == [[]]
+    assert model._client.call(captured_steps) == [[]]
 
 
 def test_a_repetition_penalty_passes_over_a_placeholder_that_the_head_lacks(load):

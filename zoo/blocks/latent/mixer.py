@@ -46,22 +46,22 @@ class LatentMixer(nn.Module):
         self.spec = attention_spec(at, sizes.of(max(sizes.plain + sizes.rotary, sizes.value)), scale=scale)
 
     def forward(
-        self, plain: Tensor, turned: Tensor, new: Tensor, chosen: Tensor | None, batch: Batch
+        self, plain: Tensor, rotated: Tensor, new: Tensor, chosen: Tensor | None, batch: Batch
     ) -> Tensor:
         latents = self.cache(new, batch)
         if self.kernels.exact:  # the forms round differently
-            return self._absorbed(plain, turned, latents, chosen)
+            return self._absorbed(plain, rotated, latents, chosen)
         if latents.tables is None:
             if latents.sequences.longest_query <= self.budget:
-                return self._whole(plain, turned, new, latents.sequences)
-            return self._absorbed(plain, turned, latents, chosen)
+                return self._whole(plain, rotated, new, latents.sequences)
+            return self._absorbed(plain, rotated, latents, chosen)
         if not batch.chunks or (self.up.adapter is not None and isinstance(batch.adapters, Tensor)):
-            return self._absorbed(plain, turned, latents, chosen)
+            return self._absorbed(plain, rotated, latents, chosen)
         if (key := (LatentMixer, self.sizes, self.budget)) not in batch.memo:
             batch.memo[key] = list(self._runs(batch, latents.sequences))
         outs = []
         for form, rows, members, sequences, length in batch.memo[key]:
-            q, own = (plain[rows], turned[rows]), Latents(latents.rows, sequences, latents.tables[members])
+            q, own = (plain[rows], rotated[rows]), Latents(latents.rows, sequences, latents.tables[members])
             if form == "whole":
                 outs.append(self._whole(*q, new[rows], sequences))
             elif form == "continued":
@@ -96,19 +96,19 @@ class LatentMixer(nn.Module):
             length = chunks[first].stop if first < len(chunks) else 0
             yield _Run(forms[first], rows, slice(first, end), own, length)
 
-    def _absorbed(self, plain: Tensor, turned: Tensor, latents: Latents, chosen: Tensor | None) -> Tensor:
+    def _absorbed(self, plain: Tensor, rotated: Tensor, latents: Latents, chosen: Tensor | None) -> Tensor:
         keys, values = self.up.absorbed()
-        q = self.kernels.latent.join(keys.grouped_product(plain), turned)
+        q = self.kernels.latent.join(keys.grouped_product(plain), rotated)
         out, _ = self.kernels.latent.attend(q, latents, self.spec.scale, self.sizes.rank, chosen)
         return values.grouped_product(out)
 
-    def _whole(self, plain: Tensor, turned: Tensor, latents: Tensor, sequences: Sequences) -> Tensor:
-        q, (k, v) = self._head(plain, turned), self._expanded(latents)
+    def _whole(self, plain: Tensor, rotated: Tensor, latents: Tensor, sequences: Sequences) -> Tensor:
+        q, (k, v) = self._head(plain, rotated), self._expanded(latents)
         return self.kernels.packed_attention(q, k, v, self.spec, sequences)[..., -self.sizes.value :]
 
-    def _continued(self, plain: Tensor, turned: Tensor, latents: Latents, length: int) -> Tensor:
+    def _continued(self, plain: Tensor, rotated: Tensor, latents: Latents, length: int) -> Tensor:
         """One sequence's chunk, over its expanded context. No block of keys is shorter than the chunk."""
-        q, device, results = self._head(plain, turned), plain.device, None
+        q, device, results = self._head(plain, rotated), plain.device, None
         step = max(_EXPANDED_KEYS, len(q))
         cuts = [0, *range(length % step + step, length, step), length]
         for first, end in pairwise(cuts):
@@ -134,6 +134,6 @@ class LatentMixer(nn.Module):
         k = self._head(heads[..., : sizes.plain], latents[:, None, sizes.rank :])
         return k, heads[..., -size:] if heads.shape[2] >= size else F.pad(heads, (size - heads.shape[2], 0))
 
-    def _head(self, plain: Tensor, turned: Tensor) -> Tensor:
-        x = self.kernels.latent.join(plain, turned)
+    def _head(self, plain: Tensor, rotated: Tensor) -> Tensor:
+        x = self.kernels.latent.join(plain, rotated)
         return x if x.shape[2] == self.spec.head_size else F.pad(x, (0, self.spec.head_size - x.shape[2]))

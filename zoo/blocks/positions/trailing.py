@@ -11,5 +11,5 @@ class TrailingRotary(Rotary):
     def turn(self, x: Tensor, batch: Batch, kernels: Kernels, back: bool = False) -> Tensor:
         """With `back`, by the opposite angles."""
         (cos, sin, _), width = self._factors(batch), self.frequencies.width
-        turned = kernels.rotate(x[..., -width:], cos, -sin if back else sin, self.interleaved)
-        return kernels.latent.join(x[..., :-width], turned) if self.frequencies.is_partial else turned
+        rotated = kernels.rotate(x[..., -width:], cos, -sin if back else sin, self.interleaved)
+        return kernels.latent.join(x[..., :-width], rotated) if self.frequencies.is_partial else rotated

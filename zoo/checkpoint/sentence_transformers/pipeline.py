@@ -32,7 +32,7 @@ _OUTPUTS = {
 
 
 @dataclass(frozen=True)
-class Recipe:
+class SentencePipeline:
     """The defaults are those for a folder with no sentence-transformers files."""
 
     prefixes: Mapping[str, str] = field(default_factory=dict)  # its "prompts", by name
@@ -57,16 +57,16 @@ class Recipe:
         return vectors[:, : dimensions or self.dimensions].contiguous()
 
 
-def read_recipe(
+def read_pipeline(
     root: Files | None, width: int, pooling: str | None = None, scoring: bool = False, causal: bool = True
-) -> Recipe:
+) -> SentencePipeline:
     """How to embed, or else to score, with a model of `width`. A `pooling` replaces the folder's.
 
     With neither, a `causal` model gives its last token, which alone has seen the whole text. Any other gives
     the mean, as in sentence-transformers.
     """
     usual_pooling = "last" if causal else "mean"
-    plain = Recipe(pooling=(pooling or usual_pooling,))
+    plain = SentencePipeline(pooling=(pooling or usual_pooling,))
     if root is None or not detect(root):
         return plain
     settings = root.fields(SETTINGS)
@@ -74,12 +74,12 @@ def read_recipe(
         return plain
     kind = settings.choice("model_type", _OUTPUTS, "SentenceTransformer")
     (_, backbone), *rest = modules(root)
-    recipe = _with_text_handling(_with_settings(plain, settings), root, backbone, kind)
+    pipeline = _with_text_handling(_with_settings(plain, settings), root, backbone, kind)
     names = [name for name, _ in rest]
     if unknown := [name for name in names if kind == "CrossEncoder" or name not in ("Pooling", *STEPS)]:
         raise CheckpointError(f"the {kind} {root.path} has the module {unknown[0]}, which is not supported")
     if kind == "CrossEncoder":
-        return recipe
+        return pipeline
     if names[:1] != ["Pooling"] or "Pooling" in names[1:]:
         raise CheckpointError(
             f"{root.path} must have one Pooling straight after its Transformer, not {names}"
@@ -87,11 +87,11 @@ def read_recipe(
     if not root.has(file := within(rest[0][1], "config.json")):
         raise CheckpointError(f"{root.path} has no {file}")
     config = root.fields(file)
-    recipe = replace(recipe, pools_prefix=config.flag("include_prompt", True))
+    pipeline = replace(pipeline, pools_prefix=config.flag("include_prompt", True))
     modes = (pooling,) if pooling else _pooling_modes(config)
     steps = _steps(root, rest[1:], width * len(modes))
     normalizes = names[-1] == "Normalize"
-    return replace(recipe, pooling=modes, steps=steps[:-1] if normalizes else steps, normalizes=normalizes)
+    return replace(pipeline, pooling=modes, steps=steps[:-1] if normalizes else steps, normalizes=normalizes)
 
 
 def _require_usual(config: Fields, usual: Mapping[str, Any]) -> None:
@@ -100,16 +100,18 @@ def _require_usual(config: Fields, usual: Mapping[str, Any]) -> None:
             config.choice(name, [value])
 
 
-def _with_settings(recipe: Recipe, config: Fields) -> Recipe:
+def _with_settings(pipeline: SentencePipeline, config: Fields) -> SentencePipeline:
     prompts = config.section("prompts")
     # sentence-transformers knows these two names whether or not they were saved.
     prefixes = {name: prompts.text(name, "") for name in ("query", "document", *prompts.fields)}
     default = config.choice("default_prompt_name", (None, *prefixes))
     dimensions = None if config.get("truncate_dim") is None else config.size("truncate_dim")
-    return replace(recipe, prefixes=prefixes, default_prefix=prefixes.get(default, ""), dimensions=dimensions)
+    return replace(
+        pipeline, prefixes=prefixes, default_prefix=prefixes.get(default, ""), dimensions=dimensions
+    )
 
 
-def _with_text_handling(recipe: Recipe, root: Files, place: str, kind: str) -> Recipe:
+def _with_text_handling(pipeline: SentencePipeline, root: Files, place: str, kind: str) -> SentencePipeline:
     task, output, output_name = _OUTPUTS[kind]
     call = {"method": "forward", "method_output_name": output}
     config = root.fields(min(root.glob(within(place, TEXT_SETTINGS)), default="sentence_bert_config.json"))
@@ -126,7 +128,7 @@ def _with_text_handling(recipe: Recipe, root: Files, place: str, kind: str) -> R
     tokenizer = root.fields(within(place, "tokenizer_config.json"))
     if longest is None and tokenizer.number("model_max_length", 1e30) < 2**31:
         longest = math.ceil(tokenizer.positive("model_max_length"))
-    return replace(recipe, lowercase=lowercase, chat_format=chat_format, truncates=True, max_tokens=longest)
+    return replace(pipeline, lowercase=lowercase, chat_format=chat_format, truncates=True, max_tokens=longest)
 
 
 def _pooling_modes(config: Fields) -> tuple[str, ...]:

@@ -31,7 +31,7 @@ class Generating(Handle):
         self._captures = Captures(self._client, loaded.options.on_gpu)
         self._grammars = Grammars(self._client, self._family.vocabulary)
         if self.task == "generate":
-            self._rules = self._call(generation.engine_rules)
+            self._limits = self._call(generation.scheduler_limits)
 
     def generate(self, prompts: Prompts, **options: Unpack[SamplingOptions]) -> list[Output]:
         """`n` outputs for each prompt in turn. Options default to the checkpoint's generation config."""
@@ -177,24 +177,24 @@ class Generating(Handle):
 
     def _most_new_tokens(self, prompt: Prompt) -> int:
         """Enough to fill the context, or the cache if that is smaller."""
-        rules = self._rules
-        chunk = rules.chunk_tokens + len(prompt.reach or ())
+        limits = self._limits
+        chunk = limits.chunk_tokens + len(prompt.reach or ())
         held = bisect.bisect_right(
-            range(self.max_length), rules.pages, key=lambda rows: rules.groups.pages_for(rows, chunk)
+            range(self.max_length), limits.pages, key=lambda rows: limits.groups.pages_for(rows, chunk)
         )
         return max(held - len(prompt.ids), 1)
 
     def _cached_image_rows(self, prompt: Prompt, length: int) -> int:
         """The rows of its images' keys, if the cache has room. Refuses tokens that it has no room for."""
-        rules, (rows, _) = self._rules, prompt.image_view()
+        limits, (rows, _) = self._limits, prompt.image_view()
         # A span that is attended to in both directions is never cut, so a chunk may be the whole prompt.
-        chunk = rules.chunk_tokens + len(prompt.reach or ())
-        if (needed := rules.groups.pages_for(length - 1, chunk)) > rules.pages:
+        chunk = limits.chunk_tokens + len(prompt.reach or ())
+        if (needed := limits.groups.pages_for(length - 1, chunk)) > limits.pages:
             raise ValueError(
                 f"a sequence of up to {length} tokens needs {needed} pages of the KV cache, which has "
-                f"{rules.pages}; lower max_tokens, or load with more cache_bytes"
+                f"{limits.pages}; lower max_tokens, or load with more cache_bytes"
             )
-        return rows if rules.groups.pages_for(length - 1, chunk, rows) <= rules.pages else 0
+        return rows if limits.groups.pages_for(length - 1, chunk, rows) <= limits.pages else 0
 
     def _add(self, requests: list[TrackedRequest], background: bool = False) -> None:
         self._captures.ensure()

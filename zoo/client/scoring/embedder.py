@@ -6,7 +6,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from zoo.checkpoint.sentence_transformers.pipeline import Recipe, read_recipe
+from zoo.checkpoint.sentence_transformers.pipeline import SentencePipeline, read_pipeline
 from zoo.client.handle import AdapterName, Handle, Loaded
 from zoo.client.scoring.texts import TextReader, prompt_name_at
 from zoo.core.checks import whole_number
@@ -18,7 +18,7 @@ class EmbeddingCalls(Handle):
     def __init__(self, loaded: Loaded) -> None:
         super().__init__(loaded)
         if self.task == "embed":
-            _ = self._embedding_recipe  # a folder that cannot be followed is refused at load
+            _ = self._embedding_pipeline  # a folder that cannot be followed is refused at load
 
     def embed(
         self,
@@ -38,30 +38,30 @@ class EmbeddingCalls(Handle):
         values. `truncate` is whether to cut long prompts, or the number of tokens to cut them to.
         Errors call the prompts by `names`. With `allow_empty`, a blank text that has no tokens gives zeros.
         """
-        recipe = self._embedding_recipe
-        pooled_width = self._family.table_width * len(recipe.pooling)
+        pipeline = self._embedding_pipeline
+        pooled_width = self._family.table_width * len(pipeline.pooling)
         if dimensions is not None:
             whole_number(
-                "dimensions", dimensions, 1, recipe.steps[-1].width if recipe.steps else pooled_width
+                "dimensions", dimensions, 1, pipeline.steps[-1].width if pipeline.steps else pooled_width
             )
         reader = self._prompting(adapter).reader
-        texts = TextReader(reader, recipe, prompt_name=prompt_name, prefix=prefix, truncate=truncate)
+        texts = TextReader(reader, pipeline, prompt_name=prompt_name, prefix=prefix, truncate=truncate)
         items = texts.listed(prompts)
         name = namer(names, len(items), "prompt")
         read = texts.read_each(items, name, allow_empty)
         found = self._passes(
-            list(read.values()), partial(read_pooled, recipe.pooling, texts.unpooled), adapter=adapter
+            list(read.values()), partial(read_pooled, pipeline.pooling, texts.unpooled), adapter=adapter
         )
-        vectors = recipe.finish(stacked(found, pooled_width), dimensions)
+        vectors = pipeline.finish(stacked(found, pooled_width), dimensions)
         rows = vectors.new_zeros(len(items), vectors.shape[1])
         rows[list(read)] = vectors
         return finite(rows, name)
 
     @cached_property
-    def _embedding_recipe(self) -> Recipe:
+    def _embedding_pipeline(self) -> SentencePipeline:
         loaded = self._loaded
         family = self._family
-        return read_recipe(loaded.checkpoint.root, family.table_width, loaded.pooling, causal=family.causal)
+        return read_pipeline(loaded.checkpoint.root, family.table_width, loaded.pooling, causal=family.causal)
 
 
 def stacked(found: list[list[Tensor]], width: int) -> Tensor:

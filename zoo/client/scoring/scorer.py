@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from zoo.checkpoint.sentence_transformers.pipeline import Recipe, read_recipe
+from zoo.checkpoint.sentence_transformers.pipeline import SentencePipeline, read_pipeline
 from zoo.client.generation.options import MOST_TOP_LOGPROBS
 from zoo.client.handle import AdapterName, Handle, Loaded
 from zoo.client.scoring.embedder import finite, stacked
@@ -29,7 +29,7 @@ class Scoring(Handle):
     def __init__(self, loaded: Loaded) -> None:
         super().__init__(loaded)
         root = loaded.checkpoint.root if self.task == "value" else None
-        self._scoring_recipe = read_recipe(root, self._family.table_width, scoring=True)
+        self._scoring_pipeline = read_pipeline(root, self._family.table_width, scoring=True)
 
     def logits(self, prompts: Prompts, *, adapter: AdapterName = None) -> list[Tensor]:
         """Float32 `[length, vocabulary]` for each prompt."""
@@ -128,10 +128,10 @@ class Scoring(Handle):
         self._require_task("score", "value")
         one_of("skip_padding", skip_padding, (None, True, False))
         reader = self._prompting(adapter).reader
-        texts = TextReader(reader, self._scoring_recipe, prompt_name=prompt_name, truncate=truncate)
+        texts = TextReader(reader, self._scoring_pipeline, prompt_name=prompt_name, truncate=truncate)
         scores = partial(read_scores, skip_padding is None or skip_padding)
         found = self._passes(texts.read(prompts), scores, adapter=adapter)
         return finite(stacked(found, self._loaded.blueprint.task.labels))
 
     def _whole(self, prompts: Prompts, adapter: AdapterName) -> list[Prompt]:
-        return TextReader(self._prompting(adapter).reader, Recipe()).read(prompts)
+        return TextReader(self._prompting(adapter).reader, SentencePipeline()).read(prompts)

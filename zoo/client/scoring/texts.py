@@ -7,7 +7,7 @@ from os.path import commonprefix
 from typing import Any
 
 from zoo.blocks.encoder import TypedPrompt
-from zoo.checkpoint.sentence_transformers.pipeline import Recipe
+from zoo.checkpoint.sentence_transformers.pipeline import SentencePipeline
 from zoo.core.checks import one_of, whole_number
 from zoo.core.prompt import Prompt
 from zoo.text.prompts import CHARACTERS_IN_A_TOKEN, PromptReader, Prompts, listed
@@ -21,32 +21,32 @@ def prompt_name_at(index: int) -> str:
 
 
 class TextReader:
-    """Reads the prompts of one call as `recipe` says, where the call's options do not say otherwise."""
+    """Reads the prompts of one call as `pipeline` says, where the call's options do not say otherwise."""
 
     def __init__(
         self,
         reader: PromptReader,
-        recipe: Recipe,
+        pipeline: SentencePipeline,
         *,
         prompt_name: str | None = None,
         prefix: str | None = None,
         truncate: bool | int | None = None,
     ) -> None:
-        self.reader, self.recipe = reader, recipe
+        self.reader, self.pipeline = reader, pipeline
         if prompt_name is not None:
             if prefix is not None:
                 raise ValueError(f"give prompt_name={prompt_name!r} or prefix={prefix!r}, not both")
-            if not recipe.prefixes:
+            if not pipeline.prefixes:
                 raise ValueError(
                     f"this model has no saved prompts, so no {prompt_name!r}; give a prefix instead"
                 )
-            prefix = recipe.prefixes[one_of("prompt_name", prompt_name, recipe.prefixes)]
+            prefix = pipeline.prefixes[one_of("prompt_name", prompt_name, pipeline.prefixes)]
         if not isinstance(prefix, str | None):
             raise ValueError(f"prefix must be a string, not {prefix!r:.40}")
-        self.prefix = reader.text(recipe.default_prefix if prefix is None else prefix, "the prefix")
-        self.cuts = recipe.truncates if truncate is None else bool(truncate)
+        self.prefix = reader.text(pipeline.default_prefix if prefix is None else prefix, "the prefix")
+        self.cuts = pipeline.truncates if truncate is None else bool(truncate)
         if isinstance(truncate, bool | None):
-            self.limit = min(recipe.max_tokens or reader.max_length, reader.max_length)
+            self.limit = min(pipeline.max_tokens or reader.max_length, reader.max_length)
         else:
             self.limit = whole_number("truncate", truncate, 1, reader.max_length)
 
@@ -78,7 +78,7 @@ class TextReader:
     @cached_property
     def unpooled(self) -> int:
         """The number of leading tokens that pooling leaves out."""
-        if self.recipe.pools_prefix or self.recipe.chat_format or not self.prefix:
+        if self.pipeline.pools_prefix or self.pipeline.chat_format or not self.prefix:
             return 0
         (ids,) = self._tokenizer.encode([self.prefix])
         return len(ids) - (bool(ids) and ids[-1] in self._tokenizer.backend.all_special_ids)
@@ -105,18 +105,18 @@ class TextReader:
         return self.reader.text(text, name)
 
     def _encode_texts(self, texts: Sequence[str]) -> Sequence[Any]:
-        if not self.recipe.chat_format:
+        if not self.pipeline.chat_format:
             return self._tokenizer.encode([self.prefix + text for text in texts])
 
         def turn(role: str, text: str) -> dict[str, Any]:
-            flat = self.recipe.chat_format == "flat"
+            flat = self.pipeline.chat_format == "flat"
             return {"role": role, "content": text if flat else [{"type": "text", "text": text}]}
 
         system = [turn("system", self.prefix)] if self.prefix else []
         return [self._tokenizer.chat([*system, turn("user", text)], reply=False) for text in texts]
 
     def _encode_pairs(self, pairs: Sequence[Sequence[str]]) -> list[dict[str, list[int]]]:
-        if self.recipe.chat_format:
+        if self.pipeline.chat_format:
             raise ValueError("this model puts texts through its chat template, and so takes no pairs")
         encoded = self._tokenizer.backend(
             [self.prefix + first for first, _ in pairs],
@@ -143,7 +143,7 @@ class TextReader:
         ids, (opening, closing) = prompt.ids, self._frame
         head = len(opening) if ids[: len(opening)] == opening else 0
         tail = len(closing) if ids[len(ids) - len(closing) :] == closing else 0
-        if not self.recipe.chat_format and head + tail >= self.limit:
+        if not self.pipeline.chat_format and head + tail >= self.limit:
             raise ValueError(
                 f"a limit of {self.limit} tokens leaves no room beside {head + tail} special ones"
             )
@@ -159,9 +159,9 @@ class TextReader:
         """The tokens that are put before and after every text."""
         if not self.reader.has_tokenizer:
             return [], []
-        encode = self._encode_texts if self.recipe.chat_format else self._tokenizer.encode
+        encode = self._encode_texts if self.pipeline.chat_format else self._tokenizer.encode
         probes = encode(["", "a"])
-        opening = [] if self.recipe.chat_format else list(commonprefix(probes))
+        opening = [] if self.pipeline.chat_format else list(commonprefix(probes))
         return opening, list(commonprefix([ids[len(opening) :][::-1] for ids in probes]))[::-1]
 
     @property
@@ -171,7 +171,7 @@ class TextReader:
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         tokenizer = self.reader.tokenizer
-        if self.recipe.lowercase:
+        if self.pipeline.lowercase:
             _lowercase(tokenizer.backend)
         return tokenizer
 

@@ -133,7 +133,7 @@ class Sampler:
         top_p = top_p.clamp(min=1e-30).masked_fill(top_p == 1, torch.inf)
         precision = torch.float64 if self.kernels.exact else None  # a sum's order depends on the batch
         while True:
-            # A winner outside the nucleus rules out itself and all below it. This needs no sort.
+            # A winner outside the nucleus limits out itself and all below it. This needs no sort.
             likelier = scores > scores.gather(-1, winners)
             outside = (probabilities * likelier).sum(-1, keepdim=True, dtype=precision) >= top_p
             if not outside.any():

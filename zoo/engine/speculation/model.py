@@ -47,9 +47,9 @@ class ModelDrafter(Drafter):
         self, costs: Costs, seats: int, runner: Runner, max_length: int, vocabulary: int, takes_states: bool
     ) -> None:
         super().__init__(costs, seats)
-        self.runner, self.rules, self.takes_states = runner, runner.rules, takes_states
+        self.runner, self.limits, self.takes_states = runner, runner.limits, takes_states
         self.max_length, self.vocabulary = max_length, vocabulary
-        self._pages = PageManager(self.rules.groups, self.rules.pages)
+        self._pages = PageManager(self.limits.groups, self.limits.pages)
         self._shadows: dict[int, _Shadow] = {}
         self._seated: OrderedDict[int, _Shadow] = OrderedDict()  # by their own seats, the least recent first
         self._usual_chance, self._plan = _FIRST_CHANCE, StepPlan()
@@ -97,7 +97,7 @@ class ModelDrafter(Drafter):
                 wanted[seat] = count
         active = [self._shadows[seat] for seat in wanted]
         states = self._catch_up(active) if active else None
-        if self.rules.snapshots is not None:
+        if self.limits.snapshots is not None:
             self._plan.slot_copies |= {self._backup(shadow): _seat(shadow) for shadow in active}
         for index in range(1, max(wanted.values(), default=0)):
             rows = [row for row, own in enumerate(active) if wanted[own.admission.seat] > index]
@@ -115,7 +115,7 @@ class ModelDrafter(Drafter):
             shadow.chance += _LEARNING_RATE * (float(index < right) - shadow.chance)
             self._usual_chance += _LEARNING_RATE / 4 * (float(index < right) - self._usual_chance)
         if shadow.guesses and shadow.sequence:
-            if self.rules.snapshots is not None:
+            if self.limits.snapshots is not None:
                 copies, backup = self._plan.slot_copies, self._backup(shadow)
                 copies[_seat(shadow)] = copies.get(backup, backup)  # which may be yet to be made
             elif not self.takes_states:  # the keys of right guesses are right too
@@ -129,7 +129,7 @@ class ModelDrafter(Drafter):
         if self.takes_states and not shadow.states:
             return False
         if shadow.sequence is None:
-            if len(self._seated) == self.rules.seats and not self._evict(chosen):
+            if len(self._seated) == self.limits.seats and not self._evict(chosen):
                 return False
             self._seat(shadow)
         assert shadow.sequence is not None
@@ -137,7 +137,7 @@ class ModelDrafter(Drafter):
         stop = len(self._text(shadow)) + count - 1
         self._pages.trim(shadow.sequence, shadow.computed)
         needed = self._pages.missing(shadow.sequence, stop)
-        is_possible = stop <= self.max_length and needed <= self.rules.pages
+        is_possible = stop <= self.max_length and needed <= self.limits.pages
         while is_possible and self._pages.pool.available < needed:
             is_possible = self._evict(chosen | {shadow.admission.seat: count})
         if is_possible:
@@ -145,7 +145,7 @@ class ModelDrafter(Drafter):
         return is_possible
 
     def _seat(self, shadow: _Shadow) -> None:
-        seat, asked = min(set(range(self.rules.seats)) - self._seated.keys()), shadow.admission
+        seat, asked = min(set(range(self.limits.seats)) - self._seated.keys()), shadow.admission
         shadow.sequence, self._seated[seat] = Sequence(EngineRequest(0, _TEXT, 0)), shadow
         shadow.sequence.seat, shadow.computed = seat, 0
         shadow.skipped = shadow.states_end + 1 - sum(map(len, shadow.states)) if self.takes_states else 0
@@ -170,13 +170,13 @@ class ModelDrafter(Drafter):
     def _catch_up(self, shadows: list[_Shadow]) -> Tensor | None:
         """Compute all known tokens, and make the first guesses."""
         # A few tokens go as rows of a decode step, which is captured. Slots cannot follow those.
-        most_rows = MOST_DRAFTS + 1 if self.rules.snapshots is None else 1
+        most_rows = MOST_DRAFTS + 1 if self.limits.snapshots is None else 1
         decodes, last_rows, given = [], [], []
         for shadow in shadows:
             text, first = self._text(shadow), shadow.computed
             states, shadow.states = torch.cat(shadow.states) if self.takes_states else None, []
             while len(text) - (start := shadow.computed) > most_rows:
-                shadow.computed = stop = min(start + self.rules.chunk_tokens, len(text) - 1)
+                shadow.computed = stop = min(start + self.limits.chunk_tokens, len(text) - 1)
                 self._plan.prompts[0] = _TEXT
                 self._plan.prefills.append(
                     Prefill(_seat(shadow), 0, self._ids(text[start:stop]), start, stop, False)
@@ -219,7 +219,7 @@ class ModelDrafter(Drafter):
 
     def _backup(self, shadow: _Shadow) -> int:
         """The slot that keeps its state from before its guesses."""
-        return self.rules.seats + 1 + _seat(shadow)
+        return self.limits.seats + 1 + _seat(shadow)
 
 
 def _seat(shadow: _Shadow) -> int:

@@ -1,7 +1,7 @@
 """All that the scheduler asks about state, whichever kinds the model has."""
 
 from zoo.core.batch import PAGE
-from zoo.engine.limits import Rules
+from zoo.engine.limits import SchedulerLimits
 from zoo.engine.plan import StepPlan
 from zoo.engine.sequence import Sequence
 from zoo.engine.state.pages import PageManager
@@ -11,19 +11,19 @@ from zoo.engine.state.slots import SlotManager
 class StateManager:
     """`known` is always the number of a sequence's tokens that are final."""
 
-    def __init__(self, rules: Rules) -> None:
-        self.rules = rules
-        self.pages = PageManager(rules.groups, rules.pages)
-        self.slots = None if rules.snapshots is None else SlotManager(rules)
+    def __init__(self, limits: SchedulerLimits) -> None:
+        self.limits = limits
+        self.pages = PageManager(limits.groups, limits.pages)
+        self.slots = None if limits.snapshots is None else SlotManager(limits)
 
     def horizon(self, sequence: Sequence, known: int) -> int:
-        return known if self.rules.recomputes else len(sequence.prompt.ids)
+        return known if self.limits.recomputes else len(sequence.prompt.ids)
 
     def shareable(self, sequence: Sequence, known: int) -> int:
         """How many of its first tokens have the state that any sequence starting with them would have."""
-        if not self.rules.prefix_cache or self.horizon(sequence, known) > self.rules.stable_length:
+        if not self.limits.prefix_cache or self.horizon(sequence, known) > self.limits.stable_length:
             return 0
-        return int(min(known, self.rules.stable_length))
+        return int(min(known, self.limits.stable_length))
 
     def reusable(self, sequence: Sequence) -> tuple[int, int]:
         """The pages that a waiting sequence can start after, and how many it could with a snapshot."""
@@ -52,7 +52,7 @@ class StateManager:
 
     def chunk_end(self, sequence: Sequence, start: int, stop: int, known: int) -> int:
         """Where to end a chunk that has room to reach `stop`."""
-        if self.slots and self.rules.prefix_cache:
+        if self.slots and self.limits.prefix_cache:
             if stop < known and stop - stop % PAGE > start:
                 stop -= stop % PAGE
             stop = min([stop, *(cut for cut in sequence.cuts if cut > start)])

@@ -4,7 +4,7 @@ A slot cannot be cut back as a table of pages can. So a prefix is reusable only 
 """
 
 from zoo.core.batch import PAGE
-from zoo.engine.limits import Rules
+from zoo.engine.limits import SchedulerLimits
 from zoo.engine.sequence import Sequence
 from zoo.engine.state.pool import Pool
 
@@ -14,10 +14,10 @@ ZEROS = -1  # as the source of a copy
 class SlotManager:
     """`copies` collects the source of each slot that changes. They are all made at once, before a step."""
 
-    def __init__(self, rules: Rules) -> None:
-        self.pool = Pool(rules.snapshots or 0)
+    def __init__(self, limits: SchedulerLimits) -> None:
+        self.pool = Pool(limits.snapshots or 0)
         self.copies: dict[int, int] = {}
-        self._first_snapshot = rules.slots - self.pool.capacity
+        self._first_snapshot = limits.slots - self.pool.capacity
 
     def has_snapshot(self, sequence: Sequence, pages: int) -> bool:
         return sequence.digest(pages - 1) in self.pool

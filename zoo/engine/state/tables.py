@@ -4,17 +4,17 @@ import numpy as np
 
 from zoo.core.adapters import NO_ADAPTER
 from zoo.core.batch import PAGE
-from zoo.engine.limits import Rules
+from zoo.engine.limits import SchedulerLimits
 from zoo.engine.plan import StepPlan
 
 
 class SeatTables:
     """Arrays on the host, by seat. The seat after the last is `padding`, which has no pages."""
 
-    def __init__(self, rules: Rules, strides: list[int], max_length: int) -> None:
-        self.padding, rows = rules.seats, rules.seats + 1
-        self.tokens = np.zeros((len(rules.groups.windows), rows, -(-max_length // PAGE)), np.int32)
-        self.images = np.zeros((rules.groups.image_groups, rows, 1), np.int32)  # widened as images need
+    def __init__(self, limits: SchedulerLimits, strides: list[int], max_length: int) -> None:
+        self.padding, rows = limits.seats, limits.seats + 1
+        self.tokens = np.zeros((len(limits.groups.windows), rows, -(-max_length // PAGE)), np.int32)
+        self.images = np.zeros((limits.groups.image_groups, rows, 1), np.int32)  # widened as images need
         self.image_rows = np.zeros(rows, np.int32)
         self.blind = np.ones(rows, bool)
         self.axis_offsets = np.zeros(rows, np.int64)

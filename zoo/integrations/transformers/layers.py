@@ -75,5 +75,5 @@ def _rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -
     """For `[batch, heads, length, width]`, and `[batch or 1, length, 2 * pairs]` whose halves are equal."""
     batch, _, length, _ = q.shape
     cos, sin = (x.chunk(2, -1)[0].float().expand(batch, -1, -1).flatten(0, 1) for x in (cos, sin))
-    turned = (fused.rotate(x.transpose(1, 2).flatten(0, 1), cos, sin, interleaved) for x in (q, k))
-    return tuple(x.unflatten(0, (batch, length)).transpose(1, 2) for x in turned)
+    rotated = (fused.rotate(x.transpose(1, 2).flatten(0, 1), cos, sin, interleaved) for x in (q, k))
+    return tuple(x.unflatten(0, (batch, length)).transpose(1, 2) for x in rotated)

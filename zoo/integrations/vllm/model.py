@@ -23,7 +23,7 @@ from loaders.tensors.load import load_weights
 from parallel.mesh import Layout
 from zoo.blocks import Scope
 from zoo.blocks.encoder import TypedPrompt
-from zoo.checkpoint.sentence_transformers.pipeline import read_recipe
+from zoo.checkpoint.sentence_transformers.pipeline import read_pipeline
 from zoo.core.batch import Batch, Chunk
 from zoo.definition.network import Network
 from zoo.integrations.vllm.checkpoint import served_checkpoint
@@ -120,14 +120,14 @@ class ZooForEmbedding(Adapter):
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         pooling = vllm_config.model_config.pooler_config.seq_pooling_type
         with _torch_defaults():
-            self.recipe = read_recipe(
+            self.pipeline = read_pipeline(
                 self.checkpoint.root, self.blueprint.family.table_width, pooling.lower()
             )
         head = EmbeddingPoolerHead(self._project, torch.float32, PoolerNormalize())
         self.pooler = DispatchPooler({"embed": SequencePooler(get_seq_pooling_method(pooling), head)})
 
     def _project(self, vectors: Tensor) -> Tensor:
-        for step in self.recipe.steps:
+        for step in self.pipeline.steps:
             vectors = step(vectors.cpu())
         return vectors.to(self.device)
 

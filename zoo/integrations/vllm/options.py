@@ -5,7 +5,7 @@ from vllm.platforms import current_platform
 
 from parallel.mesh import Layout
 from zoo.checkpoint.checkpoint import Checkpoint
-from zoo.checkpoint.sentence_transformers.pipeline import read_recipe
+from zoo.checkpoint.sentence_transformers.pipeline import read_pipeline
 from zoo.integrations.vllm import CLASSES
 from zoo.integrations.vllm.checkpoint import check_layout, length_limit, served_checkpoint
 
@@ -41,16 +41,16 @@ def _settle_pooling(config: ModelConfig, checkpoint: Checkpoint) -> None:
     """Left alone, vLLM would pass over the parts of a sentence-transformers folder that it cannot follow."""
     chosen = config._pooler_config_sources["seq_pooling_type"] == "user"
     pooling = config.pooler_config.seq_pooling_type.lower() if chosen else None
-    recipe = read_recipe(
+    pipeline = read_pipeline(
         checkpoint.root, checkpoint.family.table_width, pooling, causal=checkpoint.family.causal
     )
     _refuse(
-        pooling=recipe.pooling not in [("last",), ("mean",), ("cls",)] and recipe.pooling,
-        default_prompt=recipe.default_prefix,
-        chat_format=recipe.chat_format,
-        truncate_dim=recipe.dimensions,
+        pooling=pipeline.pooling not in [("last",), ("mean",), ("cls",)] and pipeline.pooling,
+        default_prompt=pipeline.default_prefix,
+        chat_format=pipeline.chat_format,
+        truncate_dim=pipeline.dimensions,
     )
-    config.pooler_config.seq_pooling_type = recipe.pooling[0].upper()
+    config.pooler_config.seq_pooling_type = pipeline.pooling[0].upper()
 
 
 def settle_engine(config: VllmConfig) -> None:

@@ -131,8 +131,8 @@ ROW_ENTRY(rotate, Rotation) {
             vec values = load_until(dtype, x, at, 2 * pairs);
             vec c = permute(load_until(F32, cos, at / 2, pairs), lanes / 2);
             vec s = permute(load_until(F32, sin, at / 2, pairs), lanes / 2);
-            vec turned = values * c + permute(values, lanes ^ 1) * choose((lanes & 1) == 0, -s, s);
-            store_until(dtype, out, at, 2 * pairs, turned);
+            vec rotated = values * c + permute(values, lanes ^ 1) * choose((lanes & 1) == 0, -s, s);
+            store_until(dtype, out, at, 2 * pairs, rotated);
         }
     } else {
         EACH_VECTOR(at, pairs) {
