@@ -1,23 +1,94 @@
-"""One rank's place in a layout."""
+"""A layout arranges a model's ranks and owns all rank arithmetic. A mesh is one rank's groups in it."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 import torch
 
 from parallel.communicator import Communicator
 
+Axis = Literal["tp", "pp", "dp"]
+
+
+class Coordinates(NamedTuple):
+    """A rank's index along each axis of a layout."""
+
+    tp: int = 0
+    pp: int = 0
+    dp: int = 0
+
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks are numbered with tp fastest, then pp, then dp."""
+    """A grid of tp x pp x dp ranks, numbered with tp fastest, then pp, then dp.
+
+    A stage is the tp ranks that split the same layers. A replica is the pp stages that make one whole model.
+    """
 
     tp: int = 1
     pp: int = 1
     dp: int = 1
+    # The model's layers as consecutive ranges, in the order in which they run. They go to the stages in
+    # turn, so range `i` belongs to stage `i % pp`. Empty until `with_layers` gives the layout a model.
+    layers: tuple[range, ...] = field(default=(), repr=False)
 
     @property
     def size(self) -> int:
-        return self.tp * self.pp * self.dp
+        return self.replica_size * self.dp
+
+    @property
+    def replica_size(self) -> int:
+        return self.tp * self.pp
+
+    def coordinates(self, rank: int) -> Coordinates:
+        if not 0 <= rank < self.size:
+            raise ValueError(f"there is no rank {rank} among the {self.size} of {self}")
+        replica, rank_in_replica = divmod(rank, self.replica_size)
+        stage, tp_rank = divmod(rank_in_replica, self.tp)
+        return Coordinates(tp_rank, stage, replica)
+
+    def rank_at(self, coordinates: Coordinates) -> int:
+        return coordinates.dp * self.replica_size + coordinates.pp * self.tp + coordinates.tp
+
+    def group(self, axis: Axis, rank: int) -> list[int]:
+        """The ranks that differ from `rank` only along `axis`, itself included."""
+        place = self.coordinates(rank)
+        return [self.rank_at(place._replace(**{axis: index})) for index in range(getattr(self, axis))]
+
+    def replica_ranks(self, rank: int) -> list[int]:
+        """The ranks that make one whole model with `rank`, itself included."""
+        first = self.rank_at(Coordinates(dp=self.coordinates(rank).dp))
+        return list(range(first, first + self.replica_size))
+
+    def with_layers(self, ranges: Iterable[range]) -> "Layout":
+        """This layout with a model's layers cut into `ranges`, of which each stage gets equally many."""
+        ranges = tuple(ranges)
+        if not ranges or len(ranges) % self.pp:
+            raise ValueError(
+                f"{len(ranges)} ranges of layers cannot be shared equally by pp={self.pp} stages"
+            )
+        next_layer = 0
+        for layers in ranges:
+            if layers.start != next_layer or layers.stop < layers.start or layers.step != 1:
+                raise ValueError(f"the ranges of layers must run on from layer 0, unlike {list(ranges)}")
+            next_layer = layers.stop
+        return replace(self, layers=ranges)
+
+    def without_layers(self) -> "Layout":
+        """The grid alone, which models of different depths can share."""
+        return replace(self, layers=())
+
+    def layer_ranges(self, rank: int) -> list[range]:
+        """The ranges of layers that `rank` holds, in the order in which they run."""
+        return self.stage_ranges(self.coordinates(rank).pp)
+
+    def stage_ranges(self, stage: int) -> list[range]:
+        return list(self.layers[stage :: self.pp])
+
+    def stage_layers(self, stage: int) -> list[int]:
+        """The numbers of all layers in a stage's ranges."""
+        return [layer for layers in self.stage_ranges(stage) for layer in layers]
 
 
 @dataclass(frozen=True)
@@ -36,14 +107,24 @@ class Mesh:
         return Layout(self.tp.size, self.pp.size, self.dp.size)
 
     @classmethod
+    def build(
+        cls, layout: Layout, rank: int, device: torch.device, connect: Callable[[list[int]], Communicator]
+    ) -> "Mesh":
+        """`connect` makes the communicator of a list of ranks. Every rank calls it in the same order."""
+        return cls(
+            tp=connect(layout.group("tp", rank)),
+            pp=connect(layout.group("pp", rank)),
+            dp=connect(layout.group("dp", rank)),
+            replica=connect(layout.replica_ranks(rank)),
+            world=connect(list(range(layout.size))),
+            device=device,
+        )
+
+    @classmethod
     def unconnected(cls, layout: Layout, rank: int = 0, device: torch.device | str = "meta") -> "Mesh":
         """The place of `rank` with no way to reach the others: for a lone rank, and for planning."""
-        block = layout.tp * layout.pp
-        return cls(
-            tp=Communicator(rank % layout.tp, layout.tp),
-            pp=Communicator(rank % block // layout.tp, layout.pp),
-            dp=Communicator(rank // block, layout.dp),
-            replica=Communicator(rank % block, block),
-            world=Communicator(rank, layout.size),
-            device=torch.device(device),
-        )
+
+        def stand_alone(members: list[int]) -> Communicator:
+            return Communicator(members.index(rank), len(members))
+
+        return cls.build(layout, rank, torch.device(device), stand_alone)

@@ -104,6 +104,7 @@ class Rank:
         if device.type == "cuda":
             index = torch.cuda.current_device() if device.index is None else device.index
             self.gpu = device = torch.device("cuda", index)
+        layout = layout.without_layers()
         if self._transport is None:
             return self._meshes.setdefault((layout, (str(device),)), Mesh.unconnected(layout, device=device))
         if device.type == "cuda":

@@ -63,11 +63,9 @@ class Transport:
     def mesh(self, layout: Layout, device: torch.device) -> Mesh:
         gpu = gpu_identity(device) if device.type == "cuda" else None
         gpus = self.control.all_gather_objects(gpu)
-        block = layout.tp * layout.pp
 
-        def along(stride: int, count: int) -> Communicator:
-            first = self.rank - self.rank // stride % count * stride
-            members = list(range(first, first + count * stride, stride))
+        def connect(members: list[int]) -> Communicator:
+            count = len(members)
             nccl = len({gpus[member] for member in members} - {None}) == count
             host = self._connect(
                 members, "cpu:gloo,cuda:nccl" if nccl else "gloo", self.control.all_gather_objects
@@ -79,10 +77,10 @@ class Transport:
                 return NcclCommunicator(host, device, up, down, self.stall)
             return StagedCommunicator(host, device) if gpu else host
 
-        tp, pp, dp = along(1, layout.tp), along(layout.tp, layout.pp), along(block, layout.dp)
-        if isinstance(pp, NcclCommunicator):
-            pp.connect_stages()
-        return Mesh(tp, pp, dp, replica=along(1, block), world=along(1, self.size), device=device)
+        mesh = Mesh.build(layout, self.rank, device, connect)
+        if isinstance(mesh.pp, NcclCommunicator):
+            mesh.pp.connect_stages()
+        return mesh
 
     def flush(self) -> None:
         """Wait until what `control` has sent no longer depends on this process, which may then exit."""

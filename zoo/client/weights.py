@@ -136,12 +136,14 @@ class Weights(Changing):
     @cached_property
     def _pieces_by_rank(self) -> list[list[Piece]]:
         """What each rank of a replica holds."""
-        blueprint, tp = self._loaded.blueprint, self._loaded.blueprint.layout.tp
-        return [
-            pieces_of(blueprint.adapted(blueprint.sketch(tp, rank, layers)))
-            for layers in blueprint.stages
-            for rank in range(tp)
-        ]
+        blueprint = self._loaded.blueprint
+        layout = blueprint.layout
+        pieces_by_rank = []
+        for rank in layout.replica_ranks(0):
+            tp_rank = layout.coordinates(rank).tp
+            parts = [blueprint.sketch(layout.tp, tp_rank, layers) for layers in layout.layer_ranges(rank)]
+            pieces_by_rank.append([piece for part in parts for piece in pieces_of(blueprint.adapted(part))])
+        return pieces_by_rank
 
     def _end_keys(self, call: str) -> list[str]:
         self._require_task(call, "generate")

@@ -74,7 +74,7 @@ class Blueprint:
         self.rotaries = {part for part in parts if isinstance(part, Rotary)}
         self._layer_costs = [_size(layer) for layer in whole.layers]
         self._end_costs = self._costs_at_the_ends()
-        self.layout, self.stages = layout, self.stages_at(layout)
+        self.layout = self.with_layers(layout)
         if layout.tp > 1:
             self.sketch(layout.tp, 0, range(family.depth))
 
@@ -82,10 +82,10 @@ class Blueprint:
     def is_quantized(self) -> bool:
         return bool(self.quantization or self.schemes)
 
-    def stages_at(self, layout: Layout) -> list[range]:
-        """Each stage's layers, at this layout or another."""
-        self.family.heads.shard(layout.tp, 0)
-        return split_layers(self._layer_costs, layout.pp, *self._end_costs)
+    def with_layers(self, layout: Layout) -> Layout:
+        """`layout`, which need not be this blueprint's, with the model's layers cut into balanced stages."""
+        self.family.heads.shard(layout.tp, 0)  # refuses a tp that the heads do not allow
+        return layout.with_layers(split_layers(self._layer_costs, layout.pp, *self._end_costs))
 
     def __getstate__(self) -> dict:
         return {name: value for name, value in vars(self).items() if name not in _REBUILT}
@@ -116,7 +116,8 @@ class Blueprint:
     @property
     def groups(self) -> PageGroups:
         stages = []
-        for layers in self.stages:
+        for stage in range(self.layout.pp):
+            layers = self.layout.stage_layers(stage)
             held = held_states(pair for pair in self.states.items() if self.state_layers[pair[0]] in layers)
             stages.append({name: state for name, state in held.items() if isinstance(state, Paged)})
         return PageGroups.arrange(stages)
@@ -129,7 +130,7 @@ class Blueprint:
 
     def build(self, mesh: Mesh, kernels: Kernels, trainable: bool = False) -> Network:
         """One rank's part, with no memory behind its weights."""
-        layers = self.stages[mesh.pp.rank]
+        (layers,) = self.layout.stage_ranges(mesh.pp.rank)  # a network is one unbroken run of layers
         network = Network(self.family, self._scope(mesh, kernels, trainable), layers, self.task)
         if self.has_bundle and mesh.pp.size > 1:
             # An entry may only pass through this stage, so its width comes from all of this tp rank's layers.

@@ -8,6 +8,7 @@ from queue import SimpleQueue
 import torch
 
 from parallel.launch import Rank
+from parallel.mesh import Coordinates
 from zoo.engine.dispatch import Dispatcher
 from zoo.engine.request import Message
 from zoo.engine.runner import DrawnTokens, Runner
@@ -106,7 +107,9 @@ class Engine:
         replica = self.mesh.replica
         tokens = drawn.wait() if drawn else None
         if self.limits.stages > 1:
-            tokens = replica.fetch(replica.size - self.mesh.tp.size)
+            layout = self.mesh.layout
+            sampling_rank = layout.rank_at(Coordinates(pp=layout.pp - 1))
+            tokens = replica.fetch(sampling_rank)
         if tokens is not None:
             self.scheduler.complete(step, tokens)
 

@@ -177,7 +177,7 @@ class Planner:
             firsts.setdefault((self._measure(layer), *map(type, layer.modules())), index)
             for index, layer in enumerate(blueprint.whole.layers)
         ]
-        self._stages = cache(blueprint.stages_at)
+        self._with_layers = cache(blueprint.with_layers)
         self._parts = cache(self._measure_parts)
 
     @classmethod
@@ -194,7 +194,7 @@ class Planner:
         return planner
 
     def plan(self, layout: Layout) -> Plan:
-        replica = [self.rank(layout, rank, stage) for stage in range(layout.pp) for rank in range(layout.tp)]
+        replica = [self.rank(layout, rank) for rank in layout.replica_ranks(0)]
         return Plan(layout.tp, layout.pp, layout.dp, replica * layout.dp)
 
     def plans(self, ranks: int, replicated: bool = True, most_tp: int = 2**16) -> Iterator[Plan]:
@@ -208,8 +208,10 @@ class Planner:
                     except ValueError:  # another part, such as a vision tower, cannot be split that far
                         continue
 
-    def rank(self, layout: Layout, tp_rank: int, stage: int) -> RankPlan:
-        family, layers = self.blueprint.family, self._stages(layout)[stage]
+    def rank(self, layout: Layout, rank: int) -> RankPlan:
+        family = self.blueprint.family
+        tp_rank, stage, _ = layout.coordinates(rank)
+        (layers,) = self._with_layers(layout).layer_ranges(rank)
         ends, kinds = self._parts(layout.tp, tp_rank, layers.start == 0, layers.stop == family.depth)
         counts = Counter(self._like[index] for index in layers)
         parts = [(ends, 1), *((kinds[first], count) for first, count in counts.items())]

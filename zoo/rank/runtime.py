@@ -59,7 +59,7 @@ class Runtime(Resident):
     @cached_property
     def plan(self) -> RankPlan:
         planner, mesh = Planner.of_load(self.blueprint, self.options), self.mesh
-        return planner.rank(mesh.layout, mesh.tp.rank, mesh.pp.rank)
+        return planner.rank(mesh.layout, mesh.world.rank)
 
     def on_device(self) -> AbstractContextManager:
         """Makes its GPU current, for this thread and this while only."""

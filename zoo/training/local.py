@@ -31,9 +31,10 @@ class LocalStep:
         reports = world.all_gather_objects(
             (digest(step.microbatches), len(step.microbatches), step.loss.targets)
         )
-        firsts = reports[:: mesh.replica.size]
+        layout = mesh.layout
+        firsts = [reports[rank] for rank in layout.group("dp", 0)]
         for rank, report in enumerate(reports):
-            if report != firsts[rank // mesh.replica.size]:
+            if report != firsts[layout.coordinates(rank).dp]:
                 raise Refusal(
                     ValueError(f"rank {rank} gave other samples than the first rank of its replica")
                 )

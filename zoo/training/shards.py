@@ -217,7 +217,7 @@ def _cut(placements: Sequence[Sequence[Placement]], mesh: Mesh) -> Iterator[Shar
             cuts[piece.forms[0]] |= {0, len(rows), *(start - rows.start for start in starts if start in rows)}
     seen = set()
     for rank, index, placement, piece in pieces:
-        use = (rank // mesh.tp.size, index, piece.forms[0])
+        use = (mesh.layout.coordinates(rank).pp, index, piece.forms[0])
         adds = placement.partial or use not in seen
         seen.add(use)
         rows, size = _rows(placement, piece), len(replica_rows(placement.shape[0], mesh.dp.size)[0])

@@ -180,7 +180,8 @@ class _Pass:
             total.loss += totals.loss
             for name, value in totals.metrics.items():
                 total.metrics[name] += value
-            total.outputs |= {(rank // self.mesh.replica.size, i): own for i, own in totals.outputs.items()}
+            replica = self.mesh.layout.coordinates(rank).dp
+            total.outputs |= {(replica, index): tensors for index, tensors in totals.outputs.items()}
         for tensors in total.outputs.values():  # a sample of one prediction must not make a metric of these
             for name in (name for name, value in tensors.items() if value.numel() != 1):
                 total.metrics.pop(name, None)

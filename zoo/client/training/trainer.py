@@ -253,7 +253,7 @@ class Training(Changing):
         targets = sum(int((sample.targets >= 0).sum()) for group in groups for sample in group.samples)
         microbatches = [[groups[index] for index in batch] for batch in packed]
         step = replace(step, microbatches=microbatches, loss=replace(step.loss, targets=targets))
-        replica = None if caller is None else caller // (layout.tp * layout.pp)
+        replica = None if caller is None else layout.coordinates(caller).dp
 
         def record(totals: LossTotals) -> None:
             counted = {"targets": totals.targets} if step.loss.function is None else {}
