@@ -65,9 +65,7 @@ class Layout:
         """This layout with a model's layers cut into `ranges`, of which each stage gets equally many."""
         ranges = tuple(ranges)
         if not ranges or len(ranges) % self.pp:
-            raise ValueError(
-                f"{len(ranges)} ranges of layers cannot be shared equally by pp={self.pp} stages"
-            )
+            raise ValueError(f"{len(ranges)} layer ranges cannot be shared equally by pp={self.pp} stages")
         next_layer = 0
         for layers in ranges:
             if layers.start != next_layer or layers.stop < layers.start or layers.step != 1:

@@ -1,4 +1,7 @@
+"""Imports run one way, whether a statement or a string names the module."""
+
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,36 +10,38 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 
+# Each may import only itself and those before it. "zoo" stands for the files at the top of that package.
+ORDER = """
+    parallel loaders
+    zoo.core zoo.kernels zoo.blocks zoo.text zoo.definition zoo.models zoo.checkpoint zoo.planning
+    zoo.engine zoo.training zoo.rank
+    zoo.data zoo.client zoo.server zoo.api
+    zoo.verification zoo.finetuning zoo.integrations zoo zoo.cli
+""".split()  # noqa: SIM905
 
-# Each may import only those before it. Those after `zoo` itself may use the whole package.
-FOLDERS = "core kernels blocks text definition models loading engine training rank api"
-ORDER = ["parallel", "loaders"] + [
-    f"zoo.{name}"
-    for name in [
-        "core",
-        "kernels",
-        "blocks",
-        "text",
-        "definition",
-        "models",
-        "loading",
-        "engine",
-        "training",
-        "rank",
-        "api",
-    ]
-]
-ORDER += ["zoo", "zoo.server", "zoo.integrations", "zoo.cli"]
+# A whole string such as "zoo.server.app", "zoo.server:start" or the "zoo.cli." of an f-string, or an
+# import statement in a program for `python -c`.
+_OURS = r"(?:zoo|loaders|parallel)"
+_NAMED_IN_A_STRING = re.compile(rf"^({_OURS}\.\w[\w.]*)(?::\w*)?$|\b(?:import|from) ({_OURS}\.[\w.]+)")
 
 
-def imported_modules(folder):
-    for file in (ROOT / folder.replace(".", "/")).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((file, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                assert not node.level, f"{file} has a relative import"
-                yield from ((file, f"{node.module}.{alias.name}") for alias in node.names)
+def imported_modules(source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"the import of {node.module} is relative"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield from (whole or stated for whole, stated in _NAMED_IN_A_STRING.findall(node.value))
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+            yield from (name.value for name in node.args if isinstance(name, ast.Constant))
+
+
+def imports_in(folder):
+    path = ROOT / folder.replace(".", "/")
+    files = [path / "__init__.py"] if folder == "zoo" else path.rglob("*.py")
+    return [(file.name, module) for file in files for module in imported_modules(file.read_text())]
 
 
 def place(module):
@@ -45,11 +50,28 @@ def place(module):
     return ORDER.index(max(homes, key=len)) if homes else -1
 
 
-@pytest.mark.parametrize("folder", [folder for folder in ORDER if folder != "zoo"])
+@pytest.mark.parametrize("folder", ORDER)
 def test_imports_run_one_way(folder):
-    found = list(imported_modules(folder))
+    found = imports_in(folder)
     assert found
-    assert [(file.name, module) for file, module in found if place(module) > place(folder)] == []
+    assert [(file, module) for file, module in found if place(module) > place(folder)] == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import zoo.server.app",
+        "def later():\n    from zoo import server",
+        "import_module('zoo.server.app')",
+        "importlib.import_module(f'zoo.server.{name}')",
+        "__import__('zoo')",
+        "pkgutil.resolve_name('zoo.server.app:make_app')",
+        "HOMES = {'start': 'zoo.server.app'}",
+        "run(['python', '-c', 'import sys; from zoo.server import app'])",
+    ],
+)
+def test_every_way_to_import_upward_is_seen(source):
+    assert max(map(place, imported_modules(source))) > place("zoo.client")
 
 
 def test_the_order_names_every_folder():
@@ -59,7 +81,7 @@ def test_the_order_names_every_folder():
 
 
 def test_splitting_knows_nothing_of_transformers():
-    assert not [module for _, module in imported_modules("parallel") if module.startswith("transformers")]
+    assert not [module for _, module in imports_in("parallel") if module.startswith("transformers")]
 
 
 @pytest.mark.parametrize("name", ["parallel", "loaders"])

@@ -113,7 +113,7 @@ def test_a_save_of_another_model_that_is_killed_leaves_one_of_the_two(load, tmp_
                 pass
         model, state = load(tmp_path), optimizer_folder(tmp_path)
         assert_is_one_of(model, other if state else tiny("llama"))
-        assert model._reader.has_tokenizer == (state is None)
+        assert model.prompt_reader.has_tokenizer == (state is None)
         outcomes.append(state and (state / "optimizer.json").is_file())
     assert set(outcomes) == {None, True}
 

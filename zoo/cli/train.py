@@ -205,7 +205,7 @@ def train(
         )
         if reports:
             dtype_name = str(model.dtype).removeprefix("torch.")
-            stack.enter_context(run.recording(dtype_name, model._loaded.checkpoint.address, done))
+            stack.enter_context(run.recording(dtype_name, model.checkpoint.address, done))
         remaining = itertools.islice(batches(len(records), batch_size, seed), done, total)
         for step, chosen in enumerate(remaining, done + 1):
             measured = objective.run(model, chosen, router_loss=run.fixed["router_loss"], **learning)

@@ -99,13 +99,25 @@ class Handle:
         self._family = loaded.blueprint.family
         self._reader = PromptReader(self._family, loaded.tokenizer, self.max_length)
         own_files = replace(loaded.checkpoint.prompt_files, generation=loaded.generation)
-        self._promptings = Promptings(self._reader, own_files, loaded.generation_changes)
+        self._promptings = Promptings(self._family, self._reader, own_files, loaded.generation_changes)
         self._client = Client(loaded.ranks, loaded.key, loaded.options.max_requests)
         self._adapters: dict[str, AdapterSlot] = {}
         self._adapters_lock = threading.RLock()
         if loaded.options.fp8_cache:
             measured = measured_scales(self._call, loaded.blueprint, loaded.kv_scales, self.max_length)
             self._call(Runtime.set_kv_scales, measured | loaded.kv_scales)
+
+    @property
+    def blueprint(self) -> Blueprint:
+        return self._loaded.blueprint
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self._loaded.checkpoint
+
+    @property
+    def prompt_reader(self) -> PromptReader:
+        return self._reader
 
     @property
     def task(self) -> str:

@@ -24,7 +24,10 @@ class Prompting:
 class Promptings:
     """The model's `own`, and one for each adapter, which lives as long as the adapter's files do."""
 
-    def __init__(self, reader: PromptReader, files: PromptFiles, changes: Mapping[str, Any]) -> None:
+    def __init__(
+        self, family: Any, reader: PromptReader, files: PromptFiles, changes: Mapping[str, Any]
+    ) -> None:
+        self._family = family
         self.own = Prompting(reader, files, changes)
         self._changes = changes
         self._others: WeakKeyDictionary[PromptFiles, Prompting] = WeakKeyDictionary()
@@ -42,5 +45,5 @@ class Promptings:
         for known in [self.own, *self._others.values()]:
             if known.files.has_text_of(files):
                 return known.reader
-        family = self.own.reader.family
+        family = self._family
         return PromptReader(family, files.tokenizer(family), self.own.reader.max_length)

@@ -40,7 +40,12 @@ class SampleReader:
     """The targets are the samples' labels if `labelled`, and else all tokens but the first."""
 
     def __init__(self, reader: PromptReader, blueprint: Blueprint, labelled: bool) -> None:
-        self.reader, self.family, self.blueprint, self.labelled = reader, reader.family, blueprint, labelled
+        self.reader, self.family, self.blueprint, self.labelled = (
+            reader,
+            blueprint.family,
+            blueprint,
+            labelled,
+        )
         self.prompt_fields = (*_PROMPT_FIELDS, *self.family.input_keys)
 
     def read(self, items: Any, may_be_empty: bool = False) -> list[Group]:

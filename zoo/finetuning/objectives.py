@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zoo import Model
+from zoo.api.load import Model
 from zoo.data.records.omissions import Omissions, possible_names
 from zoo.data.records.preferences import answers
 from zoo.data.records.record import parse_record

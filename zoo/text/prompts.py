@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -13,7 +13,6 @@ from loaders.files import companions
 from loaders.formats.vocabularies import REFUSAL_FIELD
 from zoo.blocks.vision.inputs import tensor
 from zoo.core.prompt import Prompt
-from zoo.definition.family import Family
 from zoo.text.tokenizer import Messages, Tokenizer
 
 Prompts = str | Mapping[str, Any] | Iterable[Any]
@@ -22,8 +21,22 @@ CHARACTERS_IN_A_TOKEN = 256
 _READS_PARTS = re.compile(r"""\.text\b|['"]text['"]""")  # other templates would print a list as Python does
 
 
+class FamilyInputs(Protocol):
+    """The part of a `Family` that says which prompts its models take."""
+
+    architectures: ClassVar[tuple[str, ...]]
+    sees_images: ClassVar[bool]
+    causal: bool
+    input_keys: ClassVar[tuple[str, ...]]
+    input_vocabulary: int
+    table_width: int
+    takes_embeds: bool
+
+    def prompt(self, ids: list[int], inputs: Mapping[str, Any]) -> Prompt: ...
+
+
 class PromptReader:
-    def __init__(self, family: Family, tokenizer: Tokenizer | None, max_length: int) -> None:
+    def __init__(self, family: FamilyInputs, tokenizer: Tokenizer | None, max_length: int) -> None:
         self.family, self.max_length = family, max_length
         self._tokenizer = tokenizer
 

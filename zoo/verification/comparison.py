@@ -62,14 +62,14 @@ def compare(
     with load(arch, tp, pp, dtype="float32", **options) as model:
         trials = _Trials(model)
         length = trials.run_short(prompt)
-        for limit in length_limits(model._loaded.blueprint, fields):
+        for limit in length_limits(model.blueprint, fields):
             if limit.tokens > length // 2:
                 trials.run_past(limit, max_tokens)
         if checkpoint.family.sees_images:
             trials.run_image()
         if model.task == "embed" and checkpoint.root and sentence_transformers.detect(checkpoint.root):
             trials.run_modules(checkpoint)
-        labels = model._loaded.blueprint.task.labels if model.task == "value" else None
+        labels = model.blueprint.task.labels if model.task == "value" else None
     reference = load_reference(checkpoint, kind, labels)
     with torch.no_grad():
         differences = [found for comparison in trials.comparisons for found in comparison(reference)]
@@ -81,7 +81,7 @@ class _Trials:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.blueprint = model._loaded.blueprint
+        self.blueprint = model.blueprint
         self.generates = model.task == "generate"
         self.longest = model.max_length - _DECODED if self.generates else model.max_length
         self.comparisons: list[Callable[[Any], Iterator[Difference]]] = []
@@ -147,8 +147,8 @@ class _Trials:
         image = {"type": "image", "image": Image.fromarray(pixels.numpy())}
         message = {"role": "user", "content": [image, {"type": "text", "text": "What is this?"}]}
         try:
-            inputs: Any = self.model._reader.tokenizer.chat([message])
-            length = len(self.model._reader.one(inputs, "the prompt with an image").ids)
+            inputs: Any = self.model.prompt_reader.tokenizer.chat([message])
+            length = len(self.model.prompt_reader.one(inputs, "the prompt with an image").ids)
         except (ValueError, OSError) as error:
             self.unchecked.append(f"the vision tower: no image can be prepared, since {error}")
             return
@@ -170,7 +170,7 @@ class _Trials:
 
     def run_modules(self, checkpoint: Checkpoint) -> None:
         part = "the sentence-transformers modules"
-        if checkpoint.adapter or not self.model._reader.has_tokenizer:
+        if checkpoint.adapter or not self.model.prompt_reader.has_tokenizer:
             self.unchecked.append(f"{part}: their reference needs a whole model with its tokenizer")
         elif not importlib.util.find_spec("sentence_transformers"):
             self.unchecked.append(f"{part}: pip install sentence-transformers")

@@ -34,7 +34,7 @@ GREEDY = {"max_tokens": 4, "temperature": 0}
 
 
 def prompts_of(model, chats):
-    return [model._reader.chat(messages, "a conversation") for messages in chats]
+    return [model.prompt_reader.chat(messages, "a conversation") for messages in chats]
 
 
 def question(*images, text="what is this"):

@@ -122,7 +122,7 @@ def test_a_weight_update_drops_the_features_of_a_request_in_flight(load, case):
     model, other, inputs = load(tiny(case).folder, 1, 2), random_model(case, seed=1), mixed(case)[1]
     (tracked,) = model._requests(
         model._prompting(None),
-        model._reader.read([inputs]),
+        model.prompt_reader.read([inputs]),
         {"max_tokens": 60, "ignore_eos": True},
         live=True,
     )

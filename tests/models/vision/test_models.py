@@ -173,7 +173,7 @@ def test_updated_weights_are_saved_for_transformers(load, case, tmp_path):
 @pytest.mark.parametrize("case", each())
 def test_text_only_use_skips_the_tower_and_still_saves_it(load, case, tmp_path):
     model = load(tiny(case).folder, 1, 2, vision=False)
-    keys = model._loaded.blueprint.inventory.shapes
+    keys = model.blueprint.inventory.shapes
     assert not [key for key in keys if "vis" in key or "modal" in key or "cross" in key]
     with pytest.raises(ValueError, match="vision=False"):
         model.logits([sample(case, 1, "image", 2)])
@@ -187,7 +187,7 @@ def test_text_only_use_skips_the_tower_and_still_saves_it(load, case, tmp_path):
 def test_a_name_alone_gives_a_small_model_that_transformers_opens(load, case, tmp_path):
     with pytest.warns(UserWarning, match="random"):
         model = load(case)
-    assert model._loaded.blueprint.weight_count < 5e6
+    assert model.blueprint.weight_count < 5e6
     model.save(tmp_path)
     inputs = sample(case, 9)
     assert_close(model.logits([inputs])[0], logits_of(reopened(tmp_path), inputs).detach())
