@@ -21,7 +21,7 @@ from tests.training.support import (
     norm_of,
     reference,
 )
-from zoo.data.samples import pack
+from zoo.data.packing import pack
 
 TIED = "llama/tied-biased"
 

@@ -1,6 +1,5 @@
-"""Checking the caller's samples, and packing them into micro-batches."""
+"""Checking the caller's samples."""
 
-import heapq
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -10,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parallel.mesh import Layout
 from zoo.blocks.vision.inputs import ImagePrompt
 from zoo.core.prompt import Prompt
 from zoo.data import documents
@@ -245,23 +243,3 @@ def _holds_numbers(value: Any) -> bool:
     while isinstance(value, list | tuple) and value:
         value = value[0]
     return not isinstance(value, str | bytes | Mapping | list | tuple)
-
-
-def pack(sizes: Sequence[int], budget: int, layout: Layout) -> list[list[int]]:
-    """The items of each micro-batch. Replica r takes every dp-th micro-batch from the r-th on.
-
-    They are about equally full, within `budget` unless one item exceeds it. All replicas get equally many,
-    and at least one for each stage, so some may be empty.
-    """
-    least = -(-sum(min(size, budget) for size in sizes) // (budget * layout.dp))
-    batches: list[list[int]] = [[] for _ in range(max(least, layout.pp) * layout.dp)]
-    loads = [(0, batch) for batch in range(len(batches))]
-    for item in sorted(range(len(sizes)), key=lambda item: -sizes[item]):
-        if loads[0][0] and loads[0][0] + sizes[item] > budget:
-            for _ in range(layout.dp):
-                heapq.heappush(loads, (0, len(batches)))
-                batches.append([])
-        load, batch = loads[0]
-        heapq.heapreplace(loads, (load + sizes[item], batch))
-        batches[batch].append(item)
-    return [sorted(batch) for batch in batches]

@@ -20,7 +20,8 @@ from zoo.client.changes import Changing
 from zoo.client.handle import Loaded
 from zoo.core.checks import number, whole_number
 from zoo.core.defaults import calls_with_usual_defaults
-from zoo.data.samples import SampleReader, pack
+from zoo.data.packing import pack
+from zoo.data.samples import SampleReader
 from zoo.rank import training
 from zoo.rank.trainable import TrainableRuntime
 from zoo.training.balance import configured_weight, default_weight, experts_per_token
