@@ -1,20 +1,79 @@
 """Records as training samples: which tokens there are, and which of them are learnt."""
 
-from collections.abc import Collection, Mapping, Sequence
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
-from os.path import commonprefix
+from pathlib import Path
 from typing import Any
 
 from zoo.data.labels.endings import Endings
 from zoo.data.labels.turns import Turns
-from zoo.data.records.omissions import Omissions
-from zoo.data.records.record import ChatRecord, TextRecord, TokenRecord, parse_record
+from zoo.data.records.omissions import Omissions, checked_names
+from zoo.data.records.record import ChatRecord, TextRecord, TokenRecord, parse_record, read_records
 from zoo.data.samples import SampleReader
-from zoo.text.prompts import CHARACTERS_IN_A_TOKEN, PromptReader, one_row
+from zoo.definition.blueprint import Blueprint
+from zoo.text.prompts import CHARACTERS_IN_A_TOKEN, PromptReader, namer, one_row
 from zoo.training.samples import MASKED
 
 Labelled = dict[str, list[int]]
+# Takes a title and a total, and opens a progress bar: a function that is told how many items are done.
+Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
+
+
+@dataclass(frozen=True)
+class LabelledRecords:
+    """What `label_records` returns."""
+
+    groups: list[list[Labelled]]  # the samples of each record
+    # The generation config's new `eos_token_id`, if the answers end with a token at which the model does not
+    # stop yet. Otherwise None.
+    eos_token_id: list[int] | None
+
+    @property
+    def samples(self) -> list[Labelled]:
+        return [sample for group in self.groups for sample in group]
+
+
+def label_records(
+    records: Iterable[Mapping[str, Any]] | str | os.PathLike[str],
+    *,
+    names: Sequence[str] | None,
+    ignore: Iterable[str],
+    prompt_reader: PromptReader,
+    blueprint: Blueprint,
+    eos_token_id: int | Sequence[int] | None,
+    progress: Progress,
+) -> LabelledRecords:
+    """Turn records, or a JSON file of them, into training samples. This is the work of `Model.samples`.
+
+    Error messages call the records by `names`. `eos_token_id` is that of the model's generation config.
+    """
+    if isinstance(records, str | os.PathLike):
+        records_by_name = read_records(Path(records).expanduser())
+        names = names or list(records_by_name)
+        records = records_by_name.values()
+    if isinstance(records, bytes | Mapping) or not isinstance(records, Iterable):
+        raise ValueError(f"records must be a list of dicts, or a file, not {records!r:.80}")
+    records = list(records)
+    name_of = namer(names, len(records), "record")
+
+    configured_stop_ids = [eos_token_id] if isinstance(eos_token_id, int) else list(eos_token_id or ())
+    stop_ids = set(configured_stop_ids)
+    if prompt_reader.has_tokenizer:
+        stop_ids.update(prompt_reader.tokenizer.stop_ids)
+    sample_reader = SampleReader(prompt_reader, blueprint, labelled=True)
+    labeller = Labeller(prompt_reader, sample_reader, stop_ids, checked_names(ignore, records))
+
+    groups = []
+    with progress("Records", len(records)) as report:
+        for index, record in enumerate(records):
+            groups.append(labeller.samples(record, name_of(index)))
+            report(index + 1)
+    if not labeller.taught_stops:
+        return LabelledRecords(groups, eos_token_id=None)
+    return LabelledRecords(groups, eos_token_id=[*configured_stop_ids, *sorted(labeller.taught_stops)])
 
 
 class Labeller:
@@ -130,27 +189,3 @@ class Labeller:
     @cached_property
     def _eos(self) -> int | None:
         return self.reader.tokenizer.backend.eos_token_id if self.reader.has_tokenizer else None
-
-
-def marked_text(sample: Mapping[str, Any], reader: PromptReader) -> str:
-    ids, labels = (one_row(sample[key], f"the sample's {key}") for key in ("input_ids", "labels"))
-    learnt = [False, *(label != MASKED for label in labels[1:])]  # nothing predicts the first token
-    pieces, text, stop = [], "", 0
-    for is_learnt, run in groupby(learnt):
-        stop += len(list(run))
-        # From the start each time, since a token's text depends on those before it.
-        earlier, text = text, _decoded(ids[:stop], reader)
-        piece = text[len(commonprefix([earlier, text])) :]
-        pieces.append(f"⟦{piece}⟧" if is_learnt else piece)
-    return "".join(pieces)
-
-
-def _decoded(ids: list[int], reader: PromptReader) -> str:
-    if not reader.has_tokenizer:
-        return " ".join(map(str, ids))
-    return reader.tokenizer.backend.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-
-
-def stop_list(value: int | Sequence[int] | None) -> list[int]:
-    """A generation config's `eos_token_id`."""
-    return [value] if isinstance(value, int) else list(value or ())
