@@ -43,15 +43,15 @@ def train(folder, run, *more):
 
 def results(folder, load):
     """What the stored models give."""
-    found = {}
+    outputs = {}
     for name in MODELS:
         with load(folder / name, device="cpu", dtype="float32") as model:
-            found[name] = model.logprobs(PROMPT)[0].tolist()
+            outputs[name] = model.logprobs(PROMPT)[0].tolist()
     with load(folder / "base", adapter=folder / "lora", device="cpu") as model:
-        found["lora"] = model.logprobs(PROMPT)[0].tolist()
+        outputs["lora"] = model.logprobs(PROMPT)[0].tolist()
     with load(folder / "value", device="cpu") as model:
-        found["value"] = model.score(PROMPT)[0].tolist()
-    return found
+        outputs["value"] = model.score(PROMPT)[0].tolist()
+    return outputs
 
 
 def _write_model(folder, seed=0, **sizes):
