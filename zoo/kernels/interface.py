@@ -25,6 +25,7 @@ from zoo.kernels.recurrent import RecurrentKernels
 from zoo.kernels.routing import Gate, Routing, select_experts
 from zoo.kernels.softmax import Softmax, softmax
 from zoo.kernels.torch.rows import logit_gradient
+from zoo.kernels.uniform import uniform
 
 
 class Kernels(RecurrentKernels):
@@ -177,12 +178,12 @@ class Kernels(RecurrentKernels):
         logit_gradient(raw, targets, scale, cap, softmax, grad_logprob, grad_entropy, out)
 
     def uniform(self, seeds: Tensor, width: int) -> Tensor:
-        """Float32 `[rows, width]` in [0, 1). A row depends on its int64 seed alone, which is not negative."""
-        noise = torch.empty(len(seeds), width, dtype=torch.float32, device=seeds.device)
-        generator = torch.Generator(seeds.device)
-        for row, seed in zip(noise, seeds.tolist(), strict=True):
-            row.uniform_(generator=generator.manual_seed(seed))
-        return noise
+        """Float32 `[rows, width]` of noise in (0, 1), which never reaches either end.
+
+        A value depends only on its column and on all 64 bits of its row's int64 seed. Every back end gives
+        the same bits, and rows are independent even if their seeds are consecutive.
+        """
+        return uniform(seeds, width)
 
     def packed_attention(
         self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sequences: Sequences

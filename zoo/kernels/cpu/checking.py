@@ -71,6 +71,7 @@ def _results(kernels: CpuKernels, dtype: torch.dtype) -> Iterator[tuple[str, Ten
     yield "the gate", kernels.gated(x, "silu")
     yield "rotary", kernels.rotate(heads, x[:, :16].float().contiguous(), x[:, 16:32].float().contiguous())
     yield "the softmax", kernels.softmax(x).log_total
+    yield "the noise", kernels.uniform(torch.tensor([2**40 + 1]), width)
     yield "the router", kernels.select_experts(x, Routing(3))[0]
     places = torch.arange(tokens, dtype=torch.int32)
     whole, last = (

@@ -1,8 +1,16 @@
-// Rows of uniform noise, each from a Mersenne Twister (MT19937) of its own, with the bits of torch's.
+// Rows of uniform noise from the Philox generator. zoo/kernels/uniform.py defines every bit of it.
 #include "entry.h"
 
-#define WORDS 624  // of state; a multiple of every LANES
-#define MIDDLE 397
+#define ROUNDS 7
+#define WORDS 4               // that one counter gives
+#define COUNTERS (LANES / 2)  // in a vector
+#define CHAINS 4              // vectors that go through the rounds together, to hide a product's latency
+#define RUN 8192              // columns in one item of the threads' work; a multiple of STEP
+#define STEP (CHAINS * COUNTERS * WORDS)
+
+// Each 64-bit lane holds one 32-bit word in its low half, since that is where the processor's widening
+// product reads it. The high half is arbitrary.
+typedef uint64_t wvec __attribute__((vector_size(4 * LANES)));
 
 typedef struct {
     int64_t rows, width;
@@ -10,36 +18,82 @@ typedef struct {
     float *out;  // [rows, width]
 } Noise;
 
-// The words that follow the state which starts at `x`.
-INLINE uvec twisted(const uint32_t *x) {
-    uvec joined = (READ(uvec, x) & 0x80000000u) | (READ(uvec, x + 1) & 0x7fffffffu);
-    return READ(uvec, x + MIDDLE) ^ (joined >> 1) ^ (-(joined & 1) & 0x9908b0dfu);
+// The 64-bit products of the low halves.
+INLINE wvec wide_product(wvec a, uint32_t multiplier) {
+    wvec b = (wvec){0} + multiplier;
+#ifdef __AVX2__
+    __asm__("vpmuludq %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+    return a;
+#elif defined(__SSE2__)
+    __asm__("pmuludq %1, %0" : "+x"(a) : "x"(b));
+    return a;
+#elif defined(__aarch64__)
+    __asm__("xtn %0.2s, %1.2d\n umull %0.2d, %0.2s, %2.2s" : "=&w"(a) : "w"(a), "w"((uvec){0} + multiplier));
+    return a;
+#else
+    return (a & 0xffffffff) * b;
+#endif
 }
 
-INLINE uvec tempered(uvec y) {
-    y ^= y >> 11;
-    y ^= (y << 7) & 0x9d2c5680u;
-    y ^= (y << 15) & 0xefc60000u;
-    return y ^ (y >> 18);
+INLINE void philox_round(wvec words[WORDS], const wvec key[2]) {
+    wvec first = wide_product(words[0], 0xD2511F53), second = wide_product(words[2], 0xCD9E8D57);
+    words[0] = (second >> 32) ^ (words[1] ^ key[0]);
+    words[1] = second;
+    words[2] = (first >> 32) ^ (words[3] ^ key[1]);
+    words[3] = first;
 }
 
-static void uniform_row(const void *arguments, int64_t row) {
+// In each group of four lanes: lanes `first` and `first + 2` of `x`, and then the same two of `y`.
+INLINE vec alternate_lanes(vec x, vec y, int first) {
+    ivec lane = lane_numbers();
+    return permute_two(x, y, (lane & ~3) + first + (lane & 1) * 2 + (lane & 2) * (LANES / 2));
+}
+
+// The top 23 bits of each word choose the middle of one of 2^23 equal parts of (0, 1).
+INLINE vec to_uniform(vec bits) {
+    vec one_to_two = (vec)((uvec)bits >> 9 | 0x3f800000);
+    return one_to_two - (1 - 0x1p-24f);
+}
+
+// Writes the words of a vector of counters in the order of the columns.
+INLINE void store_words(float *out, const wvec words[WORDS]) {
+    vec front = alternate_lanes((vec)words[0], (vec)words[1], 0);
+    vec back = alternate_lanes((vec)words[2], (vec)words[3], 0);
+    store(F32, out, 0, to_uniform(alternate_lanes(front, back, 0)));
+    store(F32, out, LANES, to_uniform(alternate_lanes(front, back, 1)));
+}
+
+// Writes STEP columns from `column` on.
+INLINE void make_columns(float *out, int64_t column, const wvec keys[ROUNDS][2]) {
+    // The even lanes take the first half of the counters, which is the order that `store_words` undoes.
+    wvec offsets;
+    EACH(lane, COUNTERS) offsets[lane] = lane / 2 + lane % 2 * (COUNTERS / 2);
+    wvec words[CHAINS][WORDS] = {0};
+    EACH(chain, CHAINS) words[chain][0] = offsets + (uint64_t)column / WORDS + chain * COUNTERS;
+    EACH(round, ROUNDS) EACH(chain, CHAINS) philox_round(words[chain], keys[round]);
+    EACH(chain, CHAINS) store_words(out + chain * COUNTERS * WORDS, words[chain]);
+}
+
+static void uniform_run(const void *arguments, int64_t item) {
     const Noise *a = arguments;
-    uint32_t x[2 * WORDS];  // the state, and then the next
-    x[0] = a->seeds[row];   // torch too reads only the low 32 bits
-    for (uint32_t i = 1; i < WORDS; i++) x[i] = 1812433253u * (x[i - 1] ^ (x[i - 1] >> 30)) + i;
-    for (int64_t start = 0; start < a->width; start += WORDS) {
-        for (int64_t i = 0; i < MIN(WORDS, a->width - start); i += LANES) {
-            uvec next = twisted(x + i);
-            memcpy(x + WORDS + i, &next, sizeof next);
-            vec noise = __builtin_convertvector((ivec)(tempered(next) & 0xffffffu), vec) * 0x1p-24f;
-            store_until(F32, a->out + row * a->width, start + i, a->width, noise);
-        }
-        memcpy(x, x + WORDS, WORDS * sizeof *x);
+    int64_t runs = ceil_div(a->width, RUN), row = item / runs;
+    int64_t column = item % runs * RUN, end = MIN(column + RUN, a->width);
+    uint64_t seed = a->seeds[row];
+    wvec keys[ROUNDS][2];
+    EACH(round, ROUNDS) {
+        keys[round][0] = (wvec){0} + (seed + round * 0x9E3779B9u);
+        keys[round][1] = (wvec){0} + ((seed >> 32) + round * 0xBB67AE85u);
+    }
+    float *out = a->out + row * a->width;
+    for (; column + STEP <= end; column += STEP) make_columns(out + column, column, keys);
+    if (column < end) {
+        float tail[STEP];
+        make_columns(tail, column, keys);
+        memcpy(out + column, tail, (end - column) * sizeof *tail);
     }
 }
 
 ENTRY uniform(const Noise *a) {
-    share(uniform_row, a, a->rows, a->rows * (WORDS + a->width));
+    share(uniform_run, a, a->rows * ceil_div(a->width, RUN), a->rows * a->width);
     return OK;
 }

@@ -103,6 +103,7 @@ class _Operations:
         grad = self.values(*logits.shape)
         self.kernels.logit_gradient(logits, targets, 1.0, None, sums, self.floats(4), None, grad)
         yield "the logits' gradient", (grad,)
+        yield "the noise", (self.kernels.uniform(targets + 2**40, _WIDTH),)
 
     def products(self) -> Results:
         x = self.values(3, _WIDTH)
