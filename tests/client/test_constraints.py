@@ -25,8 +25,8 @@ from zoo.engine.request import EngineRequest
 from zoo.engine.sampling import adjustments
 from zoo.engine.sampling.params import BIAS, SamplingParams
 from zoo.engine.sampling.sampler import _kth_largest
-from zoo.engine.seats import Seats
 from zoo.engine.sequence import Sequence
+from zoo.engine.sequence_slots import SequenceSlots
 from zoo.text.grammars.constraint import read_constraint
 from zoo.text.grammars.matcher import Matcher
 
@@ -262,12 +262,12 @@ def test_stop_tokens_take_a_bit_for_each_token_however_many_are_listed(model):
     listed = [a, -1, *range(1000, 101_000)]
     request = model.submit("a", stop=listed, logit_bias={a: 100})
     assert request.result().token_ids == [a] and request._tracked.request.stop_ids == (a, END)
-    seats = Seats(2)
+    slots = SequenceSlots(2)
     for stop_ids in tuple(range(0, 800, 2)), (7,):
-        seats.take(Sequence(EngineRequest(0, Prompt([1]), 1, stop_ids=stop_ids)), 0)
+        slots.take(Sequence(EngineRequest(0, Prompt([1]), 1, stop_ids=stop_ids)), 0)
     ids = np.array([798, 799, 10**6, 7, 798])
-    assert seats.are_stops(np.array([0, 0, 0, 1, 1]), ids).tolist() == [True, False, False, True, False]
-    assert seats._stop_bits.nbytes <= 2 * 101
+    assert slots.are_stop_tokens(np.array([0, 0, 0, 1, 1]), ids).tolist() == [True, False, False, True, False]
+    assert slots._stop_bits.nbytes <= 2 * 101
     with pytest.raises(ValueError, match="limit is 4096"):
         model.submit("a", stop=[f"stop {number}" for number in range(1000)])
 
@@ -275,9 +275,9 @@ def test_stop_tokens_take_a_bit_for_each_token_however_many_are_listed(model):
 def test_each_row_pays_for_its_own_biases_alone():
     biases, sent = adjustments.Biases(torch.device("cpu"), 8), []
     biases._upload = lambda values: sent.append(values.size) or torch.from_numpy(values)
-    for seat, tokens in {2: range(500), 5: [3]}.items():
-        given = np.array([(each, seat) for each in tokens], BIAS).tobytes()
-        biases.admit(seat, SamplingParams(logit_bias=given), 1, ())
+    for slot, tokens in {2: range(500), 5: [3]}.items():
+        given = np.array([(each, slot) for each in tokens], BIAS).tobytes()
+        biases.admit(slot, SamplingParams(logit_bias=given), 1, ())
     expected = torch.zeros(8, 500)
     expected[2], expected[5, 3] = 2, 5
     assert torch.equal(biases.apply(torch.zeros(8, 500), np.arange(8), np.ones(8)), expected)

@@ -13,9 +13,9 @@ from zoo.core.prompt import Prompt
 from zoo.core.state import Paged
 from zoo.engine.limits import SchedulerLimits
 from zoo.engine.request import EngineRequest
-from zoo.engine.sampling.draws import Tokens
+from zoo.engine.sampling.tokens import SampledTokens
 from zoo.engine.scheduler import Scheduler
-from zoo.engine.state.slots import ZEROS
+from zoo.engine.state.recurrent import ZEROS
 
 
 def next_token(tokens):
@@ -118,7 +118,7 @@ class Simulation:
                 self.latest[seat] = text[length]
                 guesses = (text[length + 1 :] + [0] * 7)[: self.rng.choice([0, 1, 3, 7])]
                 drafts[seat] = [token + (self.rng.random() < 0.2) for token in guesses]
-        tokens = Tokens(
+        tokens = SampledTokens(
             np.array(ids, np.int64), np.zeros(len(ids), np.float32), rows=np.array(rows, np.int64)
         )
         tokens.drafts = {seat: own for seat, own in drafts.items() if own and self.limits.drafts}
@@ -245,7 +245,7 @@ def test_a_decode_step_carries_only_the_pages_that_are_new():
     while step := scheduler.next_step():
         sizes.append(len(step.plan.pages) // 4)
         assert len(sizes) == 1 or not (step.plan.prefills or step.plan.prompts or step.plan.admissions)
-        scheduler.complete(step, Tokens(np.zeros(4, np.int64), np.zeros(4, np.float32)))
+        scheduler.complete(step, SampledTokens(np.zeros(4, np.int64), np.zeros(4, np.float32)))
     assert (sizes[0], max(sizes[1:]), sum(sizes[1:])) == (4 * 7, 1, 4 * 2)
 
 

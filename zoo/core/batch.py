@@ -45,7 +45,7 @@ class CacheIndex:
 
     tables: Tensor  # int32 [groups, sequences, pages]
     places: Tensor  # int32 [groups, tokens]: `page * PAGE + offset`, or -1 for nowhere
-    seats: Tensor  # int64 [sequences]: each one's slot
+    slots: Tensor  # int64 [sequences]: each one's slot
     images: ImageIndex | None = None
 
 

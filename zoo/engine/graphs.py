@@ -13,7 +13,7 @@ from parallel.mesh import Mesh
 from zoo.core.adapters import NO_ADAPTER
 from zoo.core.batch import PAGE, Batch, CacheIndex, ImageIndex, Sequences, upload
 from zoo.core.bundle import Bundle
-from zoo.engine.state.tables import SeatTables, places_in
+from zoo.engine.state.tables import SlotTables, places_in
 from zoo.kernels.interface import Kernels
 
 Forward = Callable[[Batch, Tensor | None], Tensor]
@@ -24,7 +24,7 @@ _IMAGE_PAGES = 4096  # for a row of a GPU's captured step, which is ten of Mllam
 class DeviceTables:
     """Every seat's page tables on a GPU. A step brings the page that each row writes, and seldom more."""
 
-    def __init__(self, tables: SeatTables, device: torch.device) -> None:
+    def __init__(self, tables: SlotTables, device: torch.device) -> None:
         self._tables, self._mirror = tables, np.zeros_like(tables.tokens)
         self._stamps = np.zeros_like(tables.stamps)
         self._tokens = torch.zeros(tables.tokens.shape, dtype=torch.int32, device=device)
@@ -53,7 +53,7 @@ class DecodeInputs:
 
     def __init__(
         self,
-        tables: SeatTables,
+        tables: SlotTables,
         on_gpu: DeviceTables | None,
         device: torch.device,
         rows: int,
@@ -115,7 +115,7 @@ class DecodeInputs:
         if self._on_gpu:
             host["cells"][:], host["pages"][:] = self._on_gpu.prepare(host["seats"], host["positions"])
             self._copy.copy_(torch.from_numpy(self._bytes).pin_memory(), non_blocking=True)
-            self._on_gpu.select(self.cache.seats, self._own["cells"], self._own["pages"], self.cache.tables)
+            self._on_gpu.select(self.cache.slots, self._own["cells"], self._own["pages"], self.cache.tables)
         stamps = tables.stamps[seats]
         if len(stale := (stamps != self._stamps[:count]).nonzero()[0]):
             self._stamps[:count] = stamps
@@ -161,7 +161,7 @@ class StepKind(NamedTuple):
 class DecodeGraphs:
     """A CPU captures each kind of step once it recurs. A GPU captures only in `capture_all`."""
 
-    def __init__(self, kernels: Kernels, mesh: Mesh, tables: SeatTables) -> None:
+    def __init__(self, kernels: Kernels, mesh: Mesh, tables: SlotTables) -> None:
         self.kernels, self.device, self.tables = kernels, mesh.device, tables
         self._possible = not mesh.tp.is_staged
         self.enabled = True  # False while the program's own hooks or blocks are in the network

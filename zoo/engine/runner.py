@@ -13,18 +13,18 @@ from zoo.core.prompt import Prompt
 from zoo.engine.graphs import DecodeGraphs
 from zoo.engine.limits import SchedulerLimits
 from zoo.engine.plan import Prefill, StepPlan
-from zoo.engine.sampling.draws import PendingTokens, Tokens
 from zoo.engine.sampling.sampler import Sampler
+from zoo.engine.sampling.tokens import PendingTokens, SampledTokens
 from zoo.engine.speculation.drafter import MOST_DRAFTS, Drafter
 from zoo.engine.speculation.verification import verified
 from zoo.engine.stage import Stage
-from zoo.engine.state.slots import ZEROS
+from zoo.engine.state.recurrent import ZEROS
 from zoo.engine.state.storage import Storage
-from zoo.engine.state.tables import SeatTables, places_in
-from zoo.engine.uploads import Uploads
+from zoo.engine.state.tables import SlotTables, places_in
+from zoo.engine.uploads import UploadCache
 from zoo.kernels.capture_lock import working_on
 
-DrawnTokens = PendingTokens | Tokens
+DrawnTokens = PendingTokens | SampledTokens
 
 
 class Runner:
@@ -35,7 +35,7 @@ class Runner:
     ) -> None:
         self.stage, self.storage, self.limits = stage, storage, limits
         self.mesh, self.device = stage.mesh, stage.mesh.device
-        self.tables = SeatTables(limits, storage.strides, max_length)
+        self.tables = SlotTables(limits, storage.strides, max_length)
         self.graphs = DecodeGraphs(stage.kernels, self.mesh, self.tables)
         self.prompts: dict[int, Prompt] = {}
         self.stores: dict[int, dict[Any, Any]] = {}  # what blocks leave for a prompt's next chunks
@@ -47,7 +47,7 @@ class Runner:
         self._decoded_states: Tensor | None = None
         # With lookahead, each seat's latest token, which the scheduler does not know yet.
         self._latest = torch.zeros(limits.seats + 1, dtype=torch.int64, device=self.device)
-        self._upload = Uploads(self.device)
+        self._upload = UploadCache(self.device)
 
     def keep_states(self, width: int) -> None:
         rows = 2 * self.limits.chunk_tokens + 4  # a captured step has padding
@@ -147,7 +147,7 @@ class Runner:
         if (
             self.limits.lookahead
             and batch.cache is not None
-            and len(seats := batch.cache.seats[len(batch.chunks) :])
+            and len(seats := batch.cache.slots[len(batch.chunks) :])
         ):
             batch.ids = torch.cat([batch.ids[: -len(seats)], self._latest[seats]])
         if self.stage.network.first and hidden is not None:

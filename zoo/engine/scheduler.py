@@ -8,13 +8,13 @@ import numpy as np
 
 from zoo.core.batch import PAGE
 from zoo.core.prompt import Prompt
-from zoo.engine.ledger import Ledger
 from zoo.engine.limits import SchedulerLimits
 from zoo.engine.plan import Admission, Prefill, StepPlan
+from zoo.engine.report_builder import ReportBuilder
 from zoo.engine.request import EngineRequest, Report
-from zoo.engine.sampling.draws import Tokens
-from zoo.engine.seats import Seats
+from zoo.engine.sampling.tokens import SampledTokens
 from zoo.engine.sequence import Sequence, WaitingSequences
+from zoo.engine.sequence_slots import SequenceSlots
 from zoo.engine.state.manager import StateManager
 
 _CALLS_CONSIDERED = 8  # for a seat, when the first ones wait for a prefix that is being computed
@@ -29,12 +29,12 @@ class Scheduler:
     """Decoding goes first, and prompts fill the step. When pages run out, the youngest gives way."""
 
     def __init__(self, limits: SchedulerLimits) -> None:
-        self.limits, self.seats, self.state = limits, Seats(limits.seats), StateManager(limits)
+        self.limits, self.seats, self.state = limits, SequenceSlots(limits.seats), StateManager(limits)
         self.unfinished: dict[int, Sequence] = {}
         self.waiting = WaitingSequences()
         self.running: dict[Sequence, None] = {}  # oldest first
         self.prefilling: dict[Sequence, None] = {}  # those among them that still go in chunks
-        self.ledger = Ledger()
+        self.ledger = ReportBuilder()
         self._drafts: dict[int, list[int]] = {}  # by seat, until its next step is planned
         # Drafts are extra rows of a decode step. Slots cannot follow those, so there they end a chunk.
         self._drafts_in_chunks = limits.drafts and limits.snapshots is not None
@@ -101,13 +101,13 @@ class Scheduler:
         ]
         return plan
 
-    def complete(self, step: ScheduledStep, tokens: Tokens) -> None:
+    def complete(self, step: ScheduledStep, tokens: SampledTokens) -> None:
         """Take the tokens that a step drew."""
         seats, ledger, (drew, lengths), tickets = self.seats, self.ledger, step.plan.draws, step.tickets
         if (rows := tokens.rows) is not None:
             drew, lengths, tickets = drew[rows], lengths[rows], tickets[rows]
         ids, logprobs, kept = tokens.ids, tokens.logprobs, seats.tickets[drew] == tickets
-        stopped = seats.are_stops(drew, ids)
+        stopped = seats.are_stop_tokens(drew, ids)
         if tokens.unmet:
             stopped[tokens.unmet] = False
         ended = stopped | (lengths + 1 == seats.limits[drew])
@@ -137,7 +137,7 @@ class Scheduler:
                 self._preempt(self.unfinished[seats.requests[seat]])
 
     def report(self) -> Report:
-        ledger, self.ledger = self.ledger, Ledger()
+        ledger, self.ledger = self.ledger, ReportBuilder()
         return ledger.report(len(self.running))
 
     def _add_drafts(self) -> None:

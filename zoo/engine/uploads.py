@@ -11,7 +11,7 @@ from zoo.core.batch import upload
 _KEPT = 64  # a few for each micro-batch of a deep pipeline
 
 
-class Uploads:
+class UploadCache:
     """Copies an array to a GPU only if it is new. The results must not be changed."""
 
     def __init__(self, device: torch.device) -> None:

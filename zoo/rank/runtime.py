@@ -22,7 +22,7 @@ from zoo.core.rank_options import RankOptions
 from zoo.core.state import stateful_blocks
 from zoo.definition.blueprint import Blueprint
 from zoo.definition.network import Network
-from zoo.engine.loop import Engine
+from zoo.engine.engine import Engine
 from zoo.engine.runner import Runner
 from zoo.engine.speculation.model import ModelDrafter
 from zoo.engine.stage import Stage

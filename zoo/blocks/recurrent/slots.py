@@ -22,4 +22,4 @@ class Slots(Stateful):
         if batch.cache is None or self.slots is None:
             return None
         self.claim(batch.memo)
-        return SlotRows(self.slots, batch.cache.seats)
+        return SlotRows(self.slots, batch.cache.slots)

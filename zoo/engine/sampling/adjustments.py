@@ -9,7 +9,7 @@ from torch import Tensor
 
 from zoo.core.batch import upload
 from zoo.engine.sampling.params import BIAS, SamplingParams
-from zoo.engine.uploads import Uploads
+from zoo.engine.uploads import UploadCache
 
 # Finite, so that a banned token can still be drawn if a grammar allows no other.
 BANNED = -1e30
@@ -28,7 +28,7 @@ class Biases:
 
     def __init__(self, device: torch.device, seats: int) -> None:
         self.device = device
-        self._upload = Uploads(device)
+        self._upload = UploadCache(device)
         self._used = np.zeros(seats, bool)
         self._biases: list[list[_Bias]] = [[] for _ in range(seats)]
 

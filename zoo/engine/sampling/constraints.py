@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from zoo.core.batch import upload
-from zoo.engine.sampling.draws import GrammarStates, PendingTokens
 from zoo.engine.sampling.params import Grammar
+from zoo.engine.sampling.tokens import GrammarStates, PendingTokens
 from zoo.text.grammars.matcher import Matcher
 from zoo.text.grammars.token_table import TokenTable
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from zoo.engine.sampling.adjustments import Biases, Penalties
 from zoo.engine.sampling.constraints import Constraints
-from zoo.engine.sampling.draws import PendingTokens
 from zoo.engine.sampling.params import SamplingParams
-from zoo.engine.uploads import Uploads
+from zoo.engine.sampling.tokens import PendingTokens
+from zoo.engine.uploads import UploadCache
 from zoo.kernels.interface import Kernels
 from zoo.kernels.softmax import Softmax
 
@@ -34,7 +34,7 @@ class Sampler:
         self._plain = np.ones(seats, bool)  # greedy, with no other option
         self._streams: list[str | None] = [None] * seats
         self._seeded = np.zeros(seats, bool)
-        self._first_seeds, self._upload = np.zeros(seats, np.int64), Uploads(device)
+        self._first_seeds, self._upload = np.zeros(seats, np.int64), UploadCache(device)
         self._fresh_seeds = np.random.default_rng()
 
     def admit(
@@ -114,7 +114,7 @@ class Sampler:
         """The token with the most probability per unit of exponential noise, which is an exact sample.
 
         Unlike a search of the cumulative sum, it differs between layouts only in a near tie.
-        Tokens are ranked by `scores`, since a huge temperature makes their probabilities all equal.
+        SampledTokens are ranked by `scores`, since a huge temperature makes their probabilities all equal.
         """
         # Shifted first, so that a tiny temperature cannot overflow.
         shifted = (scores - scores.amax(-1, keepdim=True)).div_(columns[:, _TEMPERATURE])

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from zoo.engine.plan import Admission, StepPlan
-from zoo.engine.sampling.draws import Tokens
+from zoo.engine.sampling.tokens import SampledTokens
 
 MOST_DRAFTS = 7  # for a sequence in a step; less than a page
 _SUREST = 0.9  # no guess is taken to be likelier
@@ -47,7 +47,7 @@ class Drafter(ABC):
         self._make_room(known := len(admission.history))
         self.tokens[admission.seat, :known], self.known[admission.seat] = admission.history, known
 
-    def follow(self, plan: StepPlan, tokens: Tokens | None, states: Tensor | None) -> None:
+    def follow(self, plan: StepPlan, tokens: SampledTokens | None, states: Tensor | None) -> None:
         """Take note of a step, and add drafts to its tokens. `states` are its final ones, if kept."""
         seats, lengths = plan.draws
         if tokens:

@@ -16,7 +16,7 @@ from zoo.engine.sampling.params import SamplingParams
 from zoo.engine.sequence import Sequence
 from zoo.engine.speculation.drafter import MOST_DRAFTS, Costs, Drafter, right_guesses
 from zoo.engine.state.pages import PageManager
-from zoo.engine.state.slots import ZEROS
+from zoo.engine.state.recurrent import ZEROS
 
 _FIRST_CHANCE = 0.8
 _LEARNING_RATE = 0.05

@@ -4,11 +4,11 @@ import numpy as np
 from torch import Tensor
 
 from zoo.core.batch import upload
-from zoo.engine.sampling.draws import Tokens
 from zoo.engine.sampling.sampler import Sampler
+from zoo.engine.sampling.tokens import SampledTokens
 
 
-def verified(sampler: Sampler, logits: Tensor, drawing: np.ndarray) -> Tokens:
+def verified(sampler: Sampler, logits: Tensor, drawing: np.ndarray) -> SampledTokens:
     """Each seat draws exactly as it would without drafts, for as long as it draws what was drafted.
 
     The seats go in rounds of one token, since penalties and grammars depend on the tokens before.
@@ -24,7 +24,7 @@ def verified(sampler: Sampler, logits: Tensor, drawing: np.ndarray) -> Tokens:
         goes_on = is_draft[rows + 1]
         rows = (rows[goes_on] + 1)[inputs[rows[goes_on] + 1] == tokens.ids[goes_on]]
     kept = np.sort(np.concatenate([rows for rows, _ in rounds]))
-    joined = Tokens(np.empty(len(kept), np.int64), np.empty(len(kept), np.float32), rows=kept)
+    joined = SampledTokens(np.empty(len(kept), np.int64), np.empty(len(kept), np.float32), rows=kept)
     for rows, tokens in rounds:
         places = kept.searchsorted(rows).tolist()
         joined.ids[places], joined.logprobs[places] = tokens.ids, tokens.logprobs

@@ -5,7 +5,7 @@ from zoo.engine.limits import SchedulerLimits
 from zoo.engine.plan import StepPlan
 from zoo.engine.sequence import Sequence
 from zoo.engine.state.pages import PageManager
-from zoo.engine.state.slots import SlotManager
+from zoo.engine.state.recurrent import StateSlotManager
 
 
 class StateManager:
@@ -14,7 +14,7 @@ class StateManager:
     def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
         self.pages = PageManager(limits.groups, limits.pages)
-        self.slots = None if limits.snapshots is None else SlotManager(limits)
+        self.slots = None if limits.snapshots is None else StateSlotManager(limits)
 
     def horizon(self, sequence: Sequence, known: int) -> int:
         return known if self.limits.recomputes else len(sequence.prompt.ids)

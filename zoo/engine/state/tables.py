@@ -8,7 +8,7 @@ from zoo.engine.limits import SchedulerLimits
 from zoo.engine.plan import StepPlan
 
 
-class SeatTables:
+class SlotTables:
     """Arrays on the host, by seat. The seat after the last is `padding`, which has no pages."""
 
     def __init__(self, limits: SchedulerLimits, strides: list[int], max_length: int) -> None:

@@ -11,7 +11,7 @@ from zoo.engine.state.pool import Pool
 ZEROS = -1  # as the source of a copy
 
 
-class SlotManager:
+class StateSlotManager:
     """`copies` collects the source of each slot that changes. They are all made at once, before a step."""
 
     def __init__(self, limits: SchedulerLimits) -> None:

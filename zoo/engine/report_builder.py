@@ -9,7 +9,7 @@ from zoo.engine.request import Report
 _NO_TOKENS = (np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32))
 
 
-class Ledger:
+class ReportBuilder:
     def __init__(self) -> None:
         self.drawn: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []  # requests, ids and log-probs
         self.finished: dict[int, str] = {}

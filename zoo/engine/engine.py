@@ -9,7 +9,7 @@ import torch
 
 from parallel.launch import Rank
 from parallel.mesh import Coordinates
-from zoo.engine.dispatch import Dispatcher
+from zoo.engine.dispatcher import Dispatcher
 from zoo.engine.request import Message
 from zoo.engine.runner import DrawnTokens, Runner
 from zoo.engine.scheduler import ScheduledStep, Scheduler

@@ -10,7 +10,7 @@ _REPORT_SECONDS = 0.2  # between reports, while no caller waits for single token
 
 
 @dataclass
-class Inbox:
+class ReplicaWork:
     """What a replica does before its next report."""
 
     requests: list[EngineRequest] = field(default_factory=list)
@@ -33,9 +33,9 @@ class Dispatcher:
         if self.replicas:
             self._setbacks += 1
 
-    def deal(self, mailbox: SimpleQueue[Message], first: bool) -> list[Inbox]:
+    def deal(self, mailbox: SimpleQueue[Message], first: bool) -> list[ReplicaWork]:
         """An inbox for each replica. A run's `first` has a step, or other calls could starve requests."""
-        inboxes = [Inbox() for _ in self._loads]
+        inboxes = [ReplicaWork() for _ in self._loads]
         while not mailbox.empty():
             match mailbox.get():
                 case Submit(requests):

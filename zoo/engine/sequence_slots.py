@@ -8,7 +8,7 @@ import numpy as np
 from zoo.engine.sequence import Sequence
 
 
-class Seats:
+class SequenceSlots:
     def __init__(self, count: int) -> None:
         self.owners: list[Sequence | None] = [None] * count
         self.free = list(range(count))
@@ -35,7 +35,7 @@ class Seats:
         self.limits[seat] = len(request.prompt.ids) + request.max_tokens
         self._set_stops(seat, np.array(request.stop_ids, np.int64))
 
-    def are_stops(self, seats: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    def are_stop_tokens(self, seats: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """Whether each token is a stop token of its seat."""
         columns = np.minimum(ids >> 3, self._stop_bits.shape[1] - 1)
         return (self._stop_bits[seats, columns] >> (ids & 7) & 1).astype(bool)

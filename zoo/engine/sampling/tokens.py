@@ -18,7 +18,7 @@ class GrammarStates:
 
 
 @dataclass
-class Tokens:
+class SampledTokens:
     """A token for each row of a plan's `draws`, or for those of `rows`."""
 
     ids: np.ndarray
@@ -30,7 +30,7 @@ class Tokens:
     # The places whose grammar goes on. If one has drawn a stop token, that is text which the grammar needs.
     unmet: list[int] = field(default_factory=list)
 
-    def wait(self) -> "Tokens":
+    def wait(self) -> "SampledTokens":
         return self
 
 
@@ -49,13 +49,13 @@ class PendingTokens:
         self._grammars = grammars or GrammarStates()
         self._host = [ids, logprobs, *(top[2:] if top else ())]
         self._arrived: torch.cuda.Event | None = None
-        self._tokens: Tokens | None = None
+        self._tokens: SampledTokens | None = None
         if ids.is_cuda:
             self._host = [part.to("cpu", non_blocking=True) for part in self._host]
             self._arrived = torch.cuda.Event()
             self._arrived.record(torch.cuda.current_stream(ids.device))
 
-    def wait(self) -> Tokens:
+    def wait(self) -> SampledTokens:
         if self._tokens is None:
             if self._arrived is not None:
                 self._arrived.synchronize()
@@ -67,5 +67,5 @@ class PendingTokens:
                 top[row] = dict(zip(top_ids[:count], values[:count], strict=True))
             errors = dict.fromkeys(np.isnan(logprobs).nonzero()[0].tolist(), NOT_FINITE)
             unmet = [row for row, ending in self._grammars.ending.items() if int(ids[row]) not in ending]
-            self._tokens = Tokens(ids, logprobs, top, errors | self._grammars.errors, unmet=unmet)
+            self._tokens = SampledTokens(ids, logprobs, top, errors | self._grammars.errors, unmet=unmet)
         return self._tokens
