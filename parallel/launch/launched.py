@@ -17,7 +17,7 @@ from parallel.launch.digest import digest
 from parallel.launch.faults import REFUSAL_SECONDS, START_SECONDS, Fault
 from parallel.launch.ranks import Caller, OnNote, Rank, launched_local_index
 from parallel.launch.supervised import Call, Executor, Supervised
-from parallel.launch.watch import Watch
+from parallel.launch.watchdog import Watch
 from parallel.transport import wire
 from parallel.transport.groups import run_bounded
 from parallel.transport.transport import Transport

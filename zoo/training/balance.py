@@ -14,7 +14,7 @@ from parallel.mesh import Mesh
 from zoo.blocks import Router
 from zoo.definition.blueprint import Blueprint
 from zoo.definition.family import Family, transformers_config
-from zoo.training.autograd import inject
+from zoo.training.gradient_injection import inject
 
 
 def experts_per_token(blueprint: Blueprint) -> int:

@@ -18,7 +18,7 @@ from parallel.communicator import Communicator
 from zoo.blocks import LanguageHead
 from zoo.kernels.autograd import Differentiable
 from zoo.kernels.losses import Head
-from zoo.training.autograd import inject
+from zoo.training.gradient_injection import inject
 from zoo.training.samples import Group, LossInput
 
 LossFunction = Callable[[Any, Any], Any]

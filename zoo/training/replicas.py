@@ -13,7 +13,7 @@ from parallel.communicator import Communicator
 from parallel.mesh import Mesh
 from parallel.placement import placed_weights
 from zoo.definition.network import Network
-from zoo.training.autograd import inject
+from zoo.training.gradient_injection import inject
 
 
 def shard_over_replicas(root: nn.Module, network: Network, mesh: Mesh) -> None:

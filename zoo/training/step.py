@@ -13,15 +13,15 @@ from parallel.communicator import Refusal
 from zoo.core.adapters import NO_ADAPTER, AdapterChoice
 from zoo.core.batch import Batch, Chunk
 from zoo.definition.network import Network
-from zoo.training.autograd import inject
+from zoo.training.accumulation import accumulating, with_loss_scaling
 from zoo.training.balance import Balance
-from zoo.training.copies import require_equal_gradients
-from zoo.training.gradients import accumulating, with_loss_scaling
-from zoo.training.load import ExpertLoad
+from zoo.training.expert_load import ExpertLoad
+from zoo.training.gradient_check import require_equal_gradients
+from zoo.training.gradient_injection import inject
 from zoo.training.losses import Loss, LossTotals
 from zoo.training.samples import Group
-from zoo.training.towers import have_images
 from zoo.training.trainer import Trainer
+from zoo.training.vision_weights import have_images
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from zoo.engine.stage import Stage
 from zoo.training.optimizer import RankOptimizer
 from zoo.training.replicas import shard_over_replicas
 from zoo.training.shards import Shards
-from zoo.training.towers import keys_for_images
+from zoo.training.vision_weights import keys_for_images
 
 LOSS_SCALES = (2.0**-8, 2.0**16)  # the least and the most
 
