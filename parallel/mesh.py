@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import torch
@@ -60,6 +61,17 @@ class Layout:
         """The ranks that make one whole model with `rank`, itself included."""
         first = self.rank_at(Coordinates(dp=self.coordinates(rank).dp))
         return list(range(first, first + self.replica_size))
+
+    def counterpart(self, rank: int, replica: int) -> int:
+        """The rank that has the same place in `replica` as `rank` has in its own."""
+        return self.rank_at(self.coordinates(rank)._replace(dp=replica))
+
+    def linked_stages(self) -> list[tuple[int, int]]:
+        """The pairs of stages that send to each other: the neighbours, and the first and the last."""
+        pairs = set(pairwise(range(self.pp)))
+        if self.pp > 1:
+            pairs.add((0, self.pp - 1))
+        return sorted(pairs)
 
     def with_layers(self, ranges: Iterable[range]) -> "Layout":
         """This layout with a model's layers cut into `ranges`, of which each stage gets equally many."""

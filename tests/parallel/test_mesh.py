@@ -19,6 +19,7 @@ def test_ranks_count_with_tp_fastest_and_groups_hold_one_axis(tp, pp, dp):
     for rank, place in enumerate(places):
         assert layout.rank_at(place) == rank
         assert layout.replica_ranks(rank) == [r for r, other in enumerate(places) if other.dp == place.dp]
+        assert [layout.counterpart(rank, replica) for replica in range(dp)] == layout.group("dp", rank)
         for axis in Coordinates._fields:
             in_line = [
                 r
@@ -26,6 +27,12 @@ def test_ranks_count_with_tp_fastest_and_groups_hold_one_axis(tp, pp, dp):
                 if other._replace(**{axis: 0}) == place._replace(**{axis: 0})
             ]
             assert layout.group(axis, rank) == in_line
+
+
+def test_neighbouring_stages_are_linked_and_so_are_the_two_ends():
+    assert Layout(tp=2).linked_stages() == []
+    assert Layout(pp=2).linked_stages() == [(0, 1)]
+    assert Layout(pp=4).linked_stages() == [(0, 1), (0, 3), (1, 2), (2, 3)]
 
 
 def test_ranges_go_to_the_stages_in_turn():
