@@ -1,8 +1,10 @@
-"""The routers' auxiliary loss, which spreads tokens over the experts.
+"""The routers' auxiliary loss, which spreads the tokens evenly over the experts.
 
-As in transformers, it is `experts * sum(chosen * probability)`, where both are each expert's mean over all
-tokens and layers. `chosen` has no gradient, but needs the whole call: so a first forward pass counts it, and
-then each stage can add its part of the gradient as each micro-batch goes by.
+As in transformers, the loss is `experts * sum(chosen * probability)`. `chosen` is how often an expert is
+chosen and `probability` is the router's probability for it, both as means over all tokens and layers.
+
+`chosen` has no gradient, but it is known only once every micro-batch has run. So a first forward pass counts
+the choices. In the second pass, each stage adds its part of the gradient as each micro-batch goes by.
 """
 
 from collections.abc import Sequence
@@ -14,16 +16,19 @@ from parallel.mesh import Mesh
 from zoo.blocks import Router
 from zoo.definition.blueprint import Blueprint
 from zoo.definition.family import Family, transformers_config
-from zoo.training.gradient_injection import inject
+from zoo.training.gradient_injection import inject_gradients
 
 
 def experts_per_token(blueprint: Blueprint) -> int:
-    """0 if the model has no experts."""
-    routers = (module for module in blueprint.whole.modules() if isinstance(module, Router))
-    return next((router.chosen for router in routers), blueprint.family.config.get("num_experts_per_tok", 0))
+    """How many experts each token chooses, or 0 if the model has no experts."""
+    for module in blueprint.whole.modules():
+        if isinstance(module, Router):
+            return module.chosen
+    return blueprint.family.config.get("num_experts_per_tok", 0)
 
 
 def configured_weight(family: Family) -> float:
+    """The weight of the router loss that the model's config states."""
     if family.config.get("router_aux_loss_coef") is None:
         raise ValueError(
             f"the config of {family.architectures[0]} has no router_aux_loss_coef; give router_loss a number"
@@ -32,45 +37,57 @@ def configured_weight(family: Family) -> float:
 
 
 def default_weight(family: Family) -> float:
-    """The weight in transformers' own loss: the config's, if that asks for the routers' logits."""
+    """The weight that transformers gives the router loss: the config's, if it asks for the router logits."""
     config = family.config
     if not config.flag("output_router_logits") or config.get("router_aux_loss_coef") is None:
         return 0.0
-    # A family that has no such loss in transformers ignores a weight in its config.
-    reference = transformers_config(config.get("model_type"))
-    if reference is not None and not hasattr(reference(), "router_aux_loss_coef"):
+    # A family that has no router loss in transformers ignores a weight in its config.
+    config_class = transformers_config(config.get("model_type"))
+    if config_class is not None and not hasattr(config_class(), "router_aux_loss_coef"):
         return 0.0
     return configured_weight(family)
 
 
-class Balance:
+class RouterLoss:
+    """The router loss of one call on one rank. `finish_counting` separates the two passes."""
+
     def __init__(self, top_k: int) -> None:
         self.top_k = top_k
-        self.sums: list[Tensor] = []  # for each micro-batch: [times chosen, probability] by expert
-        self.slope: Tensor | None = None  # the gradient of every token's probabilities, once known
-        self.loss = 0.0
-        self.factor = 1.0  # on its gradients
+        self.value = 0.0  # known after `finish_counting`
+        self.gradient_scale = 1.0
+        # For each micro-batch, a [2, experts] tensor: the times chosen, and the summed probabilities.
+        self._microbatch_sums: list[Tensor] = []
+        # The gradient of the loss by a token's probabilities, which is the same for every token.
+        self._gradient: Tensor | None = None
 
     def __call__(self, hidden: Tensor, logits: Sequence[Tensor]) -> Tensor:
-        """Count a micro-batch's choices, or in the second pass, tie their gradients to `hidden`."""
+        """Count a micro-batch's choices, or in the second pass, tie the loss's gradient to `hidden`."""
         probabilities = torch.cat(list(logits)).float().softmax(-1)
-        if self.slope is not None:
-            gradient = (self.slope * self.factor).expand_as(probabilities)
-            return inject(hidden, [probabilities], [gradient])
-        chosen = probabilities.topk(self.top_k).indices.flatten().bincount(minlength=probabilities.shape[1])
-        self.sums.append(torch.stack([chosen.double(), probabilities.double().sum(0)]).cpu())
-        return hidden
+        if self._gradient is None:
+            self._count(probabilities)
+            return hidden
+        gradient = (self._gradient * self.gradient_scale).expand_as(probabilities)
+        return inject_gradients(hidden, [probabilities], [gradient])
 
-    def settle(self, mesh: Mesh) -> None:
-        """End the first pass, which gives the `loss`."""
-        sums = [
-            found for own in mesh.world.all_gather_objects([] if mesh.tp.rank else self.sums) for found in own
-        ]
-        if not sums:
+    def _count(self, probabilities: Tensor) -> None:
+        choices = probabilities.topk(self.top_k).indices.flatten()
+        times_chosen = choices.bincount(minlength=probabilities.shape[1])
+        sums = torch.stack([times_chosen.double(), probabilities.double().sum(0)])
+        self._microbatch_sums.append(sums.cpu())
+
+    def finish_counting(self, mesh: Mesh) -> None:
+        """Compute the loss and its gradient from the counts of all ranks. Every rank must call this."""
+        # The tp ranks of a stage have counted the same choices, so only the first reports them.
+        local_sums = self._microbatch_sums if mesh.tp.rank == 0 else []
+        all_sums = []
+        for rank_sums in mesh.world.all_gather_objects(local_sums):
+            all_sums.extend(rank_sums)
+        if not all_sums:
             return
-        chosen, probability = torch.stack(sums).sum(0)
-        rows = chosen.sum() / self.top_k
-        slope = len(chosen) * chosen / rows**2
-        # Every tp rank adds this to its copy of the routers, and their gradients are summed.
-        self.slope = (slope / mesh.tp.size).to(mesh.device, torch.float32)
-        self.loss = float(slope @ probability)
+        times_chosen, probability_sums = torch.stack(all_sums).sum(0)
+        expert_count = len(times_chosen)
+        routed_tokens = times_chosen.sum() / self.top_k  # a token counts once for each layer of experts
+        gradient = expert_count * times_chosen / routed_tokens**2
+        # Every tp rank adds the gradient to its copy of the routers, and the copies' gradients are summed.
+        self._gradient = (gradient / mesh.tp.size).to(mesh.device, torch.float32)
+        self.value = float(gradient @ probability_sums)

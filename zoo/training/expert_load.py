@@ -1,4 +1,4 @@
-"""How many tokens each expert is given."""
+"""Counts how many tokens each expert is given."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,36 +14,40 @@ from zoo.blocks.experts.weights import ExpertWeights
 
 
 class ExpertLoad:
-    """The routers' real choices, which corrections and groups may set apart from the largest logits."""
+    """Counts what the routers really choose.
+
+    Their logits would not tell, since a correction bias or groups of experts can overrule the largest logits.
+    """
 
     def __init__(self, network: nn.Module) -> None:
-        self.routers = [
-            (block.router, block.weights)
-            for block in mixtures(network)
-            if isinstance(block.weights, ExpertWeights)
-        ]
-        self.counts: dict[str, Tensor] = {}
+        self._routers: list[tuple[nn.Module, ExpertWeights]] = []
+        for block in mixtures(network):
+            if isinstance(block.weights, ExpertWeights):
+                self._routers.append((block.router, block.weights))
+        self._counts: dict[str, Tensor] = {}  # by the checkpoint key of a layer's experts
 
     @contextmanager
     def counting(self) -> Iterator[None]:
-        """Around a forward pass alone, so that layers which are computed again do not count twice."""
-        with ExitStack() as stack:
-            for router, weights in self.routers:
-                hook = partial(self._count, weights.key, weights.count)
-                stack.enter_context(router.register_forward_hook(hook))
+        """Wrap only a forward pass, so that layers which the backward pass recomputes do not count twice."""
+        with ExitStack() as hooks:
+            for router, experts in self._routers:
+                hooks.enter_context(router.register_forward_hook(partial(self._count, experts)))
             yield
 
     def total(self, mesh: Mesh) -> dict[str, Tensor]:
         """The counts of all stages and replicas, by the key of each layer's experts. Every rank must ask."""
-        own = {} if mesh.tp.rank else {key: counts.tolist() for key, counts in self.counts.items()}
+        local_counts = {}
+        if mesh.tp.rank == 0:  # the other tp ranks have counted the same choices
+            local_counts = {key: counts.tolist() for key, counts in self._counts.items()}
         totals: dict[str, Tensor] = {}
-        for counts in mesh.world.all_gather_objects(own):
-            totals |= {key: torch.tensor(each) + totals.get(key, 0) for key, each in counts.items()}
+        for rank_counts in mesh.world.all_gather_objects(local_counts):
+            for key, counts in rank_counts.items():
+                totals[key] = torch.tensor(counts) + totals.get(key, 0)
         return totals
 
     def _count(
-        self, key: str, count: int, router: nn.Module, inputs: Any, output: tuple[Tensor, Tensor]
+        self, experts: ExpertWeights, router: nn.Module, inputs: Any, output: tuple[Tensor, Tensor]
     ) -> None:
-        experts = output[1].flatten()
-        counts = self.counts.setdefault(key, experts.new_zeros(count))
-        counts.scatter_add_(0, experts, torch.ones_like(experts))
+        choices = output[1].flatten()
+        counts = self._counts.setdefault(experts.key, choices.new_zeros(experts.count))
+        counts.scatter_add_(0, choices, torch.ones_like(choices))

@@ -1,37 +1,56 @@
-"""Checks that a definition uses each weight that all tp ranks hold whole on values that they all share."""
+"""Checks that a user's family gives all tp ranks the same gradient for a weight that they all hold whole.
+
+Unless such a weight is marked as partial, the optimizer takes one rank's gradient to stand for all copies.
+That would be silently wrong if each rank applied the weight to its own heads or columns only.
+"""
 
 import math
 
 import torch
+from torch import nn
 
 from parallel.communicator import Refusal
-from parallel.placement import placed_weights
+from parallel.placement import Region, placed_weights
 from zoo.training.replicas import own_rows
 from zoo.training.trainer import Trainer
 
-_ROUNDING = 1e-2  # a GPU may add up one gradient in another order on each rank
+_RELATIVE_TOLERANCE = 1e-2  # a GPU may add up one gradient in another order on each rank
 
 
 def require_equal_gradients(trainer: Trainer) -> None:
-    """One rank's gradient stands for those of all such copies, so they must agree. All ranks ask at once."""
+    """Refuse the step if copies of a weight have different gradients. Every rank must call this."""
     mesh = trainer.mesh
-    # The tests hold zoo's own families to this, which spares them a wait for the GPU at every step.
-    if mesh.tp.size == 1 or type(trainer.family).__module__.startswith("zoo.models."):
+    # The tests check zoo's own families, which spares those a wait for the GPU at every step.
+    is_built_in = type(trainer.family).__module__.startswith("zoo.models.")
+    if mesh.tp.size == 1 or is_built_in:
         return
+
+    local_norms = _gradient_norms(trainer.network)
+    local_unequal_keys = []
+    for rank_norms in mesh.tp.all_gather_objects(local_norms):
+        for regions, norm in rank_norms.items():
+            if regions not in local_norms or not math.isfinite(norm):
+                continue
+            if not math.isclose(norm, local_norms[regions], rel_tol=_RELATIVE_TOLERANCE):
+                local_unequal_keys.append(regions[0].key)
+
+    unequal_keys = set().union(*mesh.world.all_gather_objects(local_unequal_keys))
+    if unequal_keys:
+        raise Refusal(
+            ValueError(
+                f"every tp rank holds all of {min(unequal_keys)}, but uses it on its own heads or columns, "
+                "and so has only a part of its gradient; give a norm per_head=True, call "
+                "parallel.placement.set_partial(block, True), or use tp=1"
+            )
+        )
+
+
+def _gradient_norms(network: nn.Module) -> dict[tuple[Region, ...], float]:
+    """The gradient's norm for each local weight that is not partial, by the regions that make the weight."""
     norms = {}
-    for module, name, placement in placed_weights(trainer.network):
+    for module, name, placement in placed_weights(network):
         gradient = module.get_parameter(name).grad
         if gradient is not None and not placement.partial:
             regions = tuple(piece.forms[0] for piece in placement.pieces)
             norms[regions] = torch.linalg.vector_norm(own_rows(gradient)).item()
-    unequal = [
-        regions[0].key
-        for theirs in mesh.tp.all_gather_objects(norms)
-        for regions, norm in theirs.items()
-        if math.isfinite(norm) and not math.isclose(norm, norms.get(regions, norm), rel_tol=_ROUNDING)
-    ]
-    keys = [key for own in mesh.world.all_gather_objects(unequal) for key in own]
-    if keys:
-        problem = f"every tp rank holds all of {min(keys)}, but uses it on its own heads or columns"
-        advice = "give a norm per_head=True, call parallel.placement.set_partial(block, True), or use tp=1"
-        raise Refusal(ValueError(f"{problem}, and so has only a part of its gradient; {advice}"))
+    return norms

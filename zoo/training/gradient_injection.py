@@ -1,4 +1,4 @@
-"""Gradients that enter the backward pass from outside the loss."""
+"""Lets gradients that were computed elsewhere enter a backward pass."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-class _Inject(torch.autograd.Function):
+class _InjectGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gradients: Sequence[Tensor], *tensors: Tensor) -> Tensor:
         ctx.gradients = gradients
@@ -18,6 +18,6 @@ class _Inject(torch.autograd.Function):
         return grad, None, *ctx.gradients
 
 
-def inject(x: Tensor, tensors: Sequence[Tensor], gradients: Sequence[Tensor]) -> Tensor:
-    """`x`, such that a backward pass through it also gives `tensors` these `gradients`."""
-    return _Inject.apply(x, gradients, *tensors)
+def inject_gradients(x: Tensor, tensors: Sequence[Tensor], gradients: Sequence[Tensor]) -> Tensor:
+    """Return `x`, such that a backward pass through it also gives each of `tensors` its gradient."""
+    return _InjectGradients.apply(x, gradients, *tensors)

@@ -1,4 +1,4 @@
-"""What the last stage makes of a micro-batch's final hidden states."""
+"""The loss of a micro-batch, which the last stage computes from the final hidden states."""
 
 import traceback
 from collections import defaultdict
@@ -18,68 +18,90 @@ from parallel.communicator import Communicator
 from zoo.blocks import LanguageHead
 from zoo.kernels.autograd import Differentiable
 from zoo.kernels.losses import Head
-from zoo.training.gradient_injection import inject
-from zoo.training.samples import Group, LossInput
+from zoo.training.gradient_injection import inject_gradients
+from zoo.training.samples import Group, LossInput, inputs_of, samples_of
 
+# A user's function of `(out, sample)`, which returns a loss, or a loss and a dict of metrics.
 LossFunction = Callable[[Any, Any], Any]
+
+# The columns of a language head's outputs, which have one row for each token.
+_ENTROPY = 0
+_NEXT_TOKEN_LOGPROB = 1
+_FIRST_TARGET_LOGPROB = 2
 
 
 @dataclass
 class LossTotals:
-    """What a call comes to. One tp rank of the last stage keeps it for its replica."""
+    """The results of a call. While it runs, the first tp rank of each replica's last stage adds them up."""
 
     loss: float = 0.0
     targets: int = 0
     metrics: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    failure: Exception | None = None
-    # The tensors among the metrics, by the sample's index. A whole call's have the replica first.
+    failure: Exception | None = None  # of the user's loss function
+    # The metrics that are tensors. A replica's totals have them by the sample's index, and the totals of a
+    # whole call by (replica, index).
     outputs: dict[Any, dict[str, Tensor]] = field(default_factory=dict)
     expert_load: dict[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Loss:
-    """The mean cross-entropy over a call's `targets`, or else the sum of what `function` returns."""
+    """The sum of what `function` returns. Without one, the mean cross-entropy over a call's `targets`."""
 
     function: LossFunction | None
-    targets: int
+    targets: int  # how many tokens of the whole call have a label
     temperature: float
-    scale: float  # for the gradients alone
+    scale: float  # multiplies the gradients, but not the loss that is reported
 
     def __call__(
         self, head: nn.Module, hidden: Tensor, groups: Sequence[Group], tp: Communicator, totals: LossTotals
     ) -> Tensor:
-        """What to run the backward pass from."""
+        """Add a micro-batch's loss to `totals`, and return the scalar that its backward pass starts from."""
         if self.function is None:
-            assert isinstance(head, LanguageHead)
-            total = self._head(head, hidden, tp).cross_entropy(
-                copy_to_tp(hidden, tp), _targets(groups, hidden)[:, 0]
-            )
-            if tp.rank == 0:
-                totals.loss += total.item() / self.targets
-            return total * (self.scale / self.targets)
-        if isinstance(head, LanguageHead):
-            fused = self._head(head, hidden, tp)
-            logprobs, entropy = fused.logprobs(copy_to_tp(hidden, tp), _targets(groups, hidden), entropy=True)
-            outputs = torch.cat([entropy[:, None], logprobs], 1)
-        else:
-            # A head may pool over a document.
-            lengths = [len(sample.prompt.ids) for group in groups for sample in group.samples]
-            outputs = torch.cat([head(states) for states in hidden.split(lengths)])
-        # The function has a graph of its own, on one rank. So the ranks stay in step whatever it does.
+            return self._cross_entropy(head, hidden, groups, tp, totals)
+
+        outputs = self._head_outputs(head, hidden, groups, tp)
+        # The user's function runs on one rank, in an autograd graph of its own. Only its gradient enters the
+        # model's graph, so the ranks stay in step whatever the function does.
         gradient = torch.zeros_like(outputs)
         if tp.rank == 0 and totals.failure is None:
             leaf = outputs.detach().requires_grad_(torch.is_grad_enabled())
-            is_language = isinstance(head, LanguageHead)
-            views = _language_views(leaf, groups) if is_language else _value_views(leaf, groups, head)
-            _differentiate(self.function, views, groups, leaf, totals)
+            if isinstance(head, LanguageHead):
+                outs = _language_outs(leaf, groups)
+            else:
+                outs = _value_outs(leaf, groups, head)
+            _run_loss_function(self.function, outs, groups, leaf, totals)
             if leaf.grad is not None:
                 gradient = leaf.grad * self.scale
         if tp.size > 1 and outputs.requires_grad:
             gradient = tp.all_reduce(gradient)
-        return inject(outputs.new_zeros(()), [outputs], [gradient])
+        return inject_gradients(outputs.new_zeros(()), [outputs], [gradient])
 
-    def _head(self, head: LanguageHead, hidden: Tensor, tp: Communicator) -> Head:
+    def _cross_entropy(
+        self, head: nn.Module, hidden: Tensor, groups: Sequence[Group], tp: Communicator, totals: LossTotals
+    ) -> Tensor:
+        assert isinstance(head, LanguageHead)
+        fused_head = self._fused_head(head, hidden, tp)
+        next_ids = _target_ids(groups, hidden.device)[:, 0]
+        loss_sum = fused_head.cross_entropy(copy_to_tp(hidden, tp), next_ids)
+        if tp.rank == 0:
+            totals.loss += loss_sum.item() / self.targets
+        return loss_sum * (self.scale / self.targets)
+
+    def _head_outputs(
+        self, head: nn.Module, hidden: Tensor, groups: Sequence[Group], tp: Communicator
+    ) -> Tensor:
+        """One row for each token: its entropy and log-probs from a language head, or else its values."""
+        if isinstance(head, LanguageHead):
+            fused_head = self._fused_head(head, hidden, tp)
+            target_ids = _target_ids(groups, hidden.device)
+            logprobs, entropy = fused_head.logprobs(copy_to_tp(hidden, tp), target_ids, entropy=True)
+            return torch.cat([entropy[:, None], logprobs], 1)
+        # A value head may pool over a document, so it gets the documents one at a time.
+        lengths = [len(sample.prompt.ids) for sample in samples_of(groups)]
+        return torch.cat([head(states) for states in hidden.split(lengths)])
+
+    def _fused_head(self, head: LanguageHead, hidden: Tensor, tp: Communicator) -> Head:
         assert isinstance(head.kernels, Differentiable)
         return Head(
             head.kernels.kernels_for(hidden),
@@ -95,59 +117,69 @@ class Loss:
         )
 
 
-def _targets(groups: Sequence[Group], beside: Tensor) -> Tensor:
-    """For each token the next one, and then its `target_ids`, padded to the most that any sample has."""
-    targets = torch.cat([sample.targets for group in groups for sample in group.samples])[:, None]
-    inputs = [given for group in groups for given in group.inputs]
-    if most := max((given.target_count for given in inputs), default=0):
-        targets = F.pad(targets, (0, most))
-        for rows, given in zip(targets.split([given.tokens for given in inputs]), inputs, strict=True):
-            if given.target_ids is not None:
-                rows[:-1, 1 : 1 + given.target_count] = given.target_ids
-    return targets.to(beside.device)
+def _target_ids(groups: Sequence[Group], device: torch.device) -> Tensor:
+    """One row for each token: the next token, then the sample's `target_ids`, padded to the widest sample."""
+    targets = torch.cat([sample.targets for sample in samples_of(groups)])[:, None]
+    extra_columns = max((loss_input.target_count for loss_input in inputs_of(groups)), default=0)
+    if extra_columns:
+        targets = F.pad(targets, (0, extra_columns))
+        for rows, loss_input in _rows_by_input(targets, groups):
+            if loss_input.target_ids is not None:
+                rows[:-1, 1 : 1 + loss_input.target_count] = loss_input.target_ids
+    return targets.to(device)
 
 
-def _by_input(outputs: Tensor, groups: Sequence[Group]) -> Iterator[tuple[Tensor, LossInput]]:
-    inputs = [given for group in groups for given in group.inputs]
-    return zip(outputs.split([given.tokens for given in inputs]), inputs, strict=True)
+def _rows_by_input(rows: Tensor, groups: Sequence[Group]) -> Iterator[tuple[Tensor, LossInput]]:
+    """Split a tensor that has a row for each token among the user's samples."""
+    loss_inputs = inputs_of(groups)
+    lengths = [loss_input.tokens for loss_input in loss_inputs]
+    return zip(rows.split(lengths), loss_inputs, strict=True)
 
 
-def _language_views(outputs: Tensor, groups: Sequence[Group]) -> Iterator[SimpleNamespace]:
-    """Each sample's `out`."""
-    for rows, given in _by_input(outputs, groups):
-        out = SimpleNamespace(logprobs=rows[:-1, 1].clone(), entropy=rows[:-1, 0].clone())
-        if given.target_ids is not None:
-            out.target_logprobs = rows[:-1, 2 : 2 + given.target_count].clone()
+def _language_outs(outputs: Tensor, groups: Sequence[Group]) -> Iterator[SimpleNamespace]:
+    """The loss function's argument `out` for each sample. A sample's last token predicts nothing."""
+    for rows, loss_input in _rows_by_input(outputs, groups):
+        out = SimpleNamespace(
+            logprobs=rows[:-1, _NEXT_TOKEN_LOGPROB].clone(),
+            entropy=rows[:-1, _ENTROPY].clone(),
+        )
+        if loss_input.target_ids is not None:
+            end = _FIRST_TARGET_LOGPROB + loss_input.target_count
+            out.target_logprobs = rows[:-1, _FIRST_TARGET_LOGPROB:end].clone()
         yield out
 
 
-def _value_views(outputs: Tensor, groups: Sequence[Group], head: Any) -> Iterator[SimpleNamespace]:
-    """Each sample's `out`. A sample of several documents has the score of its last."""
-    prompts = (sample.prompt for group in groups for sample in group.samples)
-    for rows, given in _by_input(outputs, groups):
-        start, prompt = 0, next(prompts)
-        while start + len(prompt.ids) < given.tokens:
-            start += len(prompt.ids)
-            prompt = next(prompts)
-        yield SimpleNamespace(values=rows.clone(), score=rows[start + head.scored_place(prompt)].clone())
+def _value_outs(outputs: Tensor, groups: Sequence[Group], head: Any) -> Iterator[SimpleNamespace]:
+    """The loss function's argument `out` for each sample. Of several documents, the last gives the score."""
+    documents = (sample.prompt for sample in samples_of(groups))
+    for rows, loss_input in _rows_by_input(outputs, groups):
+        document = next(documents)
+        document_start = 0
+        while document_start + len(document.ids) < loss_input.tokens:
+            document_start += len(document.ids)
+            document = next(documents)
+        scored_row = document_start + head.scored_place(document)
+        yield SimpleNamespace(values=rows.clone(), score=rows[scored_row].clone())
 
 
-def _differentiate(
+def _run_loss_function(
     function: LossFunction,
-    views: Iterator[SimpleNamespace],
+    outs: Iterator[SimpleNamespace],
     groups: Sequence[Group],
     leaf: Tensor,
     totals: LossTotals,
 ) -> None:
-    """Runs `function` on the `views` of `leaf`, which so gets its gradient."""
-    losses, where, device = [], "", leaf.device
+    """Call `function` on each group, and run the backward pass into `leaf`, from which `outs` are taken.
+
+    An error is not raised but kept in `totals.failure`, since the other ranks are still at work.
+    """
+    losses = []
+    where = ""
     try:
         for group in groups:
             where = f"on {group.name}"
-            outs = list(islice(views, len(group.inputs)))
-            fields = [_moved(given.fields, device) for given in group.inputs]
-            loss, metrics = _checked(function(outs, fields) if group.listed else function(outs[0], fields[0]))
-            loss = torch.as_tensor(loss, dtype=torch.float32, device=device).reshape(())
+            group_outs = list(islice(outs, len(group.inputs)))
+            loss, metrics = _call_on_group(function, group_outs, group, leaf.device)
             if leaf.requires_grad and not _depends_on(loss, leaf) and loss != 0:
                 totals.failure = ValueError(
                     f"the loss of {group.name} is {loss.item():.4g}, but has no gradient, since it does not "
@@ -156,23 +188,66 @@ def _differentiate(
                 )
                 return
             losses.append(loss)
-            for name, value in metrics.items():
-                if isinstance(value, Tensor):
-                    totals.outputs.setdefault(group.index, {})[name] = value.detach().to("cpu", copy=True)
-                if not isinstance(value, Tensor) or value.numel() == 1:
-                    totals.metrics[name] += value.item() if isinstance(value, Tensor) else float(value)
+            _add_metrics(totals, metrics, group.index)
         where = "in its backward pass"
-        total = torch.stack(losses).sum()
-        totals.loss += total.item()
-        if total.requires_grad:
-            total.backward()
+        loss_sum = torch.stack(losses).sum()
+        totals.loss += loss_sum.item()
+        if loss_sum.requires_grad:
+            loss_sum.backward()
     except Exception as error:
         totals.failure = ValueError(f"the loss function failed {where}: {type(error).__name__}: {error}")
         totals.failure.add_note("".join(traceback.format_exception(error)))
 
 
+def _call_on_group(
+    function: LossFunction, outs: list[SimpleNamespace], group: Group, device: torch.device
+) -> tuple[Tensor, Mapping[str, Any]]:
+    """A group's loss as a float32 scalar, and its metrics."""
+    fields = [_fields_on(device, loss_input.fields) for loss_input in group.inputs]
+    result = function(outs, fields) if group.listed else function(outs[0], fields[0])
+    if isinstance(result, tuple) and len(result) == 2:
+        loss, metrics = result
+    else:
+        loss = result
+        metrics = {}
+    _check_result(loss, metrics)
+    return torch.as_tensor(loss, dtype=torch.float32, device=device).reshape(()), metrics
+
+
+def _fields_on(device: torch.device, fields: Mapping[str, Any]) -> dict[str, Any]:
+    moved = dict(fields)
+    for name, value in fields.items():
+        if isinstance(value, Tensor):
+            moved[name] = value.detach().to(device)
+    return moved
+
+
+def _check_result(loss: Any, metrics: Any) -> None:
+    if not isinstance(metrics, Mapping):
+        raise TypeError(f"its metrics must be a dict of numbers, not {metrics!r:.80}")
+    if isinstance(loss, Tensor) and loss.numel() != 1:
+        raise TypeError(f"its loss must be one number, not a tensor of shape {list(loss.shape)}")
+    if not isinstance(loss, Tensor | Real):
+        raise TypeError(f"its loss must be one number, not {loss!r:.80}")
+    for name, value in metrics.items():
+        if not isinstance(value, Tensor | Real):
+            raise TypeError(f"its {name} must be one number or a tensor, not {value!r:.80}")
+
+
+def _add_metrics(totals: LossTotals, metrics: Mapping[str, Any], sample_index: int) -> None:
+    """Numbers are summed, and tensors are kept for each sample. A tensor of one element counts as both."""
+    for name, value in metrics.items():
+        if not isinstance(value, Tensor):
+            totals.metrics[name] += float(value)
+            continue
+        sample_outputs = totals.outputs.setdefault(sample_index, {})
+        sample_outputs[name] = value.detach().to("cpu", copy=True)
+        if value.numel() == 1:
+            totals.metrics[name] += value.item()
+
+
 def _depends_on(loss: Tensor, leaf: Tensor) -> bool:
-    """`requires_grad` would not tell, for a loss may have a graph of its own that never reaches the model."""
+    """Whether the graph of `loss` reaches `leaf`. A loss can require a gradient for other tensors alone."""
     nodes = [loss.grad_fn]
     seen = set()
     while nodes:
@@ -184,23 +259,3 @@ def _depends_on(loss: Tensor, leaf: Tensor) -> bool:
         seen.add(node)
         nodes.extend(source for source, _ in node.next_functions)
     return False
-
-
-def _moved(fields: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
-    return {
-        key: value.detach().to(device) if isinstance(value, Tensor) else value
-        for key, value in fields.items()
-    }
-
-
-def _checked(result: Any) -> tuple[Any, Mapping[str, Any]]:
-    loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-    if not isinstance(metrics, Mapping):
-        raise TypeError(f"its metrics must be a dict of numbers, not {metrics!r:.80}")
-    if not (loss.numel() == 1 if isinstance(loss, Tensor) else isinstance(loss, Real)):
-        found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
-        raise TypeError(f"its loss must be one number, not {found:.80}")
-    for name, value in metrics.items():
-        if not isinstance(value, Tensor | Real):
-            raise TypeError(f"its {name} must be one number or a tensor, not {value!r:.80}")
-    return loss, metrics

@@ -1,4 +1,4 @@
-"""A rank's share of an optimizer."""
+"""A rank's share of an optimizer: torch optimizers over the parts of the weights that the rank owns."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -12,18 +12,31 @@ from parallel.communicator import Refusal
 from zoo.training.schedule import Schedule
 from zoo.training.shards import Part, Shards
 
-# These treat each element alone, so they can run on shards. Any other class gets whole tensors.
+# These classes update each element on its own, so they can run on shards. Any other class gets whole tensors.
 _ELEMENT_WISE = (
-    *(optim.SGD, optim.ASGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop),
+    optim.SGD,
+    optim.ASGD,
+    optim.Adam,
+    optim.AdamW,
+    optim.Adamax,
+    optim.NAdam,
+    optim.RAdam,
+    optim.Adadelta,
+    optim.Adagrad,
+    optim.RMSprop,
+    optim.Rprop,
 )
-# These treat each tensor alone, so the ranks can deal the tensors out. Any other class runs on rank 0.
+# These classes update each tensor on its own, so the ranks can divide the whole tensors among themselves.
+# A class that is in neither list gets all tensors on rank 0.
 _TENSOR_WISE = (optim.Adafactor, optim.Muon)
+
+# A part, and the parameter by which a torch optimizer updates it. Only the part's owner has the parameter.
+_PartUpdate = tuple[Part, Tensor | None]
 
 
 @dataclass(frozen=True)
 class ParameterGroup:
-    """How the tensors `keys` are updated."""
+    """The tensors `keys`, and the optimizer class, options and scheduler that update them."""
 
     keys: Sequence[str]
     kind: type[optim.Optimizer]
@@ -32,168 +45,212 @@ class ParameterGroup:
 
 
 class Status(NamedTuple):
+    """What the caller's optimizer object reports."""
+
     steps: int
     skipped: int
     skipped_in_a_row: int
     lr: float
 
 
-class Updater:
-    """A torch optimizer over the parts of a group's tensors that this rank owns."""
+class GroupOptimizer:
+    """A torch optimizer over the parts of one group that this rank owns. Making one does not communicate."""
 
-    def __init__(self, weight_group: ParameterGroup, shards: Shards) -> None:
-        """Does not communicate."""
-        self.weight_group, rank, size = weight_group, shards.world.rank, shards.world.size
-        if self.in_place:
-            parts = [part for key in weight_group.keys for part in shards.parts(key)]
-        else:
-            owners = size if weight_group.kind in _TENSOR_WISE else 1
-            parts = [shards.whole(key, index % owners) for index, key in enumerate(weight_group.keys)]
-        self.parts = [p for p in parts if p.owner == rank or any(shard.rank == rank for shard in p.shards)]
-
-        def blank(shape: Sequence[int]) -> Tensor:
-            return torch.zeros(shape, dtype=torch.float32, device=shards.device)
-
-        owned = [part for part in self.parts if part.owner == rank]
-        values = {part: blank(part.region.shape) if part.whole else shards.weight(part) for part in owned}
-        self.weights = {part: nn.Parameter(value) for part, value in values.items() if value is not None}
-        # A rank that owns nothing still follows the schedule, and torch refuses an empty list.
-        weights = [*self.weights.values()] or [nn.Parameter(blank((1, 1)))]
-        options = dict(weight_group.options)
-        if weight_group.kind in (optim.Adam, optim.AdamW) and "foreach" not in options:
-            options.setdefault("fused", all(weight.is_contiguous() for weight in weights))
-        try:
-            self.optimizer = weight_group.kind(weights, **options)
-            if self.in_place:  # some options fail only in a step, which for these could not be undone
-                trial = nn.Parameter(blank((1, 1)))
-                trial.grad = blank((1, 1))
-                weight_group.kind([trial], **options).step()
-        except (TypeError, ValueError, RuntimeError, AssertionError) as error:
-            raise ValueError(
-                f"{weight_group.kind.__name__} refused its weights or options: {error}"
-            ) from None
-        self.schedule = weight_group.scheduler and Schedule(weight_group.scheduler, self.optimizer)
+    def __init__(self, group: ParameterGroup, shards: Shards) -> None:
+        self.optimizer_class = group.kind
+        self._device = shards.device
+        rank = shards.world.rank
+        self.parts = [part for part in self._all_parts(group.keys, shards) if part.involves(rank)]
+        self.parameters: dict[Part, nn.Parameter] = {}
+        for part in self.parts:
+            if part.owner == rank:
+                # A whole tensor is gathered anew at every step, so it starts as zeros.
+                value = self._zeros(part.region.shape) if part.is_whole else shards.weight(part)
+                assert value is not None
+                self.parameters[part] = nn.Parameter(value)
+        self.optimizer = self._make_optimizer(dict(group.options))
+        self.schedule = None if group.scheduler is None else Schedule(group.scheduler, self.optimizer)
 
     @property
-    def in_place(self) -> bool:
-        """Whether it updates the model's own memory, and not copies."""
-        return self.weight_group.kind in _ELEMENT_WISE
+    def is_in_place(self) -> bool:
+        """Whether the optimizer updates the model's own memory, and not gathered copies."""
+        return self.optimizer_class in _ELEMENT_WISE
+
+    def _all_parts(self, keys: Sequence[str], shards: Shards) -> list[Part]:
+        if self.is_in_place:
+            return [part for key in keys for part in shards.parts(key)]
+        owner_count = shards.world.size if self.optimizer_class in _TENSOR_WISE else 1
+        return [shards.whole(key, owner=index % owner_count) for index, key in enumerate(keys)]
+
+    def _make_optimizer(self, options: dict[str, Any]) -> optim.Optimizer:
+        optimizer_class = self.optimizer_class
+        parameters = list(self.parameters.values())
+        if not parameters:
+            # A rank that owns nothing still follows the schedule, and torch refuses an empty list.
+            parameters = [nn.Parameter(self._zeros((1, 1)))]
+        if optimizer_class in (optim.Adam, optim.AdamW) and "foreach" not in options:
+            options.setdefault("fused", all(parameter.is_contiguous() for parameter in parameters))
+        try:
+            optimizer = optimizer_class(parameters, **options)
+            if self.is_in_place:
+                # Some wrong options fail only within a step, and a step in place could not be undone.
+                trial = nn.Parameter(self._zeros((1, 1)))
+                trial.grad = self._zeros((1, 1))
+                optimizer_class([trial], **options).step()
+        except (TypeError, ValueError, RuntimeError, AssertionError) as error:
+            raise ValueError(f"{optimizer_class.__name__} refused its weights or options: {error}") from None
+        return optimizer
+
+    def _zeros(self, shape: Sequence[int]) -> Tensor:
+        return torch.zeros(shape, dtype=torch.float32, device=self._device)
 
 
 class RankOptimizer:
-    """Every rank makes the same calls."""
+    """The optimizers of all parameter groups on one rank. All ranks must make the same calls."""
 
-    def __init__(
-        self, shards: Shards, weight_groups: Sequence[ParameterGroup], frozen: frozenset[str]
-    ) -> None:
-        self.shards, self.frozen = shards, frozen
-        self.updaters = [Updater(weight_group, shards) for weight_group in weight_groups]
-        self.schedules = [updater.schedule for updater in self.updaters if updater.schedule]
-        self.steps = self.skipped = self.skipped_in_a_row = 0
-        self.failure: str | None = None  # what a class raised within a step, with its state half changed
+    def __init__(self, shards: Shards, groups: Sequence[ParameterGroup], frozen: frozenset[str]) -> None:
+        self.shards = shards
+        self.frozen = frozen
+        self.groups = [GroupOptimizer(group, shards) for group in groups]
+        self.steps = 0
+        self.skipped = 0
+        self.skipped_in_a_row = 0
+        self._schedules = [group.schedule for group in self.groups if group.schedule is not None]
+        # What an optimizer class raised within a step, which may have left its state half changed.
+        self._failure: str | None = None
+
+    @property
+    def status(self) -> Status:
+        lr = self.groups[0].optimizer.param_groups[0].get("lr")
+        return Status(self.steps, self.skipped, self.skipped_in_a_row, float(lr or 0))
+
+    @property
+    def state_bytes(self) -> int:
+        total = 0
+        for group in self.groups:
+            for state in group.optimizer.state.values():
+                total += sum(value.nbytes for value in state.values() if isinstance(value, Tensor))
+        return total
 
     def require_sound(self) -> None:
-        if self.failure is not None:
-            message = f"the optimizer is closed, since its class raised {self.failure} within a step"
+        if self._failure is not None:
+            message = f"the optimizer is closed, since its class raised {self._failure} within a step"
             advice = "The weights are as before that step; make a new optimizer"
             raise Refusal(RuntimeError(f"{message}. {advice}"))
 
     def start_schedules(self) -> None:
-        """Bring them to where they are after `steps`. Replaying them spares storing their objects."""
-        for schedule in self.schedules:
+        """Replay the schedules up to `steps`, which spares a saved run from storing scheduler objects."""
+        for schedule in self._schedules:
             schedule.prepare(self.steps)
             schedule.apply()
 
     def prepare_step(self) -> None:
-        """Must come before `step`. If it fails, nothing has changed."""
+        """Run the schedulers ahead of `step`, which must follow. If one fails, nothing has changed."""
         with self.shards.world.together():
-            for schedule in self.schedules:
+            for schedule in self._schedules:
                 schedule.prepare(self.steps + 1)
-
-    @property
-    def status(self) -> Status:
-        group = self.updaters[0].optimizer.param_groups[0]
-        return Status(self.steps, self.skipped, self.skipped_in_a_row, float(group.get("lr") or 0))
-
-    @property
-    def state_bytes(self) -> int:
-        states = (state for updater in self.updaters for state in updater.optimizer.state.values())
-        return sum(value.nbytes for state in states for value in state.values() if isinstance(value, Tensor))
 
     @torch.no_grad()
     def step(self, max_norm: float, idle: Set[str]) -> float:
-        """Update all but the `idle` weights, unless the gradients' norm, which is returned, is not finite."""
-        shards = self.shards
-        active: list[tuple[Part, Tensor | None]] = [
-            (part, updater.weights.get(part))
-            for updater in self.updaters
-            for part in updater.parts
-            if part.region.key not in idle
-        ]
-        # Whole tensors go one at a time, so that no second copy of them all is ever in flight.
-        batches = [[pair] for pair in active if pair[0].whole] + [
-            [pair for pair in active if not pair[0].whole]
-        ]
+        """Update all weights but the `idle` ones, and return the norm of the gradients before clipping.
+
+        The update is skipped if that norm is not finite.
+        """
+        batches = self._transfer_batches(idle)
         gradients = []
         for batch in batches:
-            for (part, weight), gradient in zip(
-                batch, shards.gradients([part for part, _ in batch]), strict=True
-            ):
-                value = shards.weight(part)
-                if weight is not None and value is not None and gradient is not None:
-                    weight.data = value  # FSDP2 may have moved it, and a whole tensor may have been updated
-                    weight.grad = gradient
-                    gradients.append(gradient)
+            gradients += self._gather_on_owners(batch)
         try:
-            norm = math.sqrt(sum(shards.world.all_gather_objects(_square_sum(gradients))))
+            norm = math.sqrt(sum(self.shards.world.all_gather_objects(_sum_of_squares(gradients))))
             if not math.isfinite(norm):
                 self.skipped += 1
                 self.skipped_in_a_row += 1
                 return norm
-            if (factor := max_norm / (norm + 1e-6)) < 1:
-                for alike in _by_density(gradients):
-                    torch._foreach_mul_(alike, factor)
-            # A user's class may fail. It works on copies, so if it goes first, the weights stay as they are.
-            self._update_copies()
+            _clip(gradients, norm, max_norm)
+            # A user's optimizer class may fail. It works on gathered copies and goes first, so that the
+            # model's weights are still unchanged if it does.
+            self._update_gathered_copies()
             self._update(in_place=True)
         finally:
-            for updater in self.updaters:
-                updater.optimizer.zero_grad()
+            for group in self.groups:
+                group.optimizer.zero_grad()
         for batch in batches:
-            shards.spread(batch)
+            self.shards.scatter_weights(batch)
         self.steps += 1
         self.skipped_in_a_row = 0
-        for schedule in self.schedules:
+        for schedule in self._schedules:
             schedule.apply()
         return norm
 
-    def _update_copies(self) -> None:
+    def _transfer_batches(self, idle: Set[str]) -> list[list[_PartUpdate]]:
+        """The parts to update, in the batches in which they move between the ranks.
+
+        Whole tensors move one at a time, so that no second copy of them all is ever in flight. All other
+        parts move together, in the last batch.
+        """
+        whole_batches: list[list[_PartUpdate]] = []
+        sharded_batch: list[_PartUpdate] = []
+        for group in self.groups:
+            for part in group.parts:
+                if part.region.key in idle:
+                    continue
+                update = (part, group.parameters.get(part))
+                if part.is_whole:
+                    whole_batches.append([update])
+                else:
+                    sharded_batch.append(update)
+        return [*whole_batches, sharded_batch]
+
+    def _gather_on_owners(self, batch: Sequence[_PartUpdate]) -> list[Tensor]:
+        """Give the owners' parameters their current weights and summed gradients. Returns those gradients."""
+        gradients = self.shards.gradients([part for part, _ in batch])
+        owned_gradients = []
+        for (part, parameter), gradient in zip(batch, gradients, strict=True):
+            weight = self.shards.weight(part)
+            if parameter is None or weight is None or gradient is None:
+                continue
+            # FSDP2 may have moved a shard since the last step, and a user may have set new weights.
+            parameter.data = weight
+            parameter.grad = gradient
+            owned_gradients.append(gradient)
+        return owned_gradients
+
+    def _update_gathered_copies(self) -> None:
         try:
             with self.shards.world.together():
                 self._update(in_place=False)
         except Refusal as refusal:
-            self.failure = repr(refusal.error)
+            self._failure = repr(refusal.error)
             raise
 
-    def _update(self, in_place: bool) -> None:
-        for updater in self.updaters:
-            if updater.weights and updater.in_place == in_place:
+    def _update(self, *, in_place: bool) -> None:
+        for group in self.groups:
+            if group.parameters and group.is_in_place == in_place:
                 with torch.device("cpu"):  # torch may put its step counts on the program's default device
-                    updater.optimizer.step()
+                    group.optimizer.step()
 
 
-def _by_density(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
-    """One tensor with gaps would make a GPU launch a kernel for each of a list."""
-    kinds = ([tensor for tensor in tensors if tensor.is_contiguous() == dense] for dense in (True, False))
-    return [alike for alike in kinds if alike]
+def _clip(gradients: Sequence[Tensor], norm: float, max_norm: float) -> None:
+    factor = max_norm / (norm + 1e-6)
+    if factor < 1:
+        for tensors in _split_by_contiguity(gradients):
+            torch._foreach_mul_(tensors, factor)
 
 
-def _square_sum(gradients: Sequence[Tensor]) -> float:
+def _sum_of_squares(gradients: Sequence[Tensor]) -> float:
     if gradients and gradients[0].is_cuda:
-        norms = [
-            torch.stack([norm for alike in _by_density(gradients) for norm in torch._foreach_norm(alike)])
-        ]
-    else:
-        # By rows, since a CPU's float32 loses digits over millions of terms. A GPU sums in a tree.
-        norms = [torch.linalg.vector_norm(gradient, dim=-1) for gradient in gradients]
-    return float(sum(each.double().square().sum() for each in norms))
+        tensor_norms: list[Tensor] = []
+        for tensors in _split_by_contiguity(gradients):
+            tensor_norms += torch._foreach_norm(tensors)
+        return float(torch.stack(tensor_norms).double().square().sum())
+    # A CPU's float32 sum loses digits over millions of terms, so it takes each row's norm. A GPU need not,
+    # since it sums in a tree.
+    row_norms = [torch.linalg.vector_norm(gradient, dim=-1) for gradient in gradients]
+    return float(sum(norms.double().square().sum() for norms in row_norms))
+
+
+def _split_by_contiguity(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Lists for torch's `_foreach` calls, which launch a kernel for every tensor if one of them has gaps."""
+    contiguous = [tensor for tensor in tensors if tensor.is_contiguous()]
+    strided = [tensor for tensor in tensors if not tensor.is_contiguous()]
+    return [subset for subset in (contiguous, strided) if subset]

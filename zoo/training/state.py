@@ -1,7 +1,12 @@
-"""An optimizer's state on disk: whole tensors by checkpoint key, so that any layout can read it."""
+"""Saves an optimizer's state, and starts an optimizer afresh or from a saved state.
+
+The state is stored as whole tensors named "KEY/FIELD", where KEY is a weight's checkpoint key and FIELD is a
+name such as "exp_avg". So any layout can resume from it. A JSON manifest has the counts, and for each weight
+an entry with the optimizer's class, the names of the tensor fields and the values of the other fields.
+"""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,23 +17,29 @@ from loaders.errors import CheckpointError
 from loaders.files.stored_file import read_object
 from loaders.saving.export import write_shards
 from loaders.tensors.sources import Source, open_folder
-from parallel.placement import Region, as_index
+from parallel.communicator import Communicator
+from parallel.placement import as_index
 from zoo.definition.blueprint import Blueprint
-from zoo.training.optimizer import ParameterGroup, RankOptimizer, Status, Updater
+from zoo.training.optimizer import ParameterGroup, RankOptimizer, Status
 from zoo.training.saved_weights import require_saved_weights
 from zoo.training.shards import Part
-from zoo.training.trainer import LOSS_SCALES, Trainer
+from zoo.training.trainer import MAX_LOSS_SCALE, MIN_LOSS_SCALE, Trainer
 
 VERSION = 1
 _MANIFEST = "optimizer.json"
 _COUNTS = ("steps", "skipped", "skipped_in_a_row", "passes")
-_OPTIONAL = {"skipped_in_a_row": 0, "loss_scale": LOSS_SCALES[1]}
 _COUNT_LIMIT = 10**8
+_DEFAULTS = {"skipped_in_a_row": 0, "loss_scale": MAX_LOSS_SCALE}  # for the fields that a manifest may lack
+
+# By checkpoint key, the parts that this rank owns, each with torch's state for it.
+_LocalStates = dict[str, list[tuple[Part, dict[str, Any]]]]
 
 
 class SavedRun(NamedTuple):
+    """The folders of a run that can be resumed."""
+
     weights: Path  # the folder that was given to `save`
-    state: Path  # the optimizer's, within it
+    state: Path  # the optimizer's folder within it
 
 
 def start_optimizer(
@@ -38,7 +49,10 @@ def start_optimizer(
     frozen: frozenset[str],
     saved: SavedRun | None,
 ) -> Status:
-    """Give the model a new optimizer, with the state of the `saved` run if there is one."""
+    """Give the model a new optimizer, with the state of the `saved` run if there is one.
+
+    Every rank must call this. If it fails on any rank, all of them keep their earlier optimizer.
+    """
     manifest = None
     with trainer.mesh.world.together():
         optimizer = RankOptimizer(trainer.shards, weight_groups, frozen)
@@ -48,8 +62,8 @@ def start_optimizer(
             _read_state(optimizer, manifest, saved.state)
         optimizer.start_schedules()
     if trainer.optimizer is not None:
-        trainer.shards.require_gradients(trainer.optimizer.frozen, True)
-    trainer.shards.require_gradients(frozen, False)
+        trainer.shards.set_requires_grad(trainer.optimizer.frozen, True)
+    trainer.shards.set_requires_grad(frozen, False)
     trainer.optimizer = optimizer
     if manifest is not None:
         trainer.passes = manifest["passes"]
@@ -60,32 +74,20 @@ def start_optimizer(
 
 
 def write_state(trainer: Trainer, folder: Path) -> None:
-    """Run on every rank. Rank 0 writes."""
-    optimizer, world = trainer.optimizer, trainer.mesh.world
+    """Save the optimizer's state in `folder`. Every rank must call this, and rank 0 writes the files."""
+    world = trainer.mesh.world
+    optimizer = trainer.optimizer
     assert optimizer is not None
     optimizer.require_sound()
-    states: dict[str, list[tuple[Part, dict[str, Any]]]] = {}
-    entries: dict[str, Any] = {}
     with world.together():
-        for updater in optimizer.updaters:
-            for part, weight in updater.weights.items():
-                if state := updater.optimizer.state.get(weight):
-                    states.setdefault(part.region.key, []).append((part, state))
-                    entries[part.region.key] = _entry(updater, state)
-    entries = dict(
-        sorted(
-            {key: entry for own in world.all_gather_objects(entries) for key, entry in own.items()}.items()
-        )
-    )
+        local_states, local_entries = _local_states_and_entries(optimizer)
+    entries: dict[str, Any] = {}
+    for rank_entries in world.all_gather_objects(local_entries):
+        entries |= rank_entries
+    entries = dict(sorted(entries.items()))
 
-    def tensors() -> Iterator[tuple[str, Tensor]]:
-        for key, entry in entries.items():
-            for name in entry["tensors"]:
-                own = [(_split(part, state[name]), state[name].cpu()) for part, state in states.get(key, [])]
-                if found := [pair for pairs in world.gather_objects(own) for pair in pairs]:
-                    yield f"{key}/{name}", _joined(found)
-
-    stream, failure = tensors(), None
+    tensors = _gather_tensors(world, entries, local_states)
+    failure = None
     if world.rank == 0:
         manifest = {
             "version": VERSION,
@@ -97,77 +99,86 @@ def write_state(trainer: Trainer, folder: Path) -> None:
             "weights": entries,
         }
         try:
-            write_shards(folder, stream)
+            write_shards(folder, tensors)
             (folder / _MANIFEST).write_text(json.dumps(manifest))
         except OSError as error:
             failure = error
-    for _ in stream:  # keeps the ranks in step, even past a failure
+    # Every rank must take part in all gathers to stay in step, and so must rank 0 after a failed write.
+    for _ in tensors:
         pass
     with world.together():
         if failure is not None:
             raise failure
 
 
-def _entry(updater: Updater, state: dict[str, Any]) -> dict[str, Any]:
-    kind = updater.weight_group.kind.__name__
-    values = {name: value for name, value in state.items() if not isinstance(value, Tensor)}
-    for name, value in values.items():
-        if not isinstance(value, int | float | str | None):
-            raise ValueError(f"{kind}'s {name} is a {type(value).__name__}, which cannot be saved")
-    return {"optimizer": kind, "tensors": sorted(state.keys() - values.keys()), "values": values}
+def _local_states_and_entries(optimizer: RankOptimizer) -> tuple[_LocalStates, dict[str, Any]]:
+    """The states of the parts that this rank owns, and the manifest's entries for their weights."""
+    states: _LocalStates = {}
+    entries = {}
+    for group in optimizer.groups:
+        for part, parameter in group.parameters.items():
+            state = group.optimizer.state.get(parameter)
+            if state:
+                states.setdefault(part.region.key, []).append((part, state))
+                entries[part.region.key] = _manifest_entry(group.optimizer_class.__name__, state)
+    return states, entries
 
 
-def _split(part: Part, tensor: Tensor) -> Region | None:
-    """The region of the whole state that `tensor` is, or None if it is all of it."""
-    return None if part.whole or not tensor.dim() else part.region
+def _manifest_entry(class_name: str, state: dict[str, Any]) -> dict[str, Any]:
+    tensor_fields = []
+    values = {}
+    for field, value in state.items():
+        if isinstance(value, Tensor):
+            tensor_fields.append(field)
+        elif isinstance(value, int | float | str | None):
+            values[field] = value
+        else:
+            raise ValueError(f"{class_name}'s {field} is a {type(value).__name__}, which cannot be saved")
+    return {"optimizer": class_name, "tensors": sorted(tensor_fields), "values": values}
 
 
-def _joined(found: Sequence[tuple[Any, Tensor]]) -> Tensor:
-    region, first = found[0]
-    if region is None:
-        return first.clone(memory_format=torch.contiguous_format)
-    whole = first.new_zeros(region.stored_shape)
-    for region, tensor in found:
-        region.view(whole).copy_(tensor)
+def _gather_tensors(
+    world: Communicator, entries: Mapping[str, Any], local_states: _LocalStates
+) -> Iterator[tuple[str, Tensor]]:
+    """Gather the state's tensors on rank 0, one at a time. On the other ranks this yields nothing."""
+    for key, entry in entries.items():
+        for field in entry["tensors"]:
+            local_pieces = []
+            for part, state in local_states.get(key, []):
+                is_all = part.is_whole or state[field].dim() == 0
+                region = None if is_all else part.region
+                local_pieces.append((region, state[field].cpu()))
+            pieces = []
+            for rank_pieces in world.gather_objects(local_pieces):
+                pieces.extend(rank_pieces)
+            if pieces:
+                yield f"{key}/{field}", _join_pieces(pieces)
+
+
+def _join_pieces(pieces: Sequence[tuple[Any, Tensor]]) -> Tensor:
+    """The whole tensor from pairs of a region and its values. The region None stands for all of it."""
+    first_region, first_values = pieces[0]
+    if first_region is None:
+        return first_values.clone(memory_format=torch.contiguous_format)
+    whole = first_values.new_zeros(first_region.stored_shape)
+    for region, values in pieces:
+        region.view(whole).copy_(values)
     return whole
 
 
-def _read_state(optimizer: RankOptimizer, manifest: dict[str, Any], folder: Path) -> None:
-    """Does not communicate."""
-    entries = manifest["weights"]
-    if unknown := entries.keys() - optimizer.shards.by_key.keys():
-        raise CheckpointError(f"{folder} has state for {min(unknown)}, which this model lacks")
-    source = open_folder(folder) if any(entry["tensors"] for entry in entries.values()) else None
-    for updater in optimizer.updaters:
-        saved, kind = updater.optimizer.state_dict(), updater.weight_group.kind.__name__
-        for index, part in enumerate(updater.weights):
-            if (entry := entries.get(part.region.key)) is None:
-                continue
-            if entry["optimizer"] != kind:
-                raise ValueError(
-                    f"the state of {part.region.key} in {folder} is {entry['optimizer']}'s, not {kind}'s"
-                )
-            tensors = {name: _read_tensor(source, part, name, folder) for name in entry["tensors"]}
-            saved["state"][index] = entry["values"] | tensors
-        updater.optimizer.load_state_dict(saved)
-    optimizer.steps, optimizer.skipped = manifest["steps"], manifest["skipped"]
-    optimizer.skipped_in_a_row = manifest["skipped_in_a_row"]
-
-
 def _read_manifest(path: Path) -> dict[str, Any]:
-    manifest: dict[str, Any] = _OPTIONAL | read_object(path)
-    if manifest.get("version") != VERSION:
-        raise CheckpointError(
-            f"{path} has version {manifest.get('version')!r}, but this zoo reads version {VERSION}"
-        )
+    manifest: dict[str, Any] = _DEFAULTS | read_object(path)
+    version = manifest.get("version")
+    if version != VERSION:
+        raise CheckpointError(f"{path} has version {version!r}, but this zoo reads version {VERSION}")
     for name in _COUNTS:
-        if type(count := manifest.get(name)) is not int or not 0 <= count <= _COUNT_LIMIT:
+        count = manifest.get(name)
+        if type(count) is not int or not 0 <= count <= _COUNT_LIMIT:
             raise CheckpointError(f"{path} has {name}={count!r}, which is not a count up to {_COUNT_LIMIT}")
-    scale, (least, most) = manifest["loss_scale"], LOSS_SCALES
-    if type(scale) not in (int, float) or not least <= scale <= most:
-        raise CheckpointError(
-            f"{path} has loss_scale={scale!r}, which is not a number from {least} to {most}"
-        )
+    scale = manifest["loss_scale"]
+    if type(scale) not in (int, float) or not MIN_LOSS_SCALE <= scale <= MAX_LOSS_SCALE:
+        bounds = f"{MIN_LOSS_SCALE} to {MAX_LOSS_SCALE}"
+        raise CheckpointError(f"{path} has loss_scale={scale!r}, which is not a number from {bounds}")
     if not isinstance(manifest.get("weights"), dict):
         raise CheckpointError(f"{path} lists no weights")
     for key, entry in manifest["weights"].items():
@@ -179,13 +190,44 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
+def _read_state(optimizer: RankOptimizer, manifest: dict[str, Any], folder: Path) -> None:
+    """Load the saved state of the parts that this rank owns. This does not communicate."""
+    entries = manifest["weights"]
+    unknown_keys = entries.keys() - optimizer.shards.by_key.keys()
+    if unknown_keys:
+        raise CheckpointError(f"{folder} has state for {min(unknown_keys)}, which this model lacks")
+    has_tensors = any(entry["tensors"] for entry in entries.values())
+    source = open_folder(folder) if has_tensors else None
+    for group in optimizer.groups:
+        class_name = group.optimizer_class.__name__
+        state_dict = group.optimizer.state_dict()
+        for index, part in enumerate(group.parameters):
+            key = part.region.key
+            if key not in entries:
+                continue
+            entry = entries[key]
+            if entry["optimizer"] != class_name:
+                raise ValueError(
+                    f"the state of {key} in {folder} is {entry['optimizer']}'s, not {class_name}'s"
+                )
+            tensors = {field: _read_tensor(source, part, field, folder) for field in entry["tensors"]}
+            state_dict["state"][index] = entry["values"] | tensors
+        group.optimizer.load_state_dict(state_dict)
+    optimizer.steps = manifest["steps"]
+    optimizer.skipped = manifest["skipped"]
+    optimizer.skipped_in_a_row = manifest["skipped_in_a_row"]
+
+
 def _read_tensor(source: Source | None, part: Part, field: str, folder: Path) -> Tensor:
-    region, name = part.region, f"{part.region.key}/{field}"
+    """The entries of a stored state tensor that belong to `part`."""
+    region = part.region
+    name = f"{region.key}/{field}"
     if source is None or name not in source.tensors:
         raise CheckpointError(f"{folder} lacks {name}")
     shape = source.tensors[name].shape
-    if part.whole or not shape:
+    if part.is_whole or not shape:
         return source.read(name).clone()
     if shape != region.stored_shape:
         raise CheckpointError(f"{name} in {folder} has shape {list(shape)}, not {list(region.stored_shape)}")
-    return region.orient(source.read(name, as_index(region.box))).clone(memory_format=torch.contiguous_format)
+    values = region.orient(source.read(name, as_index(region.box)))
+    return values.clone(memory_format=torch.contiguous_format)

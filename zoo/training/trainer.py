@@ -1,4 +1,4 @@
-"""What a rank keeps from one training call to the next."""
+"""What a rank keeps from one training call to the next: gradients, the optimizer and a few counts."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,40 +12,48 @@ from zoo.engine.stage import Stage
 from zoo.training.optimizer import RankOptimizer
 from zoo.training.replicas import shard_over_replicas
 from zoo.training.shards import Shards
-from zoo.training.vision_weights import keys_for_images
+from zoo.training.vision_weights import vision_keys
 
-LOSS_SCALES = (2.0**-8, 2.0**16)  # the least and the most
+MIN_LOSS_SCALE = 2.0**-8
+MAX_LOSS_SCALE = 2.0**16
 
 
-class Root(nn.Module):
-    """What FSDP2 and the pipeline call: all of a micro-batch's `work` on this stage, the loss included."""
+class RootModule(nn.Module):
+    """The module that FSDP2 wraps and torch's pipeline calls.
 
-    work: Callable[[Tensor | None, int], Tensor]
+    Its forward pass is all of this stage's work on the micro-batch `index`, the loss included. Each pass over
+    the micro-batches sets `run_microbatch` for as long as it lasts.
+    """
+
+    run_microbatch: Callable[[Tensor | None, int], Tensor]
 
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network
 
     def forward(self, hidden: Tensor | None, *, index: Any) -> Tensor:
-        return self.work(hidden, int(index))
+        return self.run_microbatch(hidden, int(index))
 
 
 class Trainer:
-    """`stage` has the float32 master weights. Every rank makes one at once."""
+    """The training state of a `stage` with float32 master weights. All ranks must make theirs together."""
 
     def __init__(self, stage: Stage, family: Family) -> None:
-        self.stage, self.family, self.mesh, self.network = stage, family, stage.mesh, stage.network
-        self.root = Root(self.network)
+        self.stage = stage
+        self.family = family
+        self.mesh = stage.mesh
+        self.network = stage.network
+        self.root = RootModule(self.network)
         if self.mesh.dp.size > 1:
             shard_over_replicas(self.root, self.network, self.mesh)
         self.shards = Shards(self.network, self.mesh)
         self.optimizer: RankOptimizer | None = None
+        self.passes = 0  # the backward passes so far, which go into the seed of dropout
+        self.loss_scale = MAX_LOSS_SCALE  # for float16: the last scale that did not overflow
         self.has_gradients = False
-        self.has_seen_images = False  # in the calls that gave those gradients, on this rank
-        self._image_keys = keys_for_images(family, self.shards.by_key)
-        self.passes = 0  # backward passes so far, which seed dropout
-        self.loss_scale = LOSS_SCALES[1]  # for float16: the last that did not overflow
-        self.spoiled_by: str | None = None  # what may have left the gradients half changed
+        self.has_seen_images = False  # whether this rank had an image in the calls that gave the gradients
+        self.spoiled_by: str | None = None  # describes a call that may have left the gradients half changed
+        self._vision_keys = vision_keys(family, self.shards.by_key)
 
     def require_sound_gradients(self) -> None:
         if self.spoiled_by is not None:
@@ -53,25 +61,31 @@ class Trainer:
             raise Refusal(RuntimeError(f"{message}; optimizer.zero_grad() or a new optimizer drops them"))
 
     def gradient(self, key: str) -> Tensor | None:
-        """On rank 0, the whole gradient that has been accumulated for a tensor, if it has one."""
+        """On rank 0, the whole accumulated gradient of a tensor, if it has one. Every rank must ask."""
         self.require_sound_gradients()
         part = self.shards.whole(key, owner=0)
-        frozen = self.shards.without_gradients().union(self.optimizer.frozen if self.optimizer else ())
-        if not self.has_gradients or all(shard.key in frozen for shard in part.shards):
+        frozen_keys = self.shards.keys_without_gradients()
+        if self.optimizer is not None:
+            frozen_keys |= self.optimizer.frozen
+        is_frozen = all(shard.key in frozen_keys for shard in part.shards)
+        if is_frozen or not self.has_gradients:
             return None
-        gradient = self.shards.gradient(part)
+        [gradient] = self.shards.gradients([part])
         return None if gradient is None else gradient.cpu()
 
     def idle_keys(self) -> set[str]:
-        """Those that the next step leaves alone, weight decay included. Every rank must ask."""
-        idle = self.shards.without_gradients()
-        if self._image_keys and not any(self.mesh.world.all_gather_objects(self.has_seen_images)):
-            idle |= self._image_keys
-        return idle
+        """The tensors that the next step must not change, even by weight decay. Every rank must ask."""
+        idle_keys = self.shards.keys_without_gradients()
+        if self._vision_keys:
+            images_by_rank = self.mesh.world.all_gather_objects(self.has_seen_images)
+            if not any(images_by_rank):
+                idle_keys |= self._vision_keys
+        return idle_keys
 
     def clear_gradients(self) -> None:
         self.spoiled_by = "a call of zero_grad that was cut short"
         for weight in self.shards.weights:
             weight.grad = None
-        self.has_gradients = self.has_seen_images = False
+        self.has_gradients = False
+        self.has_seen_images = False
         self.spoiled_by = None

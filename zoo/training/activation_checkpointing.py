@@ -1,0 +1,45 @@
+"""Activation checkpointing: each layer keeps only its input, and runs again in the backward pass."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from torch import Tensor
+
+from zoo.core.adapters import AdapterChoice
+from zoo.core.batch import Batch
+from zoo.definition.network import Network
+
+
+@contextmanager
+def checkpointed_layers(network: Network) -> Iterator[None]:
+    """Checkpoint every layer of this stage for as long as the block lasts."""
+    layers = [network.layers[index] for index in network.local]
+    for layer in layers:
+        layer.forward = partial(_checkpointed_forward, layer.forward, network.adapters)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
+
+
+def _checkpointed_forward(
+    forward: Callable[[Tensor, Batch], Tensor], adapters: AdapterChoice, x: Tensor, batch: Batch
+) -> Tensor:
+    from torch.utils.checkpoint import checkpoint
+
+    bundle_tensors = dict(batch.bundle.tensors)
+    generator = batch.dropout_generator
+    generator_state = None if generator is None else generator.get_state()
+
+    def run_layer(x: Tensor) -> Tensor:
+        # The second run must see what the first saw. By then, later layers may have replaced tensors of the
+        # bundle and drawn from the generator, and another micro-batch may have chosen the adapters.
+        batch.bundle.tensors = dict(bundle_tensors)
+        adapters.follow(batch)
+        if generator is not None and generator_state is not None:
+            generator.set_state(generator_state)
+        return forward(x, batch)
+
+    return checkpoint(run_layer, x, use_reentrant=False)
