@@ -1,6 +1,13 @@
 """Runs functions on a set of ranks: this process, workers that it starts, or ranks launched by torchrun.
 
-Importing this and starting workers does not import torch, so the workers can do that while the caller does.
+`start_ranks` chooses among the three, and gives a `Ranks` object of one of these classes:
+
+- `InProcess` (ranks.py): the caller is the only rank.
+- `Workers` (workers.py): the caller starts a fork server (fork_server.py), which forks the ranks (worker.py).
+- `Launched` (launched.py): every rank runs the user's program, and the ranks watch each other (watchdog.py).
+
+Neither importing this package nor starting workers imports torch. So the workers can import torch while the
+caller does.
 """
 
 from parallel.launch.ranks import ByRank, Rank, Ranks, Resident

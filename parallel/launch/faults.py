@@ -1,15 +1,17 @@
-"""Failures that end all ranks, and the words for them."""
+"""The failures that end all ranks, and their messages."""
 
 import traceback
 
-# Before its first heartbeat a rank may still be importing torch, so it has at least this many seconds.
+# A rank may still be importing torch before its first heartbeat, so it has at least this long to start.
 START_SECONDS = 120.0
-# A refusal is raised by all ranks at once, so this many seconds after the first the others are out of step.
+# All ranks must raise a refusal together. Those that have not done so this long after the first never will.
 REFUSAL_SECONDS = 10.0
+
+_LOST_CONNECTION_WORDS = ("gloo", "nccl", "connection", "broken pipe")
 
 
 class Fault(RuntimeError):
-    """A rank raised, died or fell silent. `trace` is its traceback, if it has one."""
+    """A rank raised, died or fell silent. `trace` is the rank's traceback, if it has one."""
 
     def __init__(self, cause: str, trace: str = "") -> None:
         super().__init__(cause)
@@ -39,6 +41,7 @@ class Fault(RuntimeError):
         return cls(f"rank {rank} refused a call that other ranks did not: {type(error).__name__}: {error}")
 
     @property
-    def may_be_knock_on(self) -> bool:
-        """Whether this reads like a lost connection, whose cause lies with another rank."""
-        return any(word in str(self).lower() for word in ("gloo", "nccl", "connection", "broken pipe"))
+    def is_like_lost_connection(self) -> bool:
+        """Whether the message reads like a lost connection, in which case another rank failed first."""
+        message = str(self).lower()
+        return any(word in message for word in _LOST_CONNECTION_WORDS)

@@ -1,4 +1,8 @@
-"""The workers' parent: imports torch once, forks the ranks, and takes them along when the caller goes."""
+"""The parent process of the workers.
+
+It imports torch once and forks the ranks. Then it waits until a rank dies, which it reports to the caller, or
+until the caller dies or sends SIGTERM. In every case it ends by killing the ranks that are left.
+"""
 
 import ctypes
 import gc
@@ -10,87 +14,97 @@ import traceback
 from contextlib import suppress
 from typing import NoReturn
 
-from parallel.launch.channel import Channel
+from parallel.launch.channel import Channel, WorkerChannels
 from parallel.launch.faults import Fault
 
-_PR_SET_PDEATHSIG = 1
-_TICK_SECONDS = 0.2
-_SIGNALS = {signal.SIGCHLD, signal.SIGTERM}
+_PR_SET_PDEATHSIG = 1  # the option of prctl that names a signal to get when the parent process dies
+_POLL_SECONDS = 0.2
+_AWAITED_SIGNALS = {signal.SIGCHLD, signal.SIGTERM}
 
 
-def main(caller: int, descriptors: list[int], timeout: float, preload: list[str]) -> NoReturn:
+def main(caller_pid: int, descriptors: list[int], timeout: float, preload: list[str]) -> NoReturn:
+    """`descriptors` are this side's ends of the sockets, in the order that `WorkerChannels` gives them."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    for number in _SIGNALS:
-        signal.signal(number, signal.SIG_DFL)  # the caller may have ignored them
+    for signal_number in _AWAITED_SIGNALS:
+        signal.signal(signal_number, signal.SIG_DFL)  # if the caller ignores a signal, so would this process
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
-    lifeline, mail, *channels = (Channel(socket.socket(fileno=descriptor)) for descriptor in descriptors)
-    ranks: dict[int, int] = {}
+    channels = WorkerChannels([socket.socket(fileno=descriptor) for descriptor in descriptors])
+    rank_by_pid: dict[int, int] = {}
     try:
-        _import(preload)
-        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-        store = os.memfd_create("zoo-store")
-        for index in range(len(channels)):
-            ranks[_fork(index, lifeline, mail, channels, store, timeout)] = index
-        for channel in mail, *channels:
-            channel.socket.close()
-        _watch(caller, lifeline, ranks)
+        _import_before_forking(preload)
+        signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED_SIGNALS)
+        store_descriptor = os.memfd_create("zoo-store")  # the file by which the ranks find each other
+        for rank in range(len(channels.ranks)):
+            pid = _fork_rank(rank, channels, f"/proc/self/fd/{store_descriptor}", timeout)
+            rank_by_pid[pid] = rank
+        channels.close(keep=[channels.deaths])
+        _wait_for_an_end(caller_pid, channels.deaths, rank_by_pid)
     except Exception as error:
         cause = f"no rank could start: {type(error).__name__}: {error}"
         with suppress(OSError):
-            lifeline.send(Fault(cause, traceback.format_exc()))
-    for pid in ranks:
+            channels.deaths.send(Fault(cause, traceback.format_exc()))
+    for pid in rank_by_pid:
         os.kill(pid, signal.SIGKILL)
-    for pid in ranks:
+    for pid in rank_by_pid:
         os.waitpid(pid, 0)
     os._exit(0)
 
 
-def _import(preload: list[str]) -> None:
-    """Nothing here may start a thread or touch CUDA, for neither survives a fork."""
-    # Collecting during imports is wasted time, and afterwards it would copy the pages that ranks share.
+def _import_before_forking(preload: list[str]) -> None:
+    """Nothing that is imported here may start a thread or touch CUDA, since neither survives a fork."""
+    # Garbage collection is wasted time during imports. After the fork it would write to the imported objects,
+    # and so make each rank copy the memory pages that the ranks could share.
     gc.disable()
-    for module in "parallel.launch.worker", *preload:
+    for module in ("parallel.launch.worker", *preload):
         importlib.import_module(module)
-    importlib.import_module("parallel.transport.segment").library()
+    from parallel.transport.segment import library
+
+    library()
     gc.freeze()
     gc.enable()
 
 
-def _fork(
-    index: int, lifeline: Channel, mail: Channel, channels: list[Channel], store: int, timeout: float
-) -> int:
+def _fork_rank(rank: int, channels: WorkerChannels, store_path: str, timeout: float) -> int:
+    """Fork a rank and return its pid. The child never returns from here."""
     from parallel.launch.worker import Worker
 
-    nursery = os.getpid()
-    if pid := os.fork():
+    server_pid = os.getpid()
+    pid = os.fork()
+    if pid != 0:
         return pid
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
-        for other in lifeline, *channels[:index], *channels[index + 1 :]:
-            other.socket.close()
-        if index:
-            mail.socket.close()
-        if os.getppid() == nursery:
-            Worker(channels[index], mail, index).serve(len(channels), f"/proc/self/fd/{store}", timeout)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _AWAITED_SIGNALS)
+        used_channels = [channels.ranks[rank]]
+        if rank == 0:
+            used_channels.append(channels.messages)
+        channels.close(keep=used_channels)
+        if os.getppid() == server_pid:  # otherwise the fork server died before prctl took effect
+            worker = Worker(rank, channels.ranks[rank], channels.messages)
+            worker.serve(len(channels.ranks), store_path, timeout)
     finally:
         os._exit(1)
 
 
-def _watch(caller: int, lifeline: Channel, ranks: dict[int, int]) -> None:
-    """Return when the caller dies or asks, or once a rank's death has been reported."""
-    while os.getppid() == caller:
-        received = signal.sigtimedwait(_SIGNALS, _TICK_SECONDS)
-        if received and received.si_signo == signal.SIGTERM:
+def _wait_for_an_end(caller_pid: int, deaths: Channel, rank_by_pid: dict[int, int]) -> None:
+    """Return when the caller dies or sends SIGTERM, or once a rank's death has been reported."""
+    while os.getppid() == caller_pid:
+        received = signal.sigtimedwait(_AWAITED_SIGNALS, _POLL_SECONDS)
+        if received is not None and received.si_signo == signal.SIGTERM:
             return
         pid, status = os.waitpid(-1, os.WNOHANG)
-        if pid in ranks:
-            code = os.waitstatus_to_exitcode(status)
-            how = f"exited with code {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
-            lifeline.send(Fault(f"rank {ranks.pop(pid)} (process {pid}) {how}"))
+        if pid in rank_by_pid:
+            rank = rank_by_pid.pop(pid)
+            deaths.send(Fault(f"rank {rank} (process {pid}) {_describe_exit(status)}"))
             return
 
 
-def _signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
+def _describe_exit(wait_status: int) -> str:
+    code = os.waitstatus_to_exitcode(wait_status)
+    if code >= 0:
+        return f"exited with code {code}"
+    try:
+        return f"was killed by {signal.Signals(-code).name}"
+    except ValueError:  # most real-time signals have no name
+        return f"was killed by signal {-code}"

@@ -1,4 +1,8 @@
-"""Ranks that were started by torchrun or by the program itself. Each of them is also a caller."""
+"""Ranks that torchrun or the user's program has started. Each of them is a caller as well as a rank.
+
+Usually every rank's program makes the same calls, and the ranks check that before each one. With `follow`,
+the other ranks' programs wait while rank 0 leads: it sends them each of its calls, and they run it too.
+"""
 
 import atexit
 import os
@@ -7,7 +11,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,31 +21,35 @@ from parallel.launch.digest import digest
 from parallel.launch.faults import REFUSAL_SECONDS, START_SECONDS, Fault
 from parallel.launch.ranks import Caller, OnNote, Rank, launched_local_index
 from parallel.launch.supervised import Call, Executor, Supervised
-from parallel.launch.watchdog import Watch
+from parallel.launch.watchdog import Watchdog
 from parallel.transport import wire
-from parallel.transport.groups import run_bounded
+from parallel.transport.groups import run_with_deadline
 from parallel.transport.transport import Transport
 
-_members: "weakref.WeakSet[_Member]" = weakref.WeakSet()
+_executors: "weakref.WeakSet[_LaunchedExecutor]" = weakref.WeakSet()  # of all models in this process
 
 
 class Launched(Supervised):
+    """The members of `group`, or of the default process group. All of them must make this object together."""
+
     local: Rank
 
     def __init__(self, group: dist.ProcessGroup | None, timeout: float) -> None:
-        patience = max(timeout, START_SECONDS)
+        start_timeout = max(timeout, START_SECONDS)
         if not dist.is_initialized():
-            dist.init_process_group("gloo", timeout=timedelta(seconds=patience))
-            atexit.register(_leave_world)
-        transport = Transport(group or dist.distributed_c10d._get_default_group(), patience)
+            dist.init_process_group("gloo", timeout=timedelta(seconds=start_timeout))
+            atexit.register(_destroy_default_group)
+        transport = Transport(group, start_timeout)
         if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, min(torch.get_num_threads(), transport.cores_per_rank)))
+            thread_count = min(torch.get_num_threads(), transport.cores_per_rank)
+            torch.set_num_threads(max(1, thread_count))
+        index_on_host = transport.host_ranks.index(transport.rank)
         self.size = transport.size
-        self.local = Rank(transport, launched_local_index(transport.neighbours.index(transport.rank)))
+        self.local = Rank(transport, launched_local_index(default=index_on_host))
         self._pids = [peer.pid for peer in transport.peers]
-        self._member = _Member(transport, self.local, timeout)
-        _members.add(self._member)
-        super().__init__(self._member)
+        self._launched_executor = _LaunchedExecutor(transport, self.local, timeout)
+        _executors.add(self._launched_executor)
+        super().__init__(self._launched_executor)
 
     @property
     def pids(self) -> list[int]:
@@ -49,140 +57,194 @@ class Launched(Supervised):
 
     @property
     def has_other_callers(self) -> bool:
-        return not self._member.leads
+        return not self._launched_executor.is_leading
 
     def follow(self, farewell: Any = None) -> Any:
         while True:
             try:
-                if (ending := self.call(_follow, farewell)) is not None:
-                    return ending[0]
+                result = self.call(_follow_call, farewell)
             except Fault as fault:
-                if str(fault) != str(Fault.absent(0)):
-                    raise
-                return None
+                has_leader_closed = str(fault) == str(Fault.absent(0))
+                if has_leader_closed:
+                    return None
+                raise
+            if isinstance(result, _Farewell):
+                return result.value
 
     def close(self) -> None:
-        if self._member.leads and not self._ended and self._member.current is None:
-            with suppress(RuntimeError):  # they have gone already
+        executor = self._launched_executor
+        if executor.is_leading and not self._ended and executor.current_call is None:
+            # Following too lets the other ranks return from `follow`, unless they have gone already.
+            with suppress(RuntimeError):
                 self.follow()
         super().close()
 
     def _call(self, function: Callable[..., Any], args: tuple[Any, ...], on_note: OnNote | None) -> Any:
-        self.local.programs_gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        # The function runs in the executor's thread, and each thread has its own current GPU.
+        self.local.program_gpu_index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         result = super()._call(function, args, on_note)
-        if self.local.gpu:
-            torch.cuda.set_device(self.local.gpu)  # each thread has its own current device
+        if self.local.gpu is not None:
+            torch.cuda.set_device(self.local.gpu)
         return result
 
 
-def _follow(rank: Rank, farewell: Any) -> tuple[Any]:
-    """As a call, stands for whichever rank 0 makes. It runs only when that is this one too."""
-    return (farewell,)
+class _Farewell(NamedTuple):
+    """Marks the result of the call that ends `follow`, whose value may itself be None."""
+
+    value: Any
 
 
-def _leave_world() -> None:
-    for member in list(_members):
-        member.release_graphs()
+def _follow_call(rank: Rank, farewell: Any) -> _Farewell:
+    """The call that stands for whichever call rank 0 makes. It runs only once rank 0 makes this one too."""
+    return _Farewell(farewell)
+
+
+def _destroy_default_group() -> None:
+    for executor in list(_executors):
+        executor.release_graphs()
     if dist.is_initialized():
-        run_bounded([dist.destroy_process_group])
+        run_with_deadline([dist.destroy_process_group])
 
 
-class _Member(Executor):
+class _CallSummary(NamedTuple):
+    """What a rank tells the others about the call that its program has made."""
+
+    name: str
+    digests: list[bytes] | None  # of the function and of each argument, or None if the rank is following
+
+    @classmethod
+    def of(cls, call: Call) -> "_CallSummary":
+        if call.function is _follow_call:
+            return cls("follow", None)
+        name = getattr(call.function, "__qualname__", type(call.function).__name__)
+        return cls(name, [digest(value) for value in (call.function, *call.args)])
+
+    @property
+    def is_following(self) -> bool:
+        return self.digests is None
+
+
+class _LaunchedExecutor(Executor):
+    """Runs this rank's part of each call, in step with the other ranks."""
+
     def __init__(self, transport: Transport, rank: Rank, timeout: float) -> None:
         super().__init__()
-        self._transport, self._rank = transport, rank
-        self.leads = False  # whether this is rank 0, and the others followed its last call
-        self._watch = Watch(transport, timeout, self._fail)
+        self.is_leading = False  # whether this is rank 0, and the other ranks followed its last call
+        self._transport = transport
+        self._rank = rank
+        self._watchdog = Watchdog(transport, timeout, on_fault=self._fail_current_call)
 
     def release_graphs(self) -> None:
-        """NCCL ends no group while a graph holds its collectives."""
-        run_bounded([self._rank.release_graphs])
+        """This must come before the groups end. NCCL ends no group while a graph holds its collectives."""
+        run_with_deadline([self._rank.release_graphs])
 
-    def _fail(self, fault: Fault) -> None:
-        if call := self.current:
+    def _fail_current_call(self, fault: Fault) -> None:
+        call = self.current_call
+        if call is not None:
             call.finish(error=fault)
 
     def _run(self, call: Call) -> Any:
-        if self._watch.fault:
-            raise self._watch.fault
-        self._watch.begin_call()
-        self._rank.caller = Caller() if self._rank.index else call
+        if self._watchdog.fault is not None:
+            raise self._watchdog.fault
+        self._watchdog.begin_call()
+        self._rank.caller = call if self._rank.index == 0 else Caller()
         try:
-            if not self._agree(call):
-                call.shared_notes = []
-                return self._perform(call)
-            return self._lead(call) if self._rank.index == 0 else self._follow()
+            return self._run_in_step(call)
         except Refusal as refusal:
             raise refusal.error from refusal.error.__cause__
         except BaseException as error:
-            fault = error if isinstance(error, Fault) else Fault.raised(self._rank.index, error)
-            if fault.may_be_knock_on and call.outcome is None:
-                self._watch.suspect()
-            raise (fault if call.outcome else self._watch.report(fault)) from None
+            raise self._first_cause(call, error) from None
         finally:
-            self._watch.in_call = False
+            self._watchdog.end_call()
             self._rank.caller = Caller()
 
-    def _agree(self, call: Call) -> bool:
-        """Refuse calls that differ. True if the others follow rank 0 into its call."""
-        name = getattr(call.function, "__qualname__", type(call.function).__name__)
-        follows = call.function is _follow
-        digests = None if follows else [digest(part) for part in (call.function, *call.args)]
-        calls = self._transport.control.all_gather_objects(("follow" if follows else name, digests))
+    def _run_in_step(self, call: Call) -> Any:
+        summaries = self._transport.control.all_gather_objects(_CallSummary.of(call))
         self._transport.flush()
-        led = calls[0][1] is not None and all(theirs is None for _, theirs in calls[1:])
-        self.leads = led and self._rank.index == 0
-        if led:
-            return True
-        for rank, (other, digests) in enumerate(calls):
-            if digests != calls[0][1]:
-                how = (
-                    "with different arguments"
-                    if other == calls[0][0]
-                    else f"where rank 0 called {calls[0][0]}"
-                )
-                raise Refusal(ValueError(f"the ranks made different calls: rank {rank} called {other} {how}"))
-        return False
+        first, *others = summaries
+        has_leader = not first.is_following and all(summary.is_following for summary in others)
+        self.is_leading = has_leader and self._rank.index == 0
+        if self.is_leading:
+            return self._lead(call)
+        if has_leader:
+            return self._follow_leader()
+        _require_same_calls(summaries)
+        call.shared_notes = []
+        return self._run_function(call)
+
+    def _first_cause(self, call: Call, error: BaseException) -> Fault:
+        """The fault that all ranks agree on, which `error` may only be a consequence of."""
+        fault = error if isinstance(error, Fault) else Fault.raised(self._rank.index, error)
+        if fault.is_like_lost_connection and call.outcome is None:
+            self._watchdog.wait_for_silent_rank()
+        if call.outcome is not None:
+            return fault  # the watchdog or `close` has ended the call already, so nobody sees this
+        return self._watchdog.report(fault)
 
     def _lead(self, call: Call) -> Any:
-        try:
-            work = bytes(wire.dumps((call.function, call.args)))
-        except Exception as error:
-            self._transport.control.broadcast(None)
-            raise Refusal(ValueError(f"the call cannot be sent to the ranks that follow: {error}")) from error
-        self._transport.control.broadcast(work)
-        return self._perform(call)
-
-    def _follow(self) -> None:
-        if work := self._transport.control.broadcast():
-            with suppress(Refusal):  # which is rank 0's to handle
-                self._perform(Call(*pickle.loads(work)))
-
-    def _perform(self, call: Call) -> Any:
         control = self._transport.control
-        value = refused = None
         try:
-            value = call.function(self._rank, *call.args)
+            pickled_call = bytes(wire.dumps((call.function, call.args)))
+        except Exception as error:
+            control.broadcast(None)
+            raise Refusal(ValueError(f"the call cannot be sent to the ranks that follow: {error}")) from error
+        control.broadcast(pickled_call)
+        return self._run_function(call)
+
+    def _follow_leader(self) -> None:
+        pickled_call = self._transport.control.broadcast()
+        if pickled_call is None:
+            return
+        with suppress(Refusal):  # rank 0's program handles a refusal, since it made the call
+            function, args = pickle.loads(pickled_call)
+            self._run_function(Call(function, args))
+
+    def _run_function(self, call: Call) -> Any:
+        """Run the function, and learn whether other ranks refused. All callers get rank 0's result."""
+        control = self._transport.control
+        result = None
+        local_refusal = None
+        try:
+            result = call.function(self._rank, *call.args)
         except Refusal as refusal:
-            refused = refusal.error
-            self._watch.expect_end(REFUSAL_SECONDS, Fault.refused_alone(control.rank, refused))
-        refusals = control.all_gather_objects(refused)
-        if all(error is None for error in refusals) and call.shared_notes is not None:
-            value, notes = control.broadcast((value, call.shared_notes))
-            for note in notes if control.rank else ():
-                call.notify(note)
+            local_refusal = refusal.error
+            # If the others have not refused too, they may wait for this rank in a collective for ever.
+            fault = Fault.refused_alone(control.rank, local_refusal)
+            self._watchdog.expect_call_to_end(REFUSAL_SECONDS, otherwise=fault)
+
+        errors = control.all_gather_objects(local_refusal)
+        refusing_ranks = [rank for rank, error in enumerate(errors) if error is not None]
+        if not refusing_ranks and call.shared_notes is not None:
+            result, notes = control.broadcast((result, call.shared_notes))
+            if control.rank != 0:  # rank 0's caller got the notes as they came
+                for note in notes:
+                    call.notify(note)
         self._transport.flush()
-        for rank, error in enumerate(refusals):
-            if error is not None:
-                raise Fault.refused_alone(rank, error) if None in refusals else Refusal(refused or error)
-        return value
+
+        if not refusing_ranks:
+            return result
+        if local_refusal is None or len(refusing_ranks) < control.size:
+            raise Fault.refused_alone(refusing_ranks[0], errors[refusing_ranks[0]])
+        raise Refusal(local_refusal)
 
     def _halt(self) -> None:
-        self._watch.close()
-        if self._watch.fault or self._watch.in_call:
+        self._watchdog.close()
+        if self._watchdog.fault is not None or self._watchdog.is_in_call:
             self.release_graphs()
             self._transport.abort()
 
     def _free(self) -> None:
         self._rank.release()
         self._transport.close()
+
+
+def _require_same_calls(summaries: list[_CallSummary]) -> None:
+    first = summaries[0]
+    for rank, summary in enumerate(summaries):
+        if summary.digests == first.digests:
+            continue
+        if summary.name == first.name:
+            difference = f"rank {rank} called {summary.name} with different arguments"
+        else:
+            difference = f"rank {rank} called {summary.name} where rank 0 called {first.name}"
+        raise Refusal(ValueError(f"the ranks made different calls: {difference}"))

@@ -1,4 +1,7 @@
-"""What a function sees on each rank, and what its caller holds."""
+"""The two sides of a call: `Ranks`, which the caller holds, and `Rank`, which the called function gets.
+
+This module imports torch only within functions, so that workers can be started before torch is imported.
+"""
 
 import gc
 import os
@@ -16,18 +19,24 @@ if TYPE_CHECKING:
     from parallel.mesh import Layout, Mesh
     from parallel.transport.transport import Transport
 
+# The caller's function for the notes that rank 0 sends with `Rank.notify` during a call.
 OnNote = Callable[[Any], object]
 
 
-def check_limits(size: int, timeout: float) -> None:
+def check_size_and_timeout(size: int, timeout: float) -> None:
     if size < 1:
         raise ValueError(f"the number of ranks must be at least 1, not {size}")
     if not 0 < timeout <= 1e6:
         raise ValueError(f"timeout must be above 0 and at most a million seconds, not {timeout}")
 
 
+def launched_local_index(default: int) -> int:
+    """The number that torchrun gave this process among those of its host."""
+    return int(os.environ.get("LOCAL_RANK", default))
+
+
 class Caller:
-    """Rank 0's way to the program that made the call. This base hears nothing."""
+    """Rank 0's link to the program that made the call. The other ranks have this base, which does nothing."""
 
     def notify(self, payload: Any, to_all: bool = False) -> None:
         pass
@@ -38,16 +47,16 @@ class Caller:
 
 @dataclass(frozen=True)
 class ByRank:
-    """An argument of a call on workers, of which each gets only its own entry."""
+    """An argument of a call on workers. Each worker is sent only its own entry of `values`."""
 
     values: Sequence[Any]
 
 
 class Resident:
-    """What `Rank.state` holds of a GPU's resources, and must give up before the rank's groups end."""
+    """A value in `Rank.state` that holds GPU resources, and must free them before the rank's groups end."""
 
     def release_graphs(self) -> None:
-        """May be called from any thread, even during a call."""
+        """Drop all CUDA graphs. This may be called from any thread, even during a call."""
 
     def close(self) -> None:
         pass
@@ -56,43 +65,63 @@ class Resident:
 class Rank:
     """The first argument of a function that runs on the ranks. `state` lasts from one call to the next."""
 
-    def __init__(self, network: "Transport | None" = None, local_index: int = 0) -> None:
-        self.index, self.size = (network.rank, network.size) if network else (0, 1)
+    def __init__(self, transport: "Transport | None" = None, local_index: int = 0) -> None:
+        """`transport` is None for a lone rank. `local_index` counts among the processes of this host."""
+        self.index = 0 if transport is None else transport.rank
+        self.size = 1 if transport is None else transport.size
         self.state: dict[Any, Any] = {}
         self.caller = Caller()
-        self.gpu: torch.device | None = None
-        self.programs_gpu = 0  # the current device of the program that made this call, if it is this rank
-        self._local_index = local_index  # among the host's processes
-        self._transport = network
-        self._mailboxes: dict[Any, SimpleQueue[Any]] = {}
-        self._meshes: dict[tuple[Layout, tuple[str, ...]], Mesh] = {}
+        self.gpu: torch.device | None = None  # the GPU of the latest mesh that was asked for on one
+        self.program_gpu_index = 0  # on a launched rank, the current GPU of the thread that made the call
+        self._local_index = local_index
+        self._transport = transport
+        self._message_queues: dict[Any, SimpleQueue[Any]] = {}
+        self._meshes: dict[tuple[Layout, tuple[str, ...]], Mesh] = {}  # by layout and all ranks' devices
 
     def own_gpu(self) -> "torch.device":
-        """The GPU that a bare "cuda" stands for. Every rank must ask.
+        """The GPU that a bare "cuda" stands for on this rank. Every rank must ask.
 
-        It is the current one where that gives each of a host's ranks its own, as it does when each sees only
-        one, or the program has chosen. Otherwise it has the rank's number on its host.
+        That is the current GPU if each rank of the host has a different one, as when each process sees only
+        one GPU, or the program has chosen. Otherwise it is the GPU with the rank's number on its host.
         """
         import torch
 
-        from parallel.communicator import Communicator, Refusal
+        from parallel.communicator import Refusal
         from parallel.transport.cuda import gpu_identity
 
-        transport, count, numbered = self._transport, torch.cuda.device_count(), self._local_index
-        current = self.programs_gpu if transport else torch.cuda.current_device()
+        gpu_count = torch.cuda.device_count()
+        transport = self._transport
         if transport is None:
-            return torch.device("cuda", current if current or numbered >= count else numbered)
-        control: Communicator = transport.control
-        currents = control.all_gather_objects(gpu_identity(current))
-        near = [currents[rank] for rank in transport.neighbours]
-        is_chosen = len(set(near)) == len(near) and (len(near) > 1 or current or numbered >= count)
-        index = current if is_chosen else numbered
-        if lacking := [pair for pair in control.all_gather_objects((index + 1, count)) if pair[0] > pair[1]]:
-            raise Refusal(ValueError("the layout needs {} GPUs on a host that has {}".format(*max(lacking))))
+            return torch.device("cuda", self._gpu_when_alone(torch.cuda.current_device(), gpu_count))
+
+        current_gpus = transport.control.all_gather_objects(gpu_identity(self.program_gpu_index))
+        current_gpus_on_host = {current_gpus[rank] for rank in transport.host_ranks}
+        if len(transport.host_ranks) == 1:
+            index = self._gpu_when_alone(self.program_gpu_index, gpu_count)
+        elif len(current_gpus_on_host) == len(transport.host_ranks):
+            index = self.program_gpu_index
+        else:
+            index = self._local_index
+
+        counts = transport.control.all_gather_objects((index + 1, gpu_count))
+        shortages = [(needed, present) for needed, present in counts if needed > present]
+        if shortages:
+            needed, present = max(shortages)
+            raise Refusal(ValueError(f"the layout needs {needed} GPUs on a host that has {present}"))
         return torch.device("cuda", index)
 
+    def _gpu_when_alone(self, current_index: int, gpu_count: int) -> int:
+        """The GPU of a model's only rank on a host, where torchrun may have started other processes."""
+        has_program_chosen = current_index != 0
+        if has_program_chosen or self._local_index >= gpu_count:
+            return current_index
+        return self._local_index
+
     def mesh(self, layout: "Layout", device: "torch.device | str") -> "Mesh":
-        """This rank's place in `layout`. Every rank must ask. Among several, a GPU becomes current."""
+        """This rank's groups in `layout`. Every rank must ask.
+
+        If there are several ranks and `device` is a GPU, it becomes the current one.
+        """
         import torch
 
         from parallel.communicator import Refusal
@@ -100,16 +129,18 @@ class Rank:
 
         if layout.size != self.size:
             raise Refusal(ValueError(f"{layout} needs {layout.size} ranks, but there are {self.size}"))
+        layout = layout.without_layers()
         device = torch.device(device)
         if device.type == "cuda":
-            index = torch.cuda.current_device() if device.index is None else device.index
-            self.gpu = device = torch.device("cuda", index)
-        layout = layout.without_layers()
+            if device.index is None:
+                device = torch.device("cuda", torch.cuda.current_device())
+            self.gpu = device
         if self._transport is None:
             return self._meshes.setdefault((layout, (str(device),)), Mesh.unconnected(layout, device=device))
+
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        # A change of device on one rank means new groups for all.
+        # If any one rank asks for another device, all ranks need new groups.
         devices = tuple(self._transport.control.all_gather_objects(str(device)))
         if (layout, devices) not in self._meshes:
             self._meshes[layout, devices] = self._transport.mesh(layout, device)
@@ -118,16 +149,16 @@ class Rank:
     def notify(self, payload: Any, to_all: bool = False) -> None:
         """On rank 0, pass `payload` to the caller's `on_note` while the call goes on.
 
-        With `to_all`, the other launched callers get it too, when the call ends.
+        With `to_all`, the programs of the other launched ranks get it too, when the call ends.
         """
         self.caller.notify(payload, to_all)
 
     def message_queue(self, name: Any) -> SimpleQueue[Any]:
-        """On rank 0, the messages that the caller has sent under `name`. Unread ones stay for later."""
-        return self._mailboxes.setdefault(name, SimpleQueue())
+        """On rank 0, the messages that the caller has sent to `name`. Unread ones stay for later calls."""
+        return self._message_queues.setdefault(name, SimpleQueue())
 
     def interrupted(self) -> bool:
-        """On rank 0, whether the caller wants this call to return soon. Cheap enough for every step."""
+        """On rank 0, whether the caller wants this call to return soon. It is cheap enough for every step."""
         return self.caller.interrupted()
 
     def release_graphs(self) -> None:
@@ -136,41 +167,39 @@ class Rank:
                 value.release_graphs()
 
     def discard(self, *keys: Any) -> None:
-        """Drop entries of `state`, and return what they held of a GPU to the driver."""
+        """Drop entries of `state`, and return the GPU memory that they held to the driver."""
         for key in keys:
+            # A variable for the entry would keep it alive through the garbage collection below.
             if isinstance(self.state.get(key), Resident):
                 self.state[key].close()
             self.state.pop(key, None)
         if keys and self.gpu is not None:
             import torch
 
-            gc.collect()  # hooks and FSDP2 tie modules in cycles
+            gc.collect()  # hooks and FSDP2 tie modules together in reference cycles
             torch.cuda.empty_cache()
 
     def release(self) -> None:
+        """Drop everything that this rank holds."""
         self.discard(*self.state)
         self._meshes.clear()
-        self._mailboxes.clear()
-
-
-def launched_local_index(otherwise: int) -> int:
-    return int(os.environ.get("LOCAL_RANK", otherwise))
+        self._message_queues.clear()
 
 
 class Ranks(ABC):
-    """Ranks that run functions together. `local` is the caller's own rank, where it is one."""
+    """Ranks that run functions together. If the caller is one of them, `local` is its rank."""
 
     size: int
     local: Rank | None = None
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._call_lock = threading.RLock()
         self._ended: str | None = None
 
     @property
     @abstractmethod
     def pids(self) -> list[int]:
-        """The process of each rank."""
+        """The process id of each rank."""
 
     def call(self, function: Callable[..., Any], *args: Any, on_note: OnNote | None = None) -> Any:
         """Run `function(rank, *args)` on every rank, and return rank 0's result.
@@ -178,38 +207,38 @@ class Ranks(ABC):
         If all ranks raise a `Refusal`, its error is raised here and they live on. Among several ranks, any
         other failure closes them all and becomes a RuntimeError that names the rank and the cause.
         """
-        with self._lock:
+        with self._call_lock:
             if self._ended:
                 raise RuntimeError(self._ended)
             return self._call(function, args, on_note)
 
-    def send(self, mailbox: Any, message: Any) -> None:
-        """Put `message` in a mailbox of rank 0, from any thread, during a call or before the next.
+    def send(self, queue_name: Any, message: Any) -> None:
+        """Put `message` in rank 0's `message_queue(queue_name)`, during a call or before the next.
 
-        Of launched callers, only rank 0's messages count.
+        Any thread may send. Among launched ranks, only the messages of rank 0's program count.
         """
-        if self.local and self.local.index == 0 and not self._ended:
-            self.local.message_queue(mailbox).put(message)
+        if self.local is not None and self.local.index == 0 and not self._ended:
+            self.local.message_queue(queue_name).put(message)
 
     def follow(self, farewell: Any = None) -> Any:
-        """On launched ranks but the first, make its calls with it until it follows too.
+        """On a launched rank other than 0, run each call that rank 0 makes, until rank 0 calls `follow` too.
 
-        Returns its `farewell`, or None if it closed the ranks instead.
+        Returns the `farewell` that rank 0 gave, or None if rank 0 closed the ranks instead.
         """
         return farewell
 
     @property
     def ended(self) -> str | None:
-        """Why they take no more calls, once they do not."""
+        """The reason why the ranks take no more calls, or None while they do."""
         return self._ended
 
     @property
     def has_other_callers(self) -> bool:
-        """Whether each call is made by every rank's own program."""
+        """Whether every rank's own program makes each call."""
         return False
 
     def is_within_call(self) -> bool:
-        """Whether this thread is the one that runs a call's function now, or waits for it."""
+        """Whether this thread is running a call's function, or waiting for it."""
         return False
 
     def close(self) -> None:
@@ -222,7 +251,8 @@ class Ranks(ABC):
         self.close()
 
     def _end(self, reason: str) -> None:
-        self._ended = self._ended or reason
+        if self._ended is None:
+            self._ended = reason
         self._release()
 
     @abstractmethod
@@ -230,10 +260,10 @@ class Ranks(ABC):
 
     @abstractmethod
     def _release(self) -> None:
-        """Free everything. May be called again."""
+        """Free everything. This may be called more than once."""
 
 
-class _Direct(Caller):
+class _InProcessCaller(Caller):
     def __init__(self, on_note: OnNote) -> None:
         self._on_note = on_note
 
@@ -242,21 +272,21 @@ class _Direct(Caller):
 
 
 class InProcess(Ranks):
-    """The caller is the only rank. Exceptions pass through as they are."""
+    """The caller is the only rank, and runs each function in its own thread. Exceptions pass unchanged."""
 
     size = 1
     local: Rank
 
     def __init__(self) -> None:
         super().__init__()
-        self.local = Rank(None, launched_local_index(0))
-        weakref.finalize(
-            self, self.local.release
-        ).atexit = False  # the rank and its state refer to each other
-        self._thread: int | None = None
+        self.local = Rank(None, launched_local_index(default=0))
+        self._calling_thread: int | None = None
+        # The rank and its state refer to each other, so dropping this object would not free them at once.
+        finalizer = weakref.finalize(self, self.local.release)
+        finalizer.atexit = False
 
     def is_within_call(self) -> bool:
-        return self._thread == threading.get_ident()
+        return self._calling_thread == threading.get_ident()
 
     @property
     def pids(self) -> list[int]:
@@ -265,15 +295,19 @@ class InProcess(Ranks):
     def _call(self, function: Callable[..., Any], args: tuple[Any, ...], on_note: OnNote | None) -> Any:
         from parallel.communicator import Refusal
 
-        outer, self.local.caller = self.local.caller, _Direct(on_note) if on_note else Caller()
-        within, self._thread = self._thread, threading.get_ident()
+        # This call may come from within another, as from its `on_note`.
+        outer_caller = self.local.caller
+        outer_thread = self._calling_thread
         try:
+            self.local.caller = Caller() if on_note is None else _InProcessCaller(on_note)
+            self._calling_thread = threading.get_ident()
             return function(self.local, *args)
         except Refusal as refusal:
             error = refusal.error
         finally:
-            self.local.caller, self._thread = outer, within
-        raise error
+            self.local.caller = outer_caller
+            self._calling_thread = outer_thread
+        raise error  # outside the handler, so that the traceback does not show the Refusal as its context
 
     def _release(self) -> None:
         self.local.release()

@@ -1,4 +1,12 @@
-"""A forked rank, which runs the calls that its channel brings."""
+"""A forked rank, which runs the calls that its channel brings.
+
+For each call the caller sends two things: its surroundings (`sys.path`, the working folder and the number of
+messages sent so far), and then the function with its arguments. During a call it may send empty bytes to
+rank 0, which is an interruption. The worker sends pairs of a kind and a value:
+
+- "returned" with the result, "refused" with a refusal's error, or "failed" with a fault, to end a call.
+- "note" with what `Rank.notify` was given, "warning" with a warning, or "alive" as a heartbeat, at any time.
+"""
 
 import os
 import pickle
@@ -21,93 +29,117 @@ from parallel.transport.transport import Transport
 
 
 class Worker(Caller):
-    def __init__(self, channel: Channel, mail: Channel, index: int) -> None:
-        self._channel, self._mail = channel, mail
-        self._letters, self._delivered = 0, threading.Condition()
+    """The rank `index`. Only rank 0 reads `message_channel`, and only there is this the rank's `Caller`."""
+
+    def __init__(self, index: int, channel: Channel, message_channel: Channel) -> None:
         self._index = index
-        self._warned: set[tuple[Any, ...]] = set()
-        self._stall = StallDetector()
+        self._channel = channel
+        self._message_channel = message_channel
+        self._message_count = 0  # how many messages have been put in the rank's queues
+        self._message_arrived = threading.Condition()
+        self._sent_warnings: set[tuple[Any, ...]] = set()  # during the present call
+        self._stall = StallDetector()  # an idle one, until the transport exists
 
     def notify(self, payload: Any, to_all: bool = False) -> None:
         self._channel.send(("note", payload))
 
     def interrupted(self) -> bool:
-        return self._channel.readable()  # nothing else is sent during a call
+        return self._channel.is_readable()  # the caller sends nothing else during a call
 
     def serve(self, size: int, store_path: str, timeout: float) -> None:
-        threading.Thread(target=self._beat, args=[timeout], daemon=True).start()
-        warnings.showwarning = self._pass_on
-        warnings.simplefilter("ignore" if self._index else "always")
+        """Join the other ranks, and run calls until this process is killed."""
+        threading.Thread(target=self._send_heartbeats, args=[timeout], daemon=True).start()
+        warnings.showwarning = self._send_warning
+        warnings.simplefilter("always" if self._index == 0 else "ignore")
         try:
-            store = dist.FileStore(store_path, size)
-            dist.init_process_group("gloo", store=store, rank=self._index, world_size=size, timeout=FOREVER)
-            transport = Transport(dist.distributed_c10d._get_default_group(), max(timeout, START_SECONDS))
-            rank, self._stall = Rank(transport, self._index), transport.stall
-            if self._index == 0:
-                rank.caller = self
-                threading.Thread(target=self._deliver, args=[rank], daemon=True).start()
+            rank = self._join_ranks(size, store_path, timeout)
             self._channel.send(("returned", os.getpid()))
             while True:
-                if surroundings := self._channel.receive_bytes():  # an empty one is a spent interruption
-                    sys.path[:], folder, letters = pickle.loads(surroundings)
-                    os.chdir(folder)
-                    self._await_mail(0 if self._index else letters)
-                    self._answer(rank)
+                self._wait_for_call()
+                self._run_call(rank)
         except BaseException as error:
             self._channel.send(("failed", Fault.raised(self._index, error)))
-            # Stay until killed, or the others would report their lost connections as causes too.
+            # Stay until killed, or the other ranks would report their lost connections as causes too.
             threading.Event().wait()
 
-    def _deliver(self, rank: Rank) -> None:
-        """Read mail as it comes, so that its sender never waits for a call to get to it."""
+    def _join_ranks(self, size: int, store_path: str, timeout: float) -> Rank:
+        store = dist.FileStore(store_path, size)
+        dist.init_process_group("gloo", store=store, rank=self._index, world_size=size, timeout=FOREVER)
+        transport = Transport(None, start_timeout=max(timeout, START_SECONDS))
+        rank = Rank(transport, local_index=self._index)
+        self._stall = transport.stall
+        if self._index == 0:
+            rank.caller = self
+            threading.Thread(target=self._receive_messages, args=[rank], daemon=True).start()
+        return rank
+
+    def _wait_for_call(self) -> None:
+        """Wait for the caller's surroundings, and take them on."""
+        surroundings = self._channel.receive_bytes()
+        while not surroundings:  # an interruption that was meant for the last call
+            surroundings = self._channel.receive_bytes()
+        import_path, folder, sent_message_count = pickle.loads(surroundings)
+        sys.path[:] = import_path
+        os.chdir(folder)
+        if self._index == 0:
+            # Messages come by another channel, and a call must find all that were sent before it.
+            with self._message_arrived:
+                self._message_arrived.wait_for(lambda: self._message_count >= sent_message_count)
+
+    def _run_call(self, rank: Rank) -> None:
+        self._sent_warnings.clear()
+        try:
+            function, args = self._receive_call()
+            result = function(rank, *args)
+            reply = ("returned", result if self._index == 0 else None)
+        except Refusal as refusal:
+            reply = ("refused", refusal.error)
+        finally:
+            _flush_output()
+        self._channel.send(reply)
+
+    def _receive_call(self) -> Any:
+        pickled_call = self._channel.receive_bytes()
+        try:
+            return pickle.loads(pickled_call)
+        except Exception as error:
+            raise Refusal(ValueError(f"the workers cannot read the call: {error!r}")) from error
+
+    def _receive_messages(self, rank: Rank) -> None:
+        """Queue messages as they come, so that their sender never waits for a call to get to them."""
         try:
             while True:
-                mailbox, message = self._mail.receive()
-                rank.message_queue(mailbox).put(message)
-                with self._delivered:
-                    self._letters += 1
-                    self._delivered.notify()
+                queue_name, message = self._message_channel.receive()
+                rank.message_queue(queue_name).put(message)
+                with self._message_arrived:
+                    self._message_count += 1
+                    self._message_arrived.notify()
         except Exception as error:
             with suppress(OSError):  # the caller has gone
                 self._channel.send(("failed", Fault.raised(self._index, error)))
 
-    def _await_mail(self, letters: int) -> None:
-        """A call finds all the mail that was sent before it."""
-        with self._delivered:
-            self._delivered.wait_for(lambda: self._letters >= letters)
-
-    def _answer(self, rank: Rank) -> None:
-        self._warned.clear()
-        try:
-            function, args = self._receive_call()
-            value = function(rank, *args)
-            answer = ("returned", None if self._index else value)
-        except Refusal as refusal:
-            answer = ("refused", refusal.error)
-        finally:
-            for stream in filter(None, (sys.stdout, sys.stderr)):
-                with suppress(OSError):
-                    stream.flush()
-        self._channel.send(answer)
-
-    def _receive_call(self) -> Any:
-        data = self._channel.receive_bytes()
-        try:
-            return pickle.loads(data)
-        except Exception as error:
-            raise Refusal(ValueError(f"the workers cannot read the call: {error!r}")) from error
-
-    def _pass_on(self, message: Any, category: Any, filename: str, lineno: int, *_: Any, **__: Any) -> None:
+    def _send_warning(
+        self, message: Any, category: Any, filename: str, lineno: int, *_: Any, **__: Any
+    ) -> None:
+        """Takes the place of `warnings.showwarning`, so that the caller's filters decide what is shown."""
         warning = (str(message), category, filename, lineno)
-        if warning not in self._warned:
-            self._warned.add(warning)
+        if warning not in self._sent_warnings:
+            self._sent_warnings.add(warning)
             self._channel.send(("warning", warning))
 
-    def _beat(self, timeout: float) -> None:
-        """While the caller is idle the socket fills up, and this just waits."""
+    def _send_heartbeats(self, timeout: float) -> None:
+        """Between calls the caller reads nothing, so the socket fills up and this thread waits."""
         interval = min(timeout / 8, 1.0)
         with suppress(OSError):
             while self._stall.tick(interval) < timeout:
                 time.sleep(interval)
                 self._channel.send(("alive", None))
             self._channel.send(("failed", Fault.stuck(self._index, timeout)))
+
+
+def _flush_output() -> None:
+    """A worker ends by being killed, which would lose what is still in its buffers."""
+    for stream in (sys.stdout, sys.stderr):
+        if stream is not None:
+            with suppress(OSError):
+                stream.flush()

@@ -1,4 +1,4 @@
-"""The caller's side of workers on this host."""
+"""The caller's side of workers on this host. worker.py has the other side, and describes what they send."""
 
 import os
 import selectors
@@ -10,25 +10,26 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-from parallel.launch.channel import Channel
+from parallel.launch.channel import WorkerChannels
 from parallel.launch.faults import REFUSAL_SECONDS, START_SECONDS, Fault
-from parallel.launch.ranks import ByRank, check_limits
+from parallel.launch.ranks import ByRank, check_size_and_timeout
 from parallel.launch.supervised import Call, Executor, Supervised
 from parallel.resources import usable_cores
 from parallel.transport import wire
 
-_TICK_SECONDS = 0.05
-_DEATH_SECONDS = 2.0  # for the nursery to report a death
-_REAP_SECONDS = 5.0
+_POLL_SECONDS = 0.05
+_DEATH_REPORT_SECONDS = 2.0  # for the fork server to report that a rank has died
+_REAP_SECONDS = 5.0  # for the fork server to kill the ranks and exit
 
 
 class Workers(Supervised):
-    """`size` new processes. The constructor does not wait for them; the first call or `pids` does."""
+    """`size` new processes. The constructor does not wait for them, but the first call or `pids` does."""
 
     def __init__(self, size: int, *, timeout: float = 600.0, preload: Sequence[str] = ()) -> None:
-        check_limits(size, timeout)
+        check_size_and_timeout(size, timeout)
         self.size = size
         self._pool = _WorkerPool(size, timeout, preload)
         super().__init__(self._pool)
@@ -36,156 +37,203 @@ class Workers(Supervised):
     @property
     def pids(self) -> list[int]:
         if not self._pool.pids:
-            self.call(id)
+            self.call(id)  # any call waits for the workers to start
         return list(self._pool.pids)
 
-    def send(self, mailbox: Any, message: Any) -> None:
+    def send(self, queue_name: Any, message: Any) -> None:
         if not self._ended:
-            self._pool.send(mailbox, message)
+            self._pool.send(queue_name, message)
 
 
-def _threads_per_rank(size: int) -> int:
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, (int(asked) if asked.isdigit() else usable_cores()) // size)
+@dataclass
+class _Replies:
+    """How the ranks have ended a call so far, by rank."""
 
+    results: dict[int, Any] = field(default_factory=dict)
+    refusals: dict[int, Exception] = field(default_factory=dict)
 
-def _work(call: Call, rank: int) -> memoryview:
-    own = tuple(argument.values[rank] if isinstance(argument, ByRank) else argument for argument in call.args)
-    try:
-        return wire.dumps((call.function, own))
-    except Exception as error:
-        raise ValueError(f"the call cannot be sent to the workers: {error}") from error
+    @property
+    def count(self) -> int:
+        return len(self.results) + len(self.refusals)
 
 
 class _WorkerPool(Executor):
-    """A channel to each rank, one for mail, and a lifeline over which the nursery reports deaths."""
+    """The fork server's process, and the channels to it and to the ranks."""
 
     def __init__(self, size: int, timeout: float, preload: Sequence[str]) -> None:
-        self.pids: list[int] = []
+        self.pids: list[int] = []  # empty until the first call
+        self._size = size
         self._timeout = timeout
-        ours, theirs = zip(*(socket.socketpair() for _ in range(size + 2)), strict=True)
-        descriptors = [connection.fileno() for connection in theirs]
-        path = [entry for entry in sys.path if isinstance(entry, str)]
-        arguments = (os.getpid(), descriptors, float(timeout), list(preload))
-        program = f"import sys; sys.path[:] = {path}; from parallel.launch.fork_server import main; "
-        program += f"main{arguments}"
-        threads = str(_threads_per_rank(size))
-        settings = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": "1"}
-        settings |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        self._nursery = subprocess.Popen(
-            [sys.executable, "-c", program],
-            stdin=subprocess.DEVNULL,
-            pass_fds=descriptors,
-            env=os.environ | settings,
-            process_group=0,  # out of the reach of the terminal's Ctrl-C
-        )
-        for connection in theirs:
+        socket_pairs = [socket.socketpair() for _ in range(WorkerChannels.socket_count(size))]
+        caller_ends, worker_ends = zip(*socket_pairs, strict=True)
+        self._fork_server = _start_fork_server(worker_ends, size, timeout, preload)
+        for connection in worker_ends:
             connection.close()
-        for connection in ours:
+        for connection in caller_ends:
             connection.settimeout(timeout)
-        self._lifeline, self._mail, *self._channels = map(Channel, ours)
-        self._letters = 0  # sent so far
-        self._sending = threading.Lock()
+        self._channels = WorkerChannels(caller_ends)
+        self._sent_message_count = 0
+        self._message_lock = threading.Lock()
         self._selector = selectors.PollSelector()
-        for rank, channel in [(None, self._lifeline), *enumerate(self._channels)]:
-            self._selector.register(channel, selectors.EVENT_READ, rank)
+        self._selector.register(self._channels.deaths, selectors.EVENT_READ, data=None)
+        for rank, channel in enumerate(self._channels.ranks):
+            self._selector.register(channel, selectors.EVENT_READ, data=rank)
         super().__init__()
 
-    def send(self, mailbox: Any, message: Any) -> None:
-        data = wire.dumps((mailbox, message))
-        with self._sending, suppress(OSError):  # a rank that has gone is reported by a call
-            self._mail.send_bytes(data)
-            self._letters += 1
+    def send(self, queue_name: Any, message: Any) -> None:
+        pickled_message = wire.dumps((queue_name, message))
+        with self._message_lock, suppress(OSError):  # if rank 0 has gone, a call reports that
+            self._channels.messages.send_bytes(pickled_message)
+            self._sent_message_count += 1
 
     def _run(self, call: Call) -> Any:
-        work = _work(call, 0)
-        if not self.pids:
-            self.pids = self._gather(Call(id, ()), max(self._timeout, START_SECONDS))
-        surroundings = wire.dumps((sys.path, os.getcwd(), self._letters))
-        for rank, channel in enumerate(self._channels):
-            if rank and any(isinstance(argument, ByRank) for argument in call.args):
-                try:
-                    work = _work(call, rank)
-                except ValueError as error:  # the ranks before it have begun
-                    raise Fault(f"rank {rank} could not be called: {error}") from error
-            with self._blaming(rank):
-                channel.send_bytes(surroundings)
-                channel.send_bytes(work)
-        del work
-        return self._gather(call, self._timeout)[0]
+        self._send_call(call)
+        return self._wait_for_results(call, self._timeout)[0]
 
-    def _gather(self, call: Call, patience: float) -> list[Any]:
-        """Every rank's answer."""
-        answers: dict[int, Any] = {}
-        refusals: dict[int, Exception] = {}
-        silence = [0.0] * len(self._channels)
-        since_refusal, told, now = 0.0, False, time.monotonic()
-        while len(answers) + len(refusals) < len(self._channels):
-            if call.unwanted and not told:
-                with self._blaming(0):
-                    self._channels[0].send_bytes(b"")
-                told = True
-            ready = self._selector.select(_TICK_SECONDS)
-            # Time that this process spent suspended is not held against the ranks.
-            before, now = now, time.monotonic()
-            elapsed = min(now - before, 4 * _TICK_SECONDS)
+    def _send_call(self, call: Call) -> None:
+        pickled_call = _pickle_call(call, rank=0)
+        if not self.pids:
+            # Each worker reports its pid once it has started, as if that were the result of a call.
+            self.pids = self._wait_for_results(Call(id, ()), max(self._timeout, START_SECONDS))
+        surroundings = wire.dumps((sys.path, os.getcwd(), self._sent_message_count))
+        differs_by_rank = any(isinstance(argument, ByRank) for argument in call.args)
+        for rank, channel in enumerate(self._channels.ranks):
+            if differs_by_rank and rank > 0:
+                try:
+                    pickled_call = _pickle_call(call, rank)
+                except ValueError as error:  # the ranks before this one have begun, so they are out of step
+                    raise Fault(f"rank {rank} could not be called: {error}") from error
+            with self._errors_as_faults(rank):
+                channel.send_bytes(surroundings)
+                channel.send_bytes(pickled_call)
+
+    def _wait_for_results(self, call: Call, timeout: float) -> list[Any]:
+        """Every rank's result. A rank that sends nothing for `timeout` seconds has failed."""
+        replies = _Replies()
+        silence = [0.0] * self._size  # for each rank, the seconds since it sent anything
+        seconds_since_refusal = 0.0
+        has_sent_interruption = False
+        last_poll = time.monotonic()
+        while replies.count < self._size:
+            if call.is_interrupted and not has_sent_interruption:
+                with self._errors_as_faults(0):
+                    self._channels.ranks[0].send_bytes(b"")
+                has_sent_interruption = True
+
+            ready = self._selector.select(_POLL_SECONDS)
+            now = time.monotonic()
+            # A much longer time means that this process was suspended, which is not held against the ranks.
+            elapsed = min(now - last_poll, 4 * _POLL_SECONDS)
+            last_poll = now
             silence = [seconds + elapsed for seconds in silence]
             for key, _ in ready:
-                if (rank := key.data) is None:
-                    raise self._death()
+                if key.fileobj is self._channels.deaths:
+                    raise self._read_death_report()
+                rank = key.data
                 silence[rank] = 0.0
-                match self._receive(rank):
-                    case "note", payload:
-                        call.notify(payload)
-                    case "warning", warning:
-                        call.warnings.append(warning)
-                    case "returned", value:
-                        answers[rank] = value
-                    case "refused", error:
-                        refusals[rank] = error
-                    case "failed", fault:
-                        died = self._lifeline.readable(_DEATH_SECONDS if fault.may_be_knock_on else 0)
-                        raise self._death() if died else fault
-            if max(silence) > patience:
-                raise Fault.silent(silence.index(max(silence)), patience)
-            since_refusal += elapsed if refusals else 0.0
-            if refusals and (answers or since_refusal > REFUSAL_SECONDS):
-                raise Fault.refused_alone(*refusals.popitem())
-        if refusals:
-            raise refusals[0]
-        return [answers[rank] for rank in sorted(answers)]
+                self._receive_from(rank, call, replies)
 
-    def _receive(self, rank: int) -> tuple[str, Any]:
-        with self._blaming(rank):
-            return self._channels[rank].receive()
+            longest_silence = max(silence)
+            if longest_silence > timeout:
+                raise Fault.silent(silence.index(longest_silence), timeout)
+            if replies.refusals:
+                seconds_since_refusal += elapsed
+                if replies.results or seconds_since_refusal > REFUSAL_SECONDS:
+                    rank, error = replies.refusals.popitem()
+                    raise Fault.refused_alone(rank, error)
+        if replies.refusals:
+            raise replies.refusals[0]
+        return [replies.results[rank] for rank in range(self._size)]
+
+    def _receive_from(self, rank: int, call: Call, replies: _Replies) -> None:
+        with self._errors_as_faults(rank):
+            kind, value = self._channels.ranks[rank].receive()
+        if kind == "note":
+            call.notify(value)
+        elif kind == "warning":
+            call.warnings.append(value)
+        elif kind == "returned":
+            replies.results[rank] = value
+        elif kind == "refused":
+            replies.refusals[rank] = value
+        elif kind == "failed":
+            wait_seconds = _DEATH_REPORT_SECONDS if value.is_like_lost_connection else 0
+            raise self._first_cause(value, wait_seconds)
 
     @contextmanager
-    def _blaming(self, rank: int) -> Iterator[None]:
+    def _errors_as_faults(self, rank: int) -> Iterator[None]:
+        """Wrap a use of the channel to `rank`."""
         try:
             yield
         except TimeoutError:
             raise Fault.silent(rank, self._timeout) from None
         except ConnectionError:
-            died = self._lifeline.readable(_DEATH_SECONDS)
-            raise self._death() if died else Fault(f"rank {rank} closed its connection") from None
+            fault = Fault(f"rank {rank} closed its connection")
+            raise self._first_cause(fault, _DEATH_REPORT_SECONDS) from None
         except Exception as error:
             raise Fault(f"rank {rank} sent what cannot be read here: {error!r}") from error
 
-    def _death(self) -> Fault:
+    def _first_cause(self, fault: Fault, wait_seconds: float) -> Fault:
+        """The death of a rank, if the fork server reports one within `wait_seconds`. Otherwise `fault`."""
+        if self._channels.deaths.is_readable(wait_seconds):
+            return self._read_death_report()
+        return fault
+
+    def _read_death_report(self) -> Fault:
         try:
-            return self._lifeline.receive()
+            return self._channels.deaths.receive()
         except OSError:
-            return Fault(f"every rank died with the parent process of the workers, {self._nursery.pid}")
+            return Fault(f"every rank died with the parent process of the workers, {self._fork_server.pid}")
 
     def _halt(self) -> None:
-        # The nursery kills and reaps the ranks, which init might leave as zombies.
-        self._nursery.terminate()
+        # The fork server kills and reaps the ranks. If init inherited them, it might leave them as zombies.
+        self._fork_server.terminate()
         try:
-            self._nursery.wait(_REAP_SECONDS)
+            self._fork_server.wait(_REAP_SECONDS)
         except subprocess.TimeoutExpired:
-            os.killpg(self._nursery.pid, signal.SIGKILL)
-            self._nursery.wait()
+            os.killpg(self._fork_server.pid, signal.SIGKILL)
+            self._fork_server.wait()
 
     def _free(self) -> None:
-        for channel in self._lifeline, self._mail, *self._channels:
-            channel.socket.close()
+        self._channels.close()
+
+
+def _start_fork_server(
+    sockets: Sequence[socket.socket], size: int, timeout: float, preload: Sequence[str]
+) -> subprocess.Popen[bytes]:
+    descriptors = [connection.fileno() for connection in sockets]
+    import_path = [entry for entry in sys.path if isinstance(entry, str)]
+    program = (
+        f"import sys; sys.path[:] = {import_path}; from parallel.launch.fork_server import main; "
+        f"main({os.getpid()}, {descriptors}, {float(timeout)}, {list(preload)})"
+    )
+    thread_count = str(_threads_per_rank(size))
+    environment = os.environ | {
+        "OMP_NUM_THREADS": thread_count,
+        "MKL_NUM_THREADS": thread_count,
+        "OPENBLAS_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    return subprocess.Popen(
+        [sys.executable, "-c", program],
+        stdin=subprocess.DEVNULL,
+        pass_fds=descriptors,
+        env=environment,
+        process_group=0,  # a process group of its own is out of the reach of the terminal's Ctrl-C
+    )
+
+
+def _threads_per_rank(size: int) -> int:
+    requested = os.environ.get("OMP_NUM_THREADS", "")
+    total = int(requested) if requested.isdigit() else usable_cores()
+    return max(1, total // size)
+
+
+def _pickle_call(call: Call, rank: int) -> memoryview:
+    """The function and the arguments that `rank` gets."""
+    args = [argument.values[rank] if isinstance(argument, ByRank) else argument for argument in call.args]
+    try:
+        return wire.dumps((call.function, args))
+    except Exception as error:
+        raise ValueError(f"the call cannot be sent to the workers: {error}") from error

@@ -1,135 +1,157 @@
-/* All-reduce and all-gather. All their state is in the segment, so a recorded call can be replayed. */
+/* All-reduce and all-gather in shared memory. All their state is in the segment, so a call that was recorded
+   can be replayed. Data that is larger than a rank's buffer takes several rounds. */
+#include "floats.h"
 #include "segment.h"
 
-enum { FLOAT32, BFLOAT16, FLOAT16 };
-enum { BLOCK = 512, SHARE_OUT_BYTES = 1 << 14 };
+enum {
+    BLOCK = 512,                    /* the entries that are reduced at a time, in an array on the stack */
+    REDUCE_SCATTER_BYTES = 1 << 14, /* from this size on, a second round pays for dividing the arithmetic */
+};
 
 #if defined(__x86_64__) && defined(__GLIBC__)
 #define VECTORISED __attribute__((target_clones("avx2", "default")))
 #else
 #define VECTORISED
 #endif
-#define INLINE static inline __attribute__((always_inline))
 
-typedef union {
-    uint32_t bits;
-    float value;
-} number;
-
-INLINE float float_of(uint32_t bits) { return (number){.bits = bits}.value; }
-INLINE uint32_t bits_of(float value) { return (number){.value = value}.bits; }
-
-INLINE float load(const void *data, int64_t i, int dtype) {
-    if (dtype == FLOAT32) return ((const float *)data)[i];
-    uint32_t half = ((const uint16_t *)data)[i];
-    if (dtype == BFLOAT16) return float_of(half << 16);
-    uint32_t size = half & 0x7fff, normal = (size << 13) + ((size >= 0x7c00 ? 224u : 112u) << 23);
-    uint32_t subnormal = bits_of((int32_t)size * 0x1p-24f);
-    return float_of((half & 0x8000) << 16 | (size < 0x400 ? subnormal : normal));
+INLINE char *buffer_of(const segment_view *view, int64_t rank, uint32_t round) {
+    return view->ranks[rank].buffers[round & 1];
 }
 
-/* Rounds to nearest, ties to even. */
-INLINE void store(void *data, int64_t i, int dtype, float value) {
-    uint32_t bits = bits_of(value), size = bits & 0x7fffffff;
-    if (dtype == FLOAT32) {
-        ((float *)data)[i] = value;
-    } else if (dtype == BFLOAT16) {
-        ((uint16_t *)data)[i] = size > 0x7f800000 ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    } else {
-        /* The last place of 0.5f is worth one float16 subnormal, so the addition does the rounding. */
-        uint32_t subnormal = bits_of(float_of(size) + 0.5f) - bits_of(0.5f);
-        uint32_t normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
-        uint32_t finite = size < 113u << 23 ? subnormal : normal < 0x7c00 ? normal : 0x7c00;
-        ((uint16_t *)data)[i] = (bits >> 16 & 0x8000) | (size > 0x7f800000 ? 0x7e00 : finite);
-    }
-}
+INLINE uint32_t next_round(const segment_view *view) { return view->ranks[view->rank].round.value + 1; }
 
-INLINE char *slot(const seat *s, int64_t rank, uint32_t round) { return s->desks[rank].slots[round & 1]; }
-INLINE uint32_t next_round(const seat *s) { return s->desks[s->rank].round.value + 1; }
-
-/* Publishes this rank's slot and waits for all the others. */
-static int meet(const seat *s, uint32_t round) {
-    publish(&s->desks[s->rank].round, round);
-    for (int64_t rank = 0; rank < s->size; rank++)
-        if (await(s, &s->desks[rank].round, round)) return ABORTED;
+/* Publishes this rank's buffer for `round`, and waits until all ranks have published theirs. */
+static int barrier(const segment_view *view, uint32_t round) {
+    publish(&view->ranks[view->rank].round, round);
+    for (int64_t rank = 0; rank < view->size; rank++)
+        if (await(view, &view->ranks[rank].round, round) != OK) return ABORTED;
     return OK;
 }
 
-INLINE void fold_as(int dtype, const seat *s, uint32_t round, int64_t first, int64_t count, int max,
-                    void *out) {
+/* The maximum, or NaN if either is NaN, as in torch. Unlike `||`, `|` is no branch, so it vectorises. */
+INLINE float maximum(float total, float x) { return (x > total) | (x != x) ? x : total; }
+
+INLINE void reduce_as(int dtype, const segment_view *view, uint32_t round, int64_t first, int64_t count,
+                      int is_max, void *out) {
     float total[BLOCK];
-    for (int64_t at = 0; at < count; at += BLOCK) {
-        int64_t n = min(BLOCK, count - at);
-        for (int64_t i = 0; i < n; i++) total[i] = load(slot(s, 0, round), first + at + i, dtype);
-        for (int64_t rank = 1; rank < s->size; rank++) {
-            const char *theirs = slot(s, rank, round);
-            for (int64_t i = 0; i < n; i++) {
-                float x = load(theirs, first + at + i, dtype);
-                total[i] = !max ? total[i] + x : (x > total[i]) | (x != x) ? x : total[i];
+    for (int64_t done = 0; done < count; done += BLOCK) {
+        int64_t start = first + done;
+        int64_t length = min(BLOCK, count - done);
+        for (int64_t i = 0; i < length; i++) total[i] = load(buffer_of(view, 0, round), start + i, dtype);
+        for (int64_t rank = 1; rank < view->size; rank++) {
+            const char *buffer = buffer_of(view, rank, round);
+            for (int64_t i = 0; i < length; i++) {
+                float x = load(buffer, start + i, dtype);
+                total[i] = is_max ? maximum(total[i], x) : total[i] + x;
             }
         }
-        for (int64_t i = 0; i < n; i++) store(out, at + i, dtype, total[i]);
+        for (int64_t i = 0; i < length; i++) store(out, done + i, dtype, total[i]);
     }
 }
 
-/* Combines `count` entries of all slots, from `first` on, in float32 and in rank order. */
-VECTORISED static void fold(int dtype, const seat *s, uint32_t round, int64_t first, int64_t count, int max,
-                            void *out) {
-    if (dtype == FLOAT32) fold_as(FLOAT32, s, round, first, count, max, out);
-    else if (dtype == BFLOAT16) fold_as(BFLOAT16, s, round, first, count, max, out);
-    else fold_as(FLOAT16, s, round, first, count, max, out);
+/* Reduces `count` entries of all ranks' buffers into `out`, from the entry `first` on. It works in float32
+   and in rank order, so every rank gets the same bits. Each branch is compiled for its constant dtype. */
+VECTORISED static void reduce(int dtype, const segment_view *view, uint32_t round, int64_t first,
+                              int64_t count, int is_max, void *out) {
+    if (dtype == FLOAT32) {
+        reduce_as(FLOAT32, view, round, first, count, is_max, out);
+    } else if (dtype == BFLOAT16) {
+        reduce_as(BFLOAT16, view, round, first, count, is_max, out);
+    } else {
+        reduce_as(FLOAT16, view, round, first, count, is_max, out);
+    }
 }
 
-/* seat, data (in place), entries, dtype, whether to take the maximum and not the sum */
+INLINE int64_t entry_bytes(int dtype) { return dtype == FLOAT32 ? 4 : 2; }
+
+/* Where the slice of `rank` begins, if `count` entries are divided evenly among the ranks. */
+INLINE int64_t slice_start(const segment_view *view, int64_t rank, int64_t count) {
+    return count * rank / view->size;
+}
+
+/* Each rank reduces one slice of the buffers of `round`, and in a second round all ranks copy all slices. */
+static int reduce_scatter_and_gather(int dtype, const segment_view *view, uint32_t round, int64_t count,
+                                     int is_max, char *out) {
+    int64_t own_start = slice_start(view, view->rank, count);
+    int64_t own_count = slice_start(view, view->rank + 1, count) - own_start;
+    reduce(dtype, view, round, own_start, own_count, is_max, buffer_of(view, view->rank, round + 1));
+    if (barrier(view, round + 1) != OK) return ABORTED;
+    for (int64_t rank = 0; rank < view->size; rank++) {
+        int64_t start = slice_start(view, rank, count) * entry_bytes(dtype);
+        int64_t end = slice_start(view, rank + 1, count) * entry_bytes(dtype);
+        memcpy(out + start, buffer_of(view, rank, round + 1), end - start);
+    }
+    return OK;
+}
+
+/* Arguments: the segment's view, the data (which gets the result), its number of entries, its dtype, and
+   whether to take the maximum and not the sum. */
 int all_reduce(const word *args) {
-    const seat *s = args[0].p;
-    if (s->aborted) return ABORTED;
-    int dtype = args[3].i, max = args[4].i;
-    int64_t width = dtype == FLOAT32 ? 4 : 2;
-    for (int64_t done = 0, count; done < args[2].i; done += count) {
-        count = min(args[2].i - done, SLOT_BYTES / width);
-        char *data = (char *)args[1].p + done * width;
-        uint32_t round = next_round(s);
-        memcpy(slot(s, s->rank, round), data, count * width);
-        if (meet(s, round)) return ABORTED;
-        if (s->size == 2 || count * width < SHARE_OUT_BYTES) {
-            fold(dtype, s, round, 0, count, max, data);
-            continue;
-        }
-        /* Each rank folds one share, and a second round hands the shares out. */
-        int64_t first = count * s->rank / s->size, end = count * (s->rank + 1) / s->size;
-        fold(dtype, s, round, first, end - first, max, slot(s, s->rank, round + 1));
-        if (meet(s, round + 1)) return ABORTED;
-        for (int64_t rank = 0; rank < s->size; rank++) {
-            first = count * rank / s->size, end = count * (rank + 1) / s->size;
-            memcpy(data + first * width, slot(s, rank, round + 1), (end - first) * width);
+    const segment_view *view = args[0].p;
+    char *data = args[1].p;
+    int64_t entries = args[2].i;
+    int dtype = args[3].i;
+    int is_max = args[4].i;
+    if (view->aborted) return ABORTED;
+
+    int64_t entries_per_round = BUFFER_BYTES / entry_bytes(dtype);
+    for (int64_t done = 0; done < entries; done += entries_per_round) {
+        int64_t count = min(entries - done, entries_per_round);
+        int64_t bytes = count * entry_bytes(dtype);
+        char *chunk = data + done * entry_bytes(dtype);
+        uint32_t round = next_round(view);
+        memcpy(buffer_of(view, view->rank, round), chunk, bytes);
+        if (barrier(view, round) != OK) return ABORTED;
+        if (view->size == 2 || bytes < REDUCE_SCATTER_BYTES) {
+            reduce(dtype, view, round, 0, count, is_max, chunk);
+        } else if (reduce_scatter_and_gather(dtype, view, round, count, is_max, chunk) != OK) {
+            return ABORTED;
         }
     }
     return OK;
 }
 
-/* seat, input, output, rows, then the bytes in a row of each rank's input */
-int all_gather(const word *args) {
-    const seat *s = args[0].p;
-    if (s->aborted) return ABORTED;
-    const word *widths = args + 4;
-    int64_t rows = args[3].i, stride = 0, widest = 0;
-    for (int64_t rank = 0; rank < s->size; rank++) {
-        stride += widths[rank].i;
-        if (widths[rank].i > widest) widest = widths[rank].i;
+/* Copies the bytes from `start` to `end` of one rank's input, which lie in `buffer`, to their places in the
+   output. The input has rows of `row_bytes`. In the output, they begin at `column` and are `stride` apart. */
+static void copy_to_column(char *column, int64_t stride, const char *buffer, int64_t row_bytes, int64_t start,
+                           int64_t end) {
+    int64_t position = start;
+    while (position < end) {
+        int64_t row = position / row_bytes;
+        int64_t offset_in_row = position % row_bytes;
+        int64_t length = min(end - position, row_bytes - offset_in_row);
+        memcpy(column + row * stride + offset_in_row, buffer + (position - start), length);
+        position += length;
     }
-    for (int64_t done = 0; done < rows * widest; done += SLOT_BYTES) {
-        uint32_t round = next_round(s);
-        int64_t mine = min(rows * widths[s->rank].i - done, SLOT_BYTES);
-        if (mine > 0) memcpy(slot(s, s->rank, round), (const char *)args[1].p + done, mine);
-        if (meet(s, round)) return ABORTED;
-        char *column = args[2].p;
-        for (int64_t rank = 0; rank < s->size; column += widths[rank++].i) {
-            int64_t width = widths[rank].i, end = min(rows * width, done + SLOT_BYTES);
-            for (int64_t at = done, step; at < end; at += step) {
-                step = min(end - at, width - at % width);
-                memcpy(column + at / width * stride + at % width, slot(s, rank, round) + (at - done), step);
-            }
+}
+
+/* Joins the ranks' rows side by side. Arguments: the segment's view, the input, the output, the number of
+   rows, and then for each rank the bytes in a row of its input. */
+int all_gather(const word *args) {
+    const segment_view *view = args[0].p;
+    const char *input = args[1].p;
+    char *output = args[2].p;
+    int64_t rows = args[3].i;
+    const word *row_bytes = args + 4;
+    if (view->aborted) return ABORTED;
+
+    int64_t output_stride = 0;
+    int64_t widest_row = 0;
+    for (int64_t rank = 0; rank < view->size; rank++) {
+        output_stride += row_bytes[rank].i;
+        if (row_bytes[rank].i > widest_row) widest_row = row_bytes[rank].i;
+    }
+    /* All ranks take part in as many rounds as the largest input needs. */
+    for (int64_t done = 0; done < rows * widest_row; done += BUFFER_BYTES) {
+        uint32_t round = next_round(view);
+        int64_t own_bytes = min(rows * row_bytes[view->rank].i - done, BUFFER_BYTES);
+        if (own_bytes > 0) memcpy(buffer_of(view, view->rank, round), input + done, own_bytes);
+        if (barrier(view, round) != OK) return ABORTED;
+        char *column = output;
+        for (int64_t rank = 0; rank < view->size; rank++) {
+            int64_t end = min(rows * row_bytes[rank].i, done + BUFFER_BYTES);
+            copy_to_column(column, output_stride, buffer_of(view, rank, round), row_bytes[rank].i, done, end);
+            column += row_bytes[rank].i;
         }
     }
     return OK;

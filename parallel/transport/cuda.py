@@ -1,9 +1,8 @@
-"""Communicators for tensors on GPUs. Their messages go through the host."""
+"""The communicators for tensors on GPUs. Each wraps a host communicator, which carries its messages."""
 
 import os
 from collections import deque
-from collections.abc import Mapping, Sequence
-from itertools import combinations
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -19,24 +18,26 @@ _GRAPH_REGISTER = "NCCL_GRAPH_REGISTER"
 
 
 def gpu_identity(device: torch.device | int) -> str:
-    """The same in every process, whichever GPUs it sees."""
+    """A text that names a GPU in the same way in every process, whichever GPUs that process sees."""
     return str(torch.cuda.get_device_properties(device).uuid)
 
 
 def require_unregistered_graphs() -> None:
-    """Refuse to have NCCL register the buffers of graphs while torch has expandable segments."""
-    registers = os.environ.get(_GRAPH_REGISTER, "0")
-    for variable in "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF":
+    """Refuse an environment in which NCCL registers the buffers of graphs and torch's segments can expand."""
+    graph_register = os.environ.get(_GRAPH_REGISTER, "0")
+    if graph_register == "0":
+        return
+    for variable in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         settings = os.environ.get(variable, "").replace(" ", "")
-        if registers != "0" and "expandable_segments:True" in settings:
+        if "expandable_segments:True" in settings:
             raise ValueError(
-                f"{_GRAPH_REGISTER}={registers} cannot go with expandable_segments:True in {variable}, "
+                f"{_GRAPH_REGISTER}={graph_register} cannot go with expandable_segments:True in {variable}, "
                 f"because graphs that hold collectives may then read wrong memory; unset {_GRAPH_REGISTER}"
             )
 
 
 class StagedCommunicator(Communicator):
-    """Copies tensors through the host, for ranks that NCCL cannot join, such as two on one GPU."""
+    """Copies tensors through the host's memory, for ranks that NCCL cannot join, such as two on one GPU."""
 
     is_staged = True
 
@@ -69,10 +70,10 @@ class StagedCommunicator(Communicator):
 
 
 class NcclCommunicator(StagedCommunicator):
-    """Each member has a GPU of its own. Collectives can be captured in CUDA graphs.
+    """For members that each have a GPU of their own. Its collectives can be captured in CUDA graphs.
 
-    Sends to higher and to lower ranks have a group each. On a single stream, two ranks that both send before
-    they receive would wait for each other.
+    Sends to higher ranks use the group `upward`, and sends to lower ranks use `downward`. With one group, and
+    so one CUDA stream, two ranks that both send before they receive would wait for each other.
     """
 
     is_staged = False
@@ -81,20 +82,24 @@ class NcclCommunicator(StagedCommunicator):
         self,
         host: GroupCommunicator,
         device: torch.device,
-        up: LazyGroup,
-        down: LazyGroup,
+        upward: LazyGroup,
+        downward: LazyGroup,
         stall: StallDetector,
     ) -> None:
         super().__init__(host, device)
-        # By default NCCL registers the buffers of a captured collective, which is unsafe for those in torch's
-        # expandable segments. A program can turn those on at any time, so this does not ask whether they are.
+        # By default NCCL registers the buffers of a captured collective, which is unsafe for buffers in
+        # torch's expandable segments. A program can turn those on at any time, so registration is always off.
         os.environ.setdefault(_GRAPH_REGISTER, "0")
-        self._up, self._down, self._stall = up, down, stall
-        self._sending: deque[tuple[dist.Work, Tensor]] = deque()
+        self._upward = upward
+        self._downward = downward
+        self._stall = stall
+        # The sends that may still be running, each with the tensor that must live until it ends.
+        self._pending_sends: deque[tuple[dist.Work, Tensor]] = deque()
 
     def all_reduce(self, tensor: Tensor, op: Literal["sum", "max"] = "sum") -> Tensor:
         if tensor.is_cpu:
             return self._host.all_reduce(tensor, op)
+        # This passes over the host's shared memory, if it has any, to its torch group, which has NCCL.
         return GroupCommunicator.all_reduce(self._host, tensor, op)
 
     def all_gather(self, tensor: Tensor, sizes: Sequence[int]) -> Tensor:
@@ -103,49 +108,62 @@ class NcclCommunicator(StagedCommunicator):
         return GroupCommunicator.all_gather(self._host, tensor, sizes)
 
     def send(self, tensor: Tensor, to: int) -> None:
-        while self._sending and self._sending[0][0].is_completed():
-            self._sending.popleft()
-        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device).copy_(tensor.detach())
-        group = self._up() if to > self.rank else self._down()
-        self._sending.append((group.send([copy], to, 0), copy))
+        self._forget_completed_sends()
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device)
+        copy.copy_(tensor.detach())
+        work = self._group_between(self.rank, to).send([copy], to, 0)
+        self._pending_sends.append((work, copy))
 
     def receive(self, shape: Sequence[int], dtype: torch.dtype, source: int) -> Tensor:
         tensor = torch.empty(tuple(shape), dtype=dtype, device=self._device)
-        group = self._up() if source < self.rank else self._down()
-        group.recv([tensor], source, 0).wait()
+        self._group_between(source, self.rank).recv([tensor], source, 0).wait()
         return tensor
 
     def all_to_all(
         self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, int], dtype: torch.dtype
     ) -> dict[int, Tensor]:
-        """As a batch, which uses the group's communicator. Lone sends would make one for each pair."""
-        received = {
-            source: torch.empty(size, dtype=dtype, device=self._device) for source, size in incoming.items()
-        }
-        operations = [
-            dist.P2POp(operation, tensor, group=self.group, group_peer=peer)
-            for operation, tensors in ((dist.isend, outgoing), (dist.irecv, received))
-            for peer, tensor in tensors.items()
-        ]
-        for work in dist.batch_isend_irecv(operations) if operations else ():
-            work.wait()
+        """One batch uses the group's own NCCL communicator. Single sends would make one for each pair."""
+        operations = []
+        for to, tensor in outgoing.items():
+            operations.append(dist.P2POp(dist.isend, tensor, group=self.group, group_peer=to))
+        received = {}
+        for source, size in incoming.items():
+            received[source] = torch.empty(size, dtype=dtype, device=self._device)
+            operations.append(dist.P2POp(dist.irecv, received[source], group=self.group, group_peer=source))
+        if operations:
+            for work in dist.batch_isend_irecv(operations):
+                work.wait()
         return received
 
     def connect(self) -> None:
-        with self._stall.blocked():
+        with self._stall.waiting_on_host():
             self.all_reduce(torch.zeros(1, device=self._device)).item()
 
-    def connect_stages(self) -> None:
-        """NCCL's first send to a peer waits for it. Get that over with for neighbours and the two ends."""
-        pairs = [
-            pair for pair in combinations(range(self.size), 2) if pair[1] - pair[0] in (1, self.size - 1)
-        ]
-        with self._stall.blocked():
-            for low, high in pairs:
-                for source, to in (low, high), (high, low):
-                    if self.rank == source:
-                        self.send(torch.zeros(1), to)
-                    elif self.rank == to:
-                        self.receive([1], torch.float32, source)
-            while self._sending:
-                self._sending.popleft()[0].wait()
+    def connect_pairs(self, pairs: Iterable[tuple[int, int]]) -> None:
+        """Send once each way between `pairs` of members, since NCCL's first send to a peer waits for it.
+
+        Every member must call this with the same pairs.
+        """
+        with self._stall.waiting_on_host():
+            for first, second in pairs:
+                self._send_once(first, second)
+                self._send_once(second, first)
+            while self._pending_sends:
+                work, _ = self._pending_sends.popleft()
+                work.wait()
+
+    def _send_once(self, source: int, to: int) -> None:
+        if self.rank == source:
+            self.send(torch.zeros(1), to)
+        elif self.rank == to:
+            self.receive([1], torch.float32, source)
+
+    def _group_between(self, source: int, to: int) -> dist.ProcessGroup:
+        return self._upward.get() if to > source else self._downward.get()
+
+    def _forget_completed_sends(self) -> None:
+        while self._pending_sends:
+            oldest_work, _ = self._pending_sends[0]
+            if not oldest_work.is_completed():
+                return
+            self._pending_sends.popleft()

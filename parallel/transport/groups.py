@@ -1,4 +1,8 @@
-"""Torch process groups that only their members take part in making."""
+"""Makes torch process groups with no help from the ranks that are not their members.
+
+torch has no public way to do that, so this module has all of zoo's private calls into c10d.
+tests/parallel/test_groups.py checks each of them against the installed torch.
+"""
 
 import threading
 import time
@@ -13,77 +17,102 @@ from torch.distributed import distributed_c10d as c10d
 from parallel.transport.links import GlooLink
 from parallel.transport.segment import Aborted
 
-# A healthy rank may take any time. Heartbeats find the ones that are not.
+# The timeout of collectives. A healthy rank may take any time, and heartbeats find the ranks that are not.
 FOREVER = timedelta(days=365)
-_ENDING_SECONDS = 10.0
+_SHUTDOWN_SECONDS = 10.0
+_UNUSED_TAG = GlooLink.FIRST_TAG - 1  # nothing is ever sent under this tag
 
 
-def run_bounded(jobs: Iterable[Callable[[], object]]) -> bool:
-    """Run jobs side by side, and say whether they ended in time. Ending an NCCL group may never return."""
+def run_with_deadline(jobs: Iterable[Callable[[], object]]) -> None:
+    """Run `jobs` in a thread each, and stop waiting after a while. Ending an NCCL group may never return."""
     threads = [threading.Thread(target=job, name="zoo-ending", daemon=True) for job in jobs]
-    deadline = time.monotonic() + _ENDING_SECONDS
+    deadline = time.monotonic() + _SHUTDOWN_SECONDS
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join(max(deadline - time.monotonic(), 0))
-    return not any(thread.is_alive() for thread in threads)
+
+
+def default_group() -> dist.ProcessGroup:
+    world = dist.group.WORLD
+    assert world is not None, "torch.distributed is not initialised"
+    return world
 
 
 class LazyGroup:
-    """Makes a process group at its first call, which for Gloo waits for the other members."""
+    """A process group of the global ranks `members`, which is made when `get` is first called.
+
+    For Gloo, that call waits up to `start_timeout` seconds for the other members to make it too.
+    """
 
     def __init__(
-        self, store: dist.Store, name: str, members: list[int], backend: str, patience: float
+        self, store: dist.Store, name: str, members: list[int], backend: str, start_timeout: float
     ) -> None:
-        self.backend = backend
-        self._store, self._name, self._members, self._patience = store, name, members, patience
-        self.made: dist.ProcessGroup | None = None
-        self._aborted = False
+        self._store = store
+        self._name = name
+        self._members = members
+        self._backend = backend
+        self._start_timeout = start_timeout
+        self._group: dist.ProcessGroup | None = None
+        self._is_aborted = False
 
-    def __call__(self) -> dist.ProcessGroup:
-        if self._aborted:
+    @property
+    def is_made(self) -> bool:
+        return self._group is not None
+
+    def get(self) -> dist.ProcessGroup:
+        if self._is_aborted:
             raise Aborted
-        if self.made is None:
-            self.made = self._make()
-        return self.made
+        if self._group is None:
+            self._group = self._make()
+        return self._group
 
     def _make(self) -> dist.ProcessGroup:
-        # `new_group` needs either the whole world, or members that have all made equally many groups.
-        # It would also split the NCCL communicator of a world bound to a device, which takes every rank.
-        world = c10d._get_default_group()
-        bound, world.bound_device_id = world.bound_device_id, None
+        # The public `new_group` needs either the whole world, or members that have all made equally many
+        # groups. So this takes the steps of `new_group` itself.
+        world = default_group()
+        # If the world is bound to a device, torch would split its NCCL communicator, which takes every rank.
+        bound_device = world.bound_device_id
+        world.bound_device_id = None
         try:
             group, _ = c10d._new_process_group_helper(
                 len(self._members),
                 self._members.index(dist.get_rank()),
                 self._members,
-                dist.Backend(self.backend),
+                dist.Backend(self._backend),
                 self._store,
                 self._name,  # type: ignore[arg-type]
-                timeout=timedelta(seconds=self._patience),
+                timeout=timedelta(seconds=self._start_timeout),
             )
         finally:
-            world.bound_device_id = bound
+            world.bound_device_id = bound_device
         c10d._world.pg_group_ranks[group] = {member: rank for rank, member in enumerate(self._members)}
         c10d._set_pg_timeout(FOREVER, group)
         return group
 
     def abort(self) -> None:
-        """Fail the operations that other threads are waiting for."""
-        self._aborted = True
-        if (group := self.made) is None:
+        """Make the operations fail that other threads are waiting for."""
+        self._is_aborted = True
+        group = self._group
+        if group is None:
             return
-        if "gloo" in self.backend:
-            # Gloo has no abort, but closes all of a group's connections when a receive times out.
-            for peer in set(range(group.size())) - {group.rank()}:
-                with suppress(RuntimeError):
-                    unsent = group.recv([torch.empty(1, device="cpu")], peer, GlooLink.FIRST_TAG - 1)
-                    unsent.wait(timedelta(milliseconds=1))
-        if "nccl" in self.backend:
+        if "gloo" in self._backend:
+            _close_gloo_connections(group)
+        if "nccl" in self._backend:
             group.abort()
 
     def close(self) -> None:
-        self._aborted = True
-        if self.made in c10d._world.pg_map:  # unless the program has destroyed all groups
-            dist.destroy_process_group(self.made)
-        self.made = None
+        self._is_aborted = True
+        if self._group in c10d._world.pg_map:  # the program may have destroyed all groups already
+            dist.destroy_process_group(self._group)
+        self._group = None
+
+
+def _close_gloo_connections(group: dist.ProcessGroup) -> None:
+    """Gloo has no abort, but it closes all of a group's connections when a receive times out."""
+    for peer in range(group.size()):
+        if peer == group.rank():
+            continue
+        with suppress(RuntimeError):
+            hopeless_receive = group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+            hopeless_receive.wait(timedelta(milliseconds=1))

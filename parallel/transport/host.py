@@ -1,8 +1,8 @@
-"""Communicators for tensors in the host's memory."""
+"""The communicators for tensors in the host's memory."""
 
 import math
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -15,97 +15,106 @@ from parallel.transport.groups import LazyGroup
 from parallel.transport.links import Link
 from parallel.transport.segment import Segment, library
 
-STREAMS = TENSORS, MESSAGES = range(2)
-REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
-_NATIVE_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+# Two ranks have one link for tensors and one for messages, so that neither kind waits behind the other.
+_TENSOR_STREAM = 0
+_MESSAGE_STREAM = 1
+STREAMS = (_TENSOR_STREAM, _MESSAGE_STREAM)
+Links = Mapping[tuple[int, int], Link]  # by stream and peer
+
+_REDUCE_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
+_NATIVE_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as collectives.c numbers them
 
 
 class GroupCommunicator(Communicator):
-    """Collectives go through a torch group. `links[stream, peer]` carry the rest."""
+    """Runs collectives on a torch process group, and sends to single ranks over `links`."""
 
-    def __init__(self, rank: int, size: int, group: LazyGroup, links: Mapping[tuple[int, int], Link]) -> None:
+    def __init__(self, rank: int, size: int, group: LazyGroup, links: Links) -> None:
         super().__init__(rank, size)
         self._group = group
         self._links = links
 
     @property
     def group(self) -> dist.ProcessGroup:  # type: ignore[override]
-        """Made on first use, so every member must ask for it."""
-        return self._group()
+        """The group is made on first use, so every member must ask for it."""
+        return self._group.get()
 
     def all_reduce(self, tensor: Tensor, op: Literal["sum", "max"] = "sum") -> Tensor:
         if self.size == 1:
             return tensor
-        widen = tensor.is_cpu and tensor.dtype in _NATIVE_DTYPES
-        total = (tensor.float() if widen else tensor).contiguous()
-        dist.all_reduce(total.detach(), REDUCTIONS[op], self.group)
+        # A CPU sums 16-bit values in float32, as it does in shared memory.
+        is_widened = tensor.is_cpu and tensor.dtype in _NATIVE_DTYPES
+        total = tensor.float() if is_widened else tensor
+        total = total.contiguous()
+        dist.all_reduce(total.detach(), _REDUCE_OPS[op], self.group)
         return total.to(tensor.dtype)
 
     def all_gather(self, tensor: Tensor, sizes: Sequence[int]) -> Tensor:
-        self._check_share(tensor, sizes)
+        self._check_sizes(tensor, sizes)
         if self.size == 1:
             return tensor
-        # Gloo wants equal sizes, and knows bytes but not every dtype.
+        # Gloo wants tensors of equal size and lacks some dtypes, so they travel padded and as bytes. One
+        # buffer holds what each rank sends, and after that this rank's input.
         padded = tensor.new_empty((self.size + 1, *tensor.shape[:-1], max(sizes)))
         padded[-1, ..., : sizes[self.rank]] = tensor.detach()
         if padded.numel():
-            *theirs, mine = padded.view(self.size + 1, -1).view(torch.uint8)
-            dist.all_gather(theirs, mine, self.group)
+            *output_bytes, input_bytes = padded.view(self.size + 1, -1).view(torch.uint8)
+            dist.all_gather(output_bytes, input_bytes, self.group)
         return torch.cat([padded[rank, ..., :size] for rank, size in enumerate(sizes)], -1)
 
     def send(self, tensor: Tensor, to: int) -> None:
-        self._links[TENSORS, to].write(tensor.detach().contiguous())
+        self._links[_TENSOR_STREAM, to].write(tensor.detach().contiguous())
 
     def receive(self, shape: Sequence[int], dtype: torch.dtype, source: int) -> Tensor:
-        link = self._links[TENSORS, source]
+        link = self._links[_TENSOR_STREAM, source]
         tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu")
-        if (length := link.read_length()) != tensor.nbytes:
+        length = link.read_length()
+        if length != tensor.nbytes:
             raise RuntimeError(f"expected {dtype} of shape {list(shape)}, but {length} bytes were sent")
         link.read(tensor)
         return tensor
 
     def post(self, message: Any, to: int) -> None:
-        self._links[MESSAGES, to].write(torch.frombuffer(wire.dumps(message), dtype=torch.uint8))
+        record = torch.frombuffer(wire.dumps(message), dtype=torch.uint8)
+        self._links[_MESSAGE_STREAM, to].write(record)
 
     def fetch(self, source: int) -> Any:
-        link = self._links[MESSAGES, source]
-        data = bytearray(link.read_length())
-        link.read(torch.frombuffer(data, dtype=torch.uint8))
-        return pickle.loads(data)
+        link = self._links[_MESSAGE_STREAM, source]
+        pickled_message = bytearray(link.read_length())
+        link.read(torch.frombuffer(pickled_message, dtype=torch.uint8))
+        return pickle.loads(pickled_message)
 
-    def _check_share(self, tensor: Tensor, sizes: Sequence[int]) -> None:
+    def _check_sizes(self, tensor: Tensor, sizes: Sequence[int]) -> None:
         if len(sizes) != self.size or tensor.shape[-1] != sizes[self.rank]:
             raise ValueError(f"shape {list(tensor.shape)} is not share {self.rank} of {self.size} in {sizes}")
 
 
 class SharedCommunicator(GroupCommunicator):
-    """All members are on one host. A collective is one native call, which can be recorded and replayed."""
+    """For members on a single host. A collective is one C call, which can be recorded and replayed."""
 
-    def __init__(
-        self, rank: int, size: int, group: LazyGroup, links: Mapping[tuple[int, int], Link], segment: Segment
-    ) -> None:
+    def __init__(self, rank: int, size: int, group: LazyGroup, links: Links, segment: Segment) -> None:
         super().__init__(rank, size, group, links)
-        self._call: Callable[..., int] = segment.call
+        self._segment = segment
 
     @property
     def group(self) -> dist.ProcessGroup:  # type: ignore[override]
-        if self._group.made is None:
-            # Meet first, for Gloo would give up on a member that is only late.
+        if not self._group.is_made:
+            # The members meet in shared memory first, since Gloo would give up on one that is only late.
             self.all_reduce(torch.zeros(1, dtype=torch.float32, device="cpu"))
-        return self._group()
+        return self._group.get()
 
     def all_reduce(self, tensor: Tensor, op: Literal["sum", "max"] = "sum") -> Tensor:
-        dtype = _NATIVE_DTYPES.get(tensor.dtype)
-        if dtype is None:
+        native_dtype = _NATIVE_DTYPES.get(tensor.dtype)
+        if native_dtype is None:
             return super().all_reduce(tensor, op)
         tensor = tensor.contiguous()
-        self._call(library().all_reduce, tensor, tensor.numel(), dtype, op == "max")
+        self._segment.call(library().all_reduce, tensor, tensor.numel(), native_dtype, op == "max")
         return tensor
 
     def all_gather(self, tensor: Tensor, sizes: Sequence[int]) -> Tensor:
-        self._check_share(tensor, sizes)
-        rows = tensor.shape[:-1]
-        whole = torch.empty((*rows, sum(sizes)), dtype=tensor.dtype, device="cpu")
-        widths = [size * tensor.itemsize for size in sizes]
-        self._call(library().all_gather, tensor.contiguous(), whole, math.prod(rows), *widths)
-        return whole
+        self._check_sizes(tensor, sizes)
+        leading_shape = tensor.shape[:-1]
+        row_count = math.prod(leading_shape)
+        row_bytes = [size * tensor.itemsize for size in sizes]
+        gathered = torch.empty((*leading_shape, sum(sizes)), dtype=tensor.dtype, device="cpu")
+        self._segment.call(library().all_gather, tensor.contiguous(), gathered, row_count, *row_bytes)
+        return gathered

@@ -1,4 +1,4 @@
-"""Ordered streams of records between two ranks, whose sender never waits."""
+"""Links between two ranks, which carry records in order and never make the sender wait."""
 
 import ctypes
 import threading
@@ -11,80 +11,93 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from parallel.transport.segment import Segment, library
+from parallel.transport.segment import RING_FULL, Segment, library
 
 
 class Link(ABC):
-    """Both directions of one stream to one peer. A record is the bytes of a contiguous CPU tensor."""
+    """Both directions of one stream to one peer. A record is the bytes of a contiguous CPU tensor.
+
+    Whatever part of a write would have to wait goes into a backlog, which a thread works off in order.
+    """
 
     def __init__(self) -> None:
         self._backlog: deque[Callable[[], object]] = deque()
-        self._changed = threading.Condition()
+        self._backlog_changed = threading.Condition()
 
     @abstractmethod
-    def write(self, record: Tensor) -> None: ...
+    def write(self, record: Tensor) -> None:
+        """Send a record. The caller may overwrite `record` at once."""
 
     @abstractmethod
     def read_length(self) -> int:
-        """Wait for the next record, which `read` must then take, and give its bytes."""
+        """Wait for the next record and return its length in bytes. `read` must then take that record."""
 
     @abstractmethod
-    def read(self, record: Tensor) -> None: ...
+    def read(self, record: Tensor) -> None:
+        """Fill `record`, which must have the length that `read_length` gave."""
 
     def flush(self) -> None:
         """Wait until nothing that was written still depends on this process."""
-        with self._changed:
-            self._changed.wait_for(lambda: not self._backlog)
+        with self._backlog_changed:
+            self._backlog_changed.wait_for(lambda: not self._backlog)
 
     def _defer(self, job: Callable[[], object]) -> None:
-        with self._changed:
+        with self._backlog_changed:
             self._backlog.append(job)
             if len(self._backlog) == 1:
-                threading.Thread(target=self._drain, name="zoo-link", daemon=True).start()
+                threading.Thread(target=self._work_off_backlog, name="zoo-link", daemon=True).start()
 
-    def _drain(self) -> None:
+    def _work_off_backlog(self) -> None:
         while True:
-            # A lost peer is reported by whoever next reads from it.
-            with suppress(RuntimeError):
+            # A job stays in the backlog while it runs, so that later writes queue up behind it.
+            with suppress(RuntimeError):  # whoever next reads from a lost peer reports the loss
                 self._backlog[0]()
-            with self._changed:
+            with self._backlog_changed:
                 self._backlog.popleft()
                 if not self._backlog:
-                    self._changed.notify_all()
+                    self._backlog_changed.notify_all()
                     return
 
 
 class RingLink(Link):
-    """Through shared memory. What does not fit in the ring is written by a thread."""
+    """A link through ring buffers in shared memory. `peer` is counted among the ranks of the segment."""
 
     def __init__(self, segment: Segment, stream: int, peer: int) -> None:
         super().__init__()
-        self._call = segment.call
-        self._ring = (stream, peer)
+        self._segment = segment
+        self._stream = stream
+        self._peer = peer
         self._length = ctypes.c_int64()
 
     def write(self, record: Tensor) -> None:
-        if self._backlog or self._call(library().ring_offer, *self._ring, record, record.nbytes):
-            copy = record.clone()
-            self._defer(lambda: self._call(library().ring_write, *self._ring, copy, copy.nbytes))
+        if not self._backlog:
+            status = self._call(library().ring_try_write, record, record.nbytes)
+            if status != RING_FULL:
+                return
+        copy = record.clone()
+        self._defer(lambda: self._call(library().ring_write, copy, copy.nbytes))
 
     def read_length(self) -> int:
-        self._call(library().ring_read, *self._ring, ctypes.addressof(self._length), 8)
+        self._call(library().ring_read, ctypes.addressof(self._length), ctypes.sizeof(self._length))
         return self._length.value
 
     def read(self, record: Tensor) -> None:
-        self._call(library().ring_read, *self._ring, record, record.nbytes)
+        self._call(library().ring_read, record, record.nbytes)
+
+    def _call(self, function: object, data: Tensor | int, length: int) -> int:
+        return self._segment.call(function, self._stream, self._peer, data, length)
 
 
 class GlooLink(Link):
-    """Through a Gloo group, under tags apart from those of torch's own tools."""
+    """A link through a Gloo group. Its tags lie far from those that torch's own tools use on the group."""
 
     FIRST_TAG = 1 << 20
 
-    def __init__(self, group: Callable[[], dist.ProcessGroup], stream: int, peer: int) -> None:
+    def __init__(self, get_group: Callable[[], dist.ProcessGroup], stream: int, peer: int) -> None:
         super().__init__()
-        self._group = group
-        self._route = (peer, self.FIRST_TAG + stream)
+        self._get_group = get_group
+        self._peer = peer
+        self._tag = self.FIRST_TAG + stream
 
     def write(self, record: Tensor) -> None:
         self._send(torch.tensor([record.nbytes], device="cpu"))
@@ -98,7 +111,8 @@ class GlooLink(Link):
 
     def read(self, record: Tensor) -> None:
         if record.nbytes:
-            self._group().recv([record], *self._route).wait()
+            self._get_group().recv([record], self._peer, self._tag).wait()
 
     def _send(self, tensor: Tensor) -> None:
-        self._defer(self._group().send([tensor], *self._route).wait)
+        work = self._get_group().send([tensor], self._peer, self._tag)
+        self._defer(work.wait)

@@ -1,56 +1,72 @@
-/* Records between two ranks: a 64-bit length and then that many bytes. Each entry point takes
-   seat, stream, peer, data, bytes. */
+/* Records between two ranks, through a ring buffer. A record is a 64-bit length and then that many bytes.
+
+   Each entry point has the same arguments: the segment's view, the stream, the peer, the address of the data,
+   and its length in bytes. */
 #include "segment.h"
 
-static ring *ring_of(const seat *s, int64_t stream, int64_t from, int64_t to) {
-    return (ring *)(s->desks + s->size) + (stream * s->size + from) * s->size + to;
+enum { VIEW, STREAM, PEER, DATA, LENGTH }; /* the arguments' places */
+
+static ring *ring_between(const segment_view *view, int64_t stream, int64_t writer, int64_t reader) {
+    ring *rings = (ring *)(view->ranks + view->size);
+    return rings + (stream * view->size + writer) * view->size + reader;
 }
 
-/* Pieces stop at the ring's end, and are small enough for writer and reader to overlap. */
-static int64_t piece(uint32_t at, int64_t bytes) {
-    return min(min(bytes, RING_BYTES / 4), RING_BYTES - at % RING_BYTES);
+/* How many of the `remaining` bytes to copy next. A chunk stops at the end of the ring's memory, and is
+   small enough for the writer and the reader to work at the same time. */
+static int64_t chunk_bytes(uint32_t position, int64_t remaining) {
+    int64_t until_end = RING_BYTES - position % RING_BYTES;
+    return min(min(remaining, RING_BYTES / 4), until_end);
 }
 
-static int put(const seat *s, ring *r, const char *data, int64_t bytes) {
-    for (int64_t done = 0, step; done < bytes; done += step) {
-        uint32_t at = r->written.value;
-        step = piece(at, bytes - done);
-        if (await(s, &r->read, at + step - RING_BYTES)) return ABORTED;
-        memcpy(r->data + at % RING_BYTES, data + done, step);
-        publish(&r->written, at + step);
+static int write_bytes(const segment_view *view, ring *r, const char *data, int64_t length) {
+    int64_t done = 0;
+    while (done < length) {
+        uint32_t position = r->written.value;
+        int64_t chunk = chunk_bytes(position, length - done);
+        /* The reader must have taken the bytes that this chunk overwrites. */
+        if (await(view, &r->read, position + chunk - RING_BYTES) != OK) return ABORTED;
+        memcpy(r->data + position % RING_BYTES, data + done, chunk);
+        publish(&r->written, position + chunk);
+        done += chunk;
     }
     return OK;
 }
 
-/* Writes a record, waiting for room. */
+/* Writes a record, and waits for room as often as it must. */
 int ring_write(const word *args) {
-    const seat *s = args[0].p;
-    if (s->aborted) return ABORTED;
-    ring *r = ring_of(s, args[1].i, s->rank, args[2].i);
-    return put(s, r, (const char *)&args[4].i, sizeof(int64_t)) || put(s, r, args[3].p, args[4].i);
+    const segment_view *view = args[VIEW].p;
+    if (view->aborted) return ABORTED;
+    ring *r = ring_between(view, args[STREAM].i, view->rank, args[PEER].i);
+    int64_t length = args[LENGTH].i;
+    if (write_bytes(view, r, (const char *)&length, sizeof length) != OK) return ABORTED;
+    return write_bytes(view, r, args[DATA].p, length);
 }
 
-/* Writes a record if all of it fits now. */
-int ring_offer(const word *args) {
-    const seat *s = args[0].p;
-    if (s->aborted) return ABORTED;
-    ring *r = ring_of(s, args[1].i, s->rank, args[2].i);
-    uint32_t used = r->written.value - r->read.value;
-    return used + sizeof(int64_t) + args[4].i > RING_BYTES ? FULL : ring_write(args);
+/* Writes a record if all of it fits now. Otherwise writes nothing, and returns RING_FULL. */
+int ring_try_write(const word *args) {
+    const segment_view *view = args[VIEW].p;
+    if (view->aborted) return ABORTED;
+    ring *r = ring_between(view, args[STREAM].i, view->rank, args[PEER].i);
+    uint32_t unread = r->written.value - r->read.value;
+    if (unread + sizeof(int64_t) + args[LENGTH].i > RING_BYTES) return RING_FULL;
+    return ring_write(args);
 }
 
-/* Reads the next bytes, be they a record's length or its content. */
+/* Reads the next bytes, which are either a record's length or its content. */
 int ring_read(const word *args) {
-    const seat *s = args[0].p;
-    if (s->aborted) return ABORTED;
-    ring *r = ring_of(s, args[1].i, args[2].i, s->rank);
-    char *data = args[3].p;
-    for (int64_t done = 0, step, bytes = args[4].i; done < bytes; done += step) {
-        uint32_t at = r->read.value;
-        step = piece(at, bytes - done);
-        if (await(s, &r->written, at + step)) return ABORTED;
-        memcpy(data + done, r->data + at % RING_BYTES, step);
-        publish(&r->read, at + step);
+    const segment_view *view = args[VIEW].p;
+    if (view->aborted) return ABORTED;
+    ring *r = ring_between(view, args[STREAM].i, args[PEER].i, view->rank);
+    char *data = args[DATA].p;
+    int64_t length = args[LENGTH].i;
+    int64_t done = 0;
+    while (done < length) {
+        uint32_t position = r->read.value;
+        int64_t chunk = chunk_bytes(position, length - done);
+        if (await(view, &r->written, position + chunk) != OK) return ABORTED;
+        memcpy(data + done, r->data + position % RING_BYTES, chunk);
+        publish(&r->read, position + chunk);
+        done += chunk;
     }
     return OK;
 }

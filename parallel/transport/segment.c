@@ -1,3 +1,4 @@
+/* How ranks wait for each other's counters, and the size of a segment. */
 #include "segment.h"
 
 #include <limits.h>
@@ -7,7 +8,11 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { YIELD_AFTER_NS = 50 * 1000, NAP_NS = 100 * 1000 * 1000 };
+enum {
+    CHECKS_PER_CLOCK_READ = 32,
+    YIELD_AFTER_NS = 50 * 1000,
+    SLEEP_NS = 100 * 1000 * 1000, /* an abort wakes nobody, so a sleeping rank looks for one this often */
+};
 
 static int64_t now_ns(void) {
     struct timespec now;
@@ -15,7 +20,8 @@ static int64_t now_ns(void) {
     return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
-static void relax(void) {
+/* Tells the processor that this is a spin loop. */
+static void cpu_relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -23,36 +29,50 @@ static void relax(void) {
 #endif
 }
 
-static int reached(uint32_t value, uint32_t target) { return (int32_t)(value - target) >= 0; }
+/* Whether `value` is at least `target`, for counters that wrap around. */
+static int has_reached(uint32_t value, uint32_t target) { return (int32_t)(value - target) >= 0; }
 
 void publish(counter *c, uint32_t value) {
     c->value = value;
     if (c->sleepers) syscall(SYS_futex, &c->value, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
-/* Spins, then sleeps, until the counter reaches the target or the seat is aborted. */
-int await(const seat *s, counter *c, uint32_t target) {
-    if (reached(c->value, target)) return OK;
-    for (int64_t start = now_ns(), spent = 0; spent < s->spin_ns; spent = now_ns() - start) {
-        for (int i = 0; i < 32; i++) {
-            if (reached(c->value, target)) return OK;
-            relax();
+/* Returns whether the counter reached `target` within `spin_ns`. */
+static int spin_until(counter *c, uint32_t target, int64_t spin_ns) {
+    int64_t start = now_ns();
+    for (int64_t spent = 0; spent < spin_ns; spent = now_ns() - start) {
+        for (int i = 0; i < CHECKS_PER_CLOCK_READ; i++) {
+            if (has_reached(c->value, target)) return 1;
+            cpu_relax();
         }
-        /* The rank we wait for may be queued on this very core. */
+        /* The rank that this one waits for may be queued on this very core. */
         if (spent > YIELD_AFTER_NS) sched_yield();
     }
-    const struct timespec nap = {0, NAP_NS};
-    uint32_t seen;
-    c->sleepers++;
-    while (!reached(seen = c->value, target) && !s->aborted)
-        syscall(SYS_futex, &c->value, FUTEX_WAIT, seen, &nap, NULL, 0);
-    c->sleepers--;
-    return reached(seen, target) ? OK : ABORTED;
+    return 0;
 }
 
-/* ranks, out: int64 */
+static int sleep_until(const segment_view *view, counter *c, uint32_t target) {
+    const struct timespec timeout = {0, SLEEP_NS};
+    c->sleepers++;
+    uint32_t seen = c->value;
+    while (!has_reached(seen, target) && !view->aborted) {
+        syscall(SYS_futex, &c->value, FUTEX_WAIT, seen, &timeout, NULL, 0);
+        seen = c->value;
+    }
+    c->sleepers--;
+    return has_reached(seen, target) ? OK : ABORTED;
+}
+
+int await(const segment_view *view, counter *c, uint32_t target) {
+    if (has_reached(c->value, target)) return OK;
+    if (spin_until(c, target, view->spin_ns)) return OK;
+    return sleep_until(view, c, target);
+}
+
+/* Arguments: the number of ranks, and the address of an int64 that gets the size of their segment. */
 int segment_bytes(const word *args) {
     int64_t size = args[0].i;
-    *(int64_t *)args[1].p = size * sizeof(desk) + STREAMS * size * size * sizeof(ring);
+    int64_t *bytes = args[1].p;
+    *bytes = size * sizeof(rank_buffers) + STREAMS * size * size * sizeof(ring);
     return OK;
 }

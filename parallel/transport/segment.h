@@ -1,4 +1,11 @@
-/* The layout of the memory that the ranks of one host share, and how they wait for each other. */
+/* The layout of the memory that the ranks of one host share, and how they wait for each other.
+
+   A segment for N ranks holds, one after another:
+
+       rank_buffers[N]          for collectives, by rank
+       ring[STREAMS][N][N]      for records between two ranks, by stream, writer and reader
+
+   Every entry point takes an array of words (see parallel/native.py) and returns a status. */
 #pragma once
 #include <stdatomic.h>
 #include <stdint.h>
@@ -10,36 +17,41 @@ typedef union {
     void *p;
 } word;
 
-enum { OK, ABORTED, FULL };
-enum { SLOT_BYTES = 1 << 18, RING_BYTES = 1 << 18, STREAMS = 2 };
+enum { OK, ABORTED, RING_FULL }; /* the statuses, which segment.py knows too */
+enum { BUFFER_BYTES = 1 << 18, RING_BYTES = 1 << 18, STREAMS = 2 };
 
-/* Written by one rank and awaited by others. It wraps around. */
+/* A number that one rank raises and others wait for. It wraps around, and has a cache line to itself. */
 typedef struct {
     _Alignas(128) _Atomic uint32_t value;
-    _Atomic uint32_t sleepers;
+    _Atomic uint32_t sleepers; /* how many ranks must be woken when the value changes */
 } counter;
 
-/* A rank's part in collectives. Rounds alternate between the slots: a rank can only start round n + 2 after
-   all have published round n + 1, and so have finished reading round n. */
+/* What one rank contributes to collectives. In each round a rank fills a buffer, raises `round`, and reads
+   the other ranks' buffers. Rounds alternate between the two buffers. That is safe because a rank starts
+   round n + 2 only after all ranks have published round n + 1, and so have finished reading round n. */
 typedef struct {
     counter round;
-    char slots[2][SLOT_BYTES];
-} desk;
+    char buffers[2][BUFFER_BYTES];
+} rank_buffers;
 
-/* Bytes on their way from one rank to another. */
+/* The bytes on their way from one rank to another. The counters are the bytes written and read so far. */
 typedef struct {
     counter written, read;
     char data[RING_BYTES];
 } ring;
 
-/* One rank's private view of a segment: a desk for each rank, then a ring for each stream and pair. */
+/* One rank's view of a segment. It lies in that rank's private memory, as a `_SegmentView` of segment.py. */
 typedef struct {
-    desk *desks;
-    int64_t rank, size, spin_ns;
-    _Atomic int64_t aborted;
-} seat;
+    rank_buffers *ranks; /* the start of the segment */
+    int64_t rank, size;
+    int64_t spin_ns;         /* how long a wait spins before it sleeps */
+    _Atomic int64_t aborted; /* set by another thread, to end all waits */
+} segment_view;
 
 static inline int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 
+/* Sets a counter, and wakes the ranks that wait for it. */
 void publish(counter *c, uint32_t value);
-int await(const seat *s, counter *c, uint32_t target);
+
+/* Waits until a counter reaches `target`. Returns OK, or ABORTED if the view was aborted first. */
+int await(const segment_view *view, counter *c, uint32_t target);

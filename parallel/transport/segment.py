@@ -1,4 +1,7 @@
-"""Memory shared by ranks of one host, and the C code that works on it."""
+"""A segment of memory that the ranks of one host share, and the C library that works on it.
+
+segment.h describes the segment's layout.
+"""
 
 import ctypes
 import functools
@@ -9,8 +12,11 @@ from typing import Any
 
 from parallel import native
 
+# The statuses that the C functions return, besides 0 for success.
 _ABORTED = 1
-_SPIN_NS = 1_000_000
+RING_FULL = 2
+
+_SPIN_NS = 1_000_000  # how long a waiting rank spins before it sleeps
 
 
 class Aborted(RuntimeError):
@@ -22,7 +28,7 @@ class Aborted(RuntimeError):
 
 @functools.cache
 def library() -> Any:
-    """The compiled transport, or None without a compiler."""
+    """The compiled C files of this folder, or None if there is no compiler."""
     try:
         return native.load_library(Path(__file__).parent, ["-fno-trapping-math", "-Wl,-Bsymbolic"])
     except native.BuildError:
@@ -30,44 +36,64 @@ def library() -> Any:
 
 
 def host_identity() -> str:
-    """Equal for processes that may share a segment. Containers can have one hostname and yet be apart."""
-    namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "pid")]
-    return " ".join([Path("/proc/sys/kernel/random/boot_id").read_text().strip(), *namespaces])
+    """A text that is equal for processes that can share a segment.
+
+    The hostname would not do, since containers can have the same one and yet be kept apart.
+    """
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    network_namespace = os.readlink("/proc/self/ns/net")
+    pid_namespace = os.readlink("/proc/self/ns/pid")
+    return f"{boot_id} {network_namespace} {pid_namespace}"
 
 
-class _Seat(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_int64) for name in ("address", "rank", "size", "spin_ns", "aborted")]
+class _SegmentView(ctypes.Structure):
+    """The `segment_view` of segment.h."""
+
+    _fields_ = [
+        ("address", ctypes.c_int64),
+        ("rank", ctypes.c_int64),
+        ("size", ctypes.c_int64),
+        ("spin_ns", ctypes.c_int64),
+        ("aborted", ctypes.c_int64),
+    ]
 
 
 class Segment:
-    """One rank's mapping of a segment. The memory has no name, so it goes with its last process.
+    """One rank's mapping of a segment for `size` ranks.
 
-    Rank 0 makes it, and the others open that one's `path`.
+    Rank 0 makes the segment, with `path=None`, and the other ranks open the `path` of rank 0's mapping. The
+    memory has no name in any file system, so it is freed when its last process ends.
     """
 
     def __init__(self, rank: int, size: int, path: str | None, *, spin: bool) -> None:
         length = ctypes.c_int64()
         native.call(library().segment_bytes, size, ctypes.addressof(length))
-        self._descriptor = os.open(path, os.O_RDWR) if path else os.memfd_create("zoo")
+        self._descriptor = os.memfd_create("zoo") if path is None else os.open(path, os.O_RDWR)
         os.ftruncate(self._descriptor, length.value)
         self._memory = mmap.mmap(self._descriptor, length.value)
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
-        address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        self._seat = _Seat(address, rank, size, _SPIN_NS if spin else 0, False)
-        self._seat_address = ctypes.addressof(self._seat)
+        self._view = _SegmentView(
+            address=ctypes.addressof(ctypes.c_char.from_buffer(self._memory)),
+            rank=rank,
+            size=size,
+            spin_ns=_SPIN_NS if spin else 0,
+            aborted=False,
+        )
+        self._view_address = ctypes.addressof(self._view)
 
     def call(self, function: Any, *arguments: native.Argument) -> int:
-        status = native.call(function, self._seat_address, *arguments)
+        """Call a C function with this rank's view of the segment as its first argument."""
+        status = native.call(function, self._view_address, *arguments)
         if status == _ABORTED:
             raise Aborted
         return status
 
     def abort(self) -> None:
-        """End every wait, in any thread, and refuse further calls."""
-        self._seat.aborted = True
+        """End every wait of this rank, in any thread, and refuse further calls."""
+        self._view.aborted = True
 
     def close(self) -> None:
-        """No thread may be inside a call."""
+        """Unmap the segment. No thread may be inside `call`."""
         self.abort()
         self._memory.close()
         os.close(self._descriptor)

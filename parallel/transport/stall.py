@@ -1,4 +1,4 @@
-"""Finds a GPU that has stopped, as it does in a collective that another rank never joins."""
+"""Detects a GPU that has stopped, as it does in a collective that another rank never joins."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -7,30 +7,39 @@ import torch
 
 
 class StallDetector:
-    """Keeps an event in the GPU's queue. NCCL's own watchdog misses the collectives of a graph."""
+    """Keeps a CUDA event in the GPU's queue, and measures how long the GPU takes to reach it.
+
+    NCCL has a watchdog of its own, but that misses the collectives within a CUDA graph.
+    """
 
     def __init__(self) -> None:
-        self.gpu: torch.device | None = None  # once this rank uses NCCL
+        self.gpu: torch.device | None = None  # set once this rank uses NCCL
         self._event: torch.cuda.Event | None = None
-        self._seconds = 0.0
-        self._blocked = False
+        self._stalled_seconds = 0.0
+        self._is_waiting_on_host = False
 
     def tick(self, seconds: float) -> float:
         """Note that `seconds` have passed, and return for how long the GPU has made no progress."""
-        self._seconds += seconds
-        with suppress(RuntimeError):  # the call that caused an error of CUDA's reports it
+        self._stalled_seconds += seconds
+        with suppress(RuntimeError):  # a CUDA error is reported by the call that caused it
             if self.gpu is None:
-                self._seconds = 0.0
-            elif not self._blocked and (self._event is None or self._event.query()):
-                self._event, self._seconds = torch.cuda.Event(), 0.0
+                self._stalled_seconds = 0.0
+            elif self._has_progressed():
+                self._event = torch.cuda.Event()
+                self._stalled_seconds = 0.0
                 self._event.record(torch.cuda.default_stream(self.gpu))
-        return self._seconds
+        return self._stalled_seconds
+
+    def _has_progressed(self) -> bool:
+        if self._is_waiting_on_host:
+            return False
+        return self._event is None or self._event.query()
 
     @contextmanager
-    def blocked(self) -> Iterator[None]:
-        """For a wait that is on the host, as NCCL's is while it connects."""
-        self._blocked = True
+    def waiting_on_host(self) -> Iterator[None]:
+        """Count the block as a stall. While NCCL connects, it waits on the host, where no event shows it."""
+        self._is_waiting_on_host = True
         try:
             yield
         finally:
-            self._blocked = False
+            self._is_waiting_on_host = False

@@ -16,70 +16,72 @@ from parallel.communicator import Communicator
 from parallel.mesh import Layout, Mesh
 from parallel.resources import quota_cores
 from parallel.transport.cuda import NcclCommunicator, StagedCommunicator, gpu_identity
-from parallel.transport.groups import LazyGroup, run_bounded
+from parallel.transport.groups import LazyGroup, default_group, run_with_deadline
 from parallel.transport.host import STREAMS, GroupCommunicator, SharedCommunicator
 from parallel.transport.links import GlooLink, Link, RingLink
 from parallel.transport.segment import Segment, host_identity, library
 from parallel.transport.stall import StallDetector
 
-Exchange = Callable[[Any], list[Any]]
+# Takes this rank's message, and returns the messages of all ranks of the transport.
+AllGather = Callable[[Any], list[Any]]
 
 
 @dataclass(frozen=True)
 class Peer:
+    """What each rank tells the others about its process."""
+
     host: str
     pid: int
-    cores: frozenset[int]
-    has_library: bool
+    cores: frozenset[int]  # that the process may run on
+    has_library: bool  # whether it could compile the C code for shared memory
 
 
 class Transport:
-    """The members of a process group, who must all make it together and within `patience` seconds.
+    """Makes the communicators among the members of a process group, and closes them again.
 
-    `control` joins them all, apart from any mesh.
+    `group=None` stands for the default group. All members must make their transports together, within
+    `start_timeout` seconds. `control` is a communicator of all members that belongs to no mesh.
     """
 
-    def __init__(self, group: dist.ProcessGroup, patience: float) -> None:
-        self.rank, self.size = group.rank(), group.size()
+    def __init__(self, group: dist.ProcessGroup | None, start_timeout: float) -> None:
+        if group is None:
+            group = default_group()
+        self.rank = group.rank()
+        self.size = group.size()
+        self.stall = StallDetector()
         self._global_ranks = dist.get_process_group_ranks(group)
-        self._patience = patience
-        store = group.get_group_store()
-        self._name = f"zoo-{group.group_name}-{store.add(f'zoo-networks-{self.rank}', 1)}"
-        self.store = dist.PrefixStore(self._name, store)
-        self._serial = itertools.count()
+        self._start_timeout = start_timeout
         self._segments: list[Segment] = []
         self._groups: list[LazyGroup] = []
         self._links: list[Link] = []
-        self.stall = StallDetector()
-        me = Peer(host_identity(), os.getpid(), frozenset(os.sched_getaffinity(0)), library() is not None)
-        self.peers: list[Peer] = self._exchange_by_store(me)
-        self.neighbours = [rank for rank, peer in enumerate(self.peers) if peer.host == me.host]
-        cores = frozenset().union(*(self.peers[rank].cores for rank in self.neighbours))
-        core_count = min(len(cores), quota_cores() or len(cores))
-        self.cores_per_rank = core_count // len(self.neighbours)
-        self.control = self._connect(list(range(self.size)), "gloo", self._exchange_by_store)
+
+        # One group can carry several transports. Each rank counts its own, and so all arrive at one name.
+        group_store = group.get_group_store()
+        transport_number = group_store.add(f"zoo-transports-{self.rank}", 1)
+        self._name = f"zoo-{group.group_name}-{transport_number}"
+        self.store = dist.PrefixStore(self._name, group_store)
+        self._name_counter = itertools.count()  # for keys and groups, which all ranks name in the same order
+
+        this_peer = Peer(
+            host=host_identity(),
+            pid=os.getpid(),
+            cores=frozenset(os.sched_getaffinity(0)),
+            has_library=library() is not None,
+        )
+        self.peers: list[Peer] = self._all_gather_by_store(this_peer)
+        # The ranks on this rank's host, itself included.
+        self.host_ranks = [rank for rank, peer in enumerate(self.peers) if peer.host == this_peer.host]
+        self.cores_per_rank = self._host_core_count() // len(self.host_ranks)
+        self.control = self._connect_hosts(list(range(self.size)), "gloo", self._all_gather_by_store)
         self._control_links = list(self._links)
 
     def mesh(self, layout: Layout, device: torch.device) -> Mesh:
-        gpu = gpu_identity(device) if device.type == "cuda" else None
-        gpus = self.control.all_gather_objects(gpu)
-
-        def connect(members: list[int]) -> Communicator:
-            count = len(members)
-            nccl = len({gpus[member] for member in members} - {None}) == count
-            host = self._connect(
-                members, "cpu:gloo,cuda:nccl" if nccl else "gloo", self.control.all_gather_objects
-            )
-            # Named on every rank, needed or not, so that later names agree.
-            up, down = self._group(members, "nccl"), self._group(members, "nccl")
-            if nccl:
-                self.stall.gpu = device if count > 1 else self.stall.gpu
-                return NcclCommunicator(host, device, up, down, self.stall)
-            return StagedCommunicator(host, device) if gpu else host
-
-        mesh = Mesh.build(layout, self.rank, device, connect)
+        """Make this rank's communicators in `layout`. Every rank must call this."""
+        local_gpu = gpu_identity(device) if device.type == "cuda" else None
+        gpus = self.control.all_gather_objects(local_gpu)
+        mesh = Mesh.build(layout, self.rank, device, lambda members: self._connect(members, device, gpus))
         if isinstance(mesh.pp, NcclCommunicator):
-            mesh.pp.connect_stages()
+            mesh.pp.connect_pairs(layout.linked_stages())
         return mesh
 
     def flush(self) -> None:
@@ -88,75 +90,122 @@ class Transport:
             link.flush()
 
     def abort(self) -> None:
-        """Turn waits into errors, from any thread. NCCL waits for any graph that holds its collectives."""
+        """Turn all waits into errors. Any thread may call this.
+
+        Release the CUDA graphs first, since NCCL waits for any graph that holds its collectives.
+        """
         for segment in self._segments:
             segment.abort()
-        # Side by side, since one communicator's end may wait for another's.
-        run_bounded(group.abort for group in self._groups)
+        # The groups are aborted side by side, since the end of one may wait for the end of another.
+        run_with_deadline(group.abort for group in self._groups)
 
     def close(self) -> None:
-        """No other thread may be communicating, and no graph may hold a collective."""
+        """Free everything. No other thread may be communicating, and no graph may hold a collective."""
         self.stall.gpu = None
         for segment in self._segments:
             segment.abort()
+        # A link's thread may still be writing to a segment, and must stop before the memory is unmapped.
         for link in self._links:
             if isinstance(link, RingLink):
                 link.flush()
         for segment in self._segments:
             segment.close()
-        run_bounded([self._close_groups])
+        run_with_deadline([self._close_groups])
 
     def _close_groups(self) -> None:
         for group in self._groups:
             group.close()
 
-    def _exchange_by_store(self, message: Any) -> list[Any]:
-        prefix = f"exchange-{next(self._serial)}"
+    def _host_core_count(self) -> int:
+        """How many cores the ranks of this host may use between them."""
+        cores: set[int] = set()
+        for rank in self.host_ranks:
+            cores |= self.peers[rank].cores
+        quota = quota_cores()
+        return min(len(cores), quota) if quota else len(cores)
+
+    def _all_gather_by_store(self, message: Any) -> list[Any]:
+        """An all-gather for the time before `control` exists."""
+        prefix = f"all-gather-{next(self._name_counter)}"
         keys = [f"{prefix}-{rank}" for rank in range(self.size)]
         self.store.set(keys[self.rank], pickle.dumps(message).hex())
         try:
-            self.store.wait(keys, timedelta(seconds=self._patience))
+            self.store.wait(keys, timedelta(seconds=self._start_timeout))
         except RuntimeError as error:
-            late = ", ".join(f"rank {rank}" for rank, key in enumerate(keys) if not self.store.check([key]))
-            raise RuntimeError(f"{late} did not join within {self._patience:g} s") from error
+            late_ranks = [f"rank {rank}" for rank, key in enumerate(keys) if not self.store.check([key])]
+            raise RuntimeError(
+                f"{', '.join(late_ranks)} did not join within {self._start_timeout:g} s"
+            ) from error
         return [pickle.loads(bytes.fromhex(value.decode())) for value in self.store.multi_get(keys)]
 
-    def _group(self, members: list[int], backend: str) -> LazyGroup:
-        name = f"{self._name}-{next(self._serial)}-{members[0]}"
+    def _new_group(self, members: list[int], backend: str) -> LazyGroup:
+        name = f"{self._name}-{next(self._name_counter)}-{members[0]}"
         global_ranks = [self._global_ranks[member] for member in members]
-        self._groups.append(LazyGroup(self.store, name, global_ranks, backend, self._patience))
-        return self._groups[-1]
+        group = LazyGroup(self.store, name, global_ranks, backend, self._start_timeout)
+        self._groups.append(group)
+        return group
 
-    def _connect(self, members: list[int], backend: str, exchange: Exchange) -> GroupCommunicator:
-        """Every rank calls this at once, each with the members of its own communicator."""
-        rank, size = members.index(self.rank), len(members)
-        group = self._group(members, backend)
+    def _connect(self, members: list[int], device: torch.device, gpus: list[str | None]) -> Communicator:
+        """The communicator of `members` for tensors on `device`. `gpus` has every rank's GPU, or None."""
+        distinct_gpus = {gpus[member] for member in members} - {None}
+        uses_nccl = len(distinct_gpus) == len(members)
+        backend = "cpu:gloo,cuda:nccl" if uses_nccl else "gloo"
+        host = self._connect_hosts(members, backend, self.control.all_gather_objects)
+        # Every rank names these two groups, even if it has no use for them, so that all later names agree.
+        upward = self._new_group(members, "nccl")
+        downward = self._new_group(members, "nccl")
+        if uses_nccl:
+            if len(members) > 1:
+                self.stall.gpu = device
+            return NcclCommunicator(host, device, upward, downward, self.stall)
+        if device.type == "cuda":
+            return StagedCommunicator(host, device)
+        return host
+
+    def _connect_hosts(self, members: list[int], backend: str, all_gather: AllGather) -> GroupCommunicator:
+        """The communicator of `members` for the host's memory.
+
+        All ranks of the transport call this together, each with the members of its own communicator.
+        """
+        rank = members.index(self.rank)
+        size = len(members)
+        group = self._new_group(members, backend)
         if size == 1:
             return GroupCommunicator(rank, size, group, {})
-        near = [member for member in members if member in self.neighbours]
-        segment = self._share(near, exchange)
+
+        members_on_host = [member for member in members if member in self.host_ranks]
+        segment = self._share_segment(members_on_host, all_gather)
         links: dict[tuple[int, int], Link] = {}
-        for stream, (peer, member) in itertools.product(STREAMS, enumerate(members)):
-            if peer != rank and segment and member in near:
-                links[stream, peer] = RingLink(segment, stream, near.index(member))
-            elif peer != rank:
-                links[stream, peer] = GlooLink(group, stream, peer)
+        for stream in STREAMS:
+            for peer, member in enumerate(members):
+                if peer == rank:
+                    continue
+                if segment is not None and member in members_on_host:
+                    links[stream, peer] = RingLink(segment, stream, members_on_host.index(member))
+                else:
+                    links[stream, peer] = GlooLink(group.get, stream, peer)
         self._links += links.values()
-        if segment and near == members:
+
+        if segment is not None and members_on_host == members:
             return SharedCommunicator(rank, size, group, links, segment)
-        group()  # now, as its first use may involve only two members
+        group.get()  # making a group takes all members, but its first use may be a send between only two
         return GroupCommunicator(rank, size, group, links)
 
-    def _share(self, near: list[int], exchange: Exchange) -> Segment | None:
-        """A segment for the ranks in `near`, if all of them can map it."""
-        possible = len(near) > 1 and all(self.peers[member].has_library for member in near)
-        spin = self.cores_per_rank > 0
-        segment = Segment(0, len(near), None, spin=spin) if possible and self.rank == near[0] else None
-        path = exchange(segment and segment.path)[near[0]]
-        if path and not segment:
-            with suppress(OSError):  # a sandbox may hide other processes' descriptors
-                segment = Segment(near.index(self.rank), len(near), path, spin=spin)
-        if segment:
+    def _share_segment(self, members: list[int], all_gather: AllGather) -> Segment | None:
+        """A segment of shared memory for `members`, which are on this host, if all of them can map it."""
+        is_possible = len(members) > 1 and all(self.peers[member].has_library for member in members)
+        spin = self.cores_per_rank > 0  # with more ranks than cores, spinning would keep a rank from its core
+        creator = members[0]
+        segment = None
+        if is_possible and self.rank == creator:
+            segment = Segment(0, len(members), None, spin=spin)
+
+        paths = all_gather(None if segment is None else segment.path)
+        if paths[creator] is not None and self.rank != creator:
+            with suppress(OSError):  # a sandbox may hide the file descriptors of other processes
+                segment = Segment(members.index(self.rank), len(members), paths[creator], spin=spin)
+        if segment is not None:
             self._segments.append(segment)
-        mapped = exchange(segment is not None)
-        return segment if all(mapped[member] for member in near) else None
+
+        has_mapped = all_gather(segment is not None)
+        return segment if all(has_mapped[member] for member in members) else None

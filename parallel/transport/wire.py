@@ -1,4 +1,4 @@
-"""Python values as bytes, for processes of one program. Importing this does not import torch."""
+"""Pickles Python values for the other processes of one program. Importing this does not import torch."""
 
 import ctypes
 import functools
@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 try:
     import cloudpickle
-except ImportError:  # a checkout on a bare host; only code that can be imported by name travels then
+except ImportError:  # a checkout on a bare host may lack it; then only code that can be imported travels
     cloudpickle = None
 
 if TYPE_CHECKING:
     import torch
+
+_BasePickler: Any = pickle.Pickler if cloudpickle is None else cloudpickle.Pickler
 
 
 def dumps(value: Any) -> memoryview:
@@ -26,42 +28,52 @@ def dumps(value: Any) -> memoryview:
 
 
 def has_own_entries(tensor: "torch.Tensor") -> bool:
-    """Whether a tensor's entries lie at its address.
+    """Whether a tensor's entries really lie at its address.
 
-    They do not if it only stands for others, as a DTensor does, or if its storage was freed, as FSDP's is.
+    They do not if the tensor only stands for others, as a DTensor does, or if its storage has been freed, as
+    FSDP does with a parameter's.
     """
     import torch
 
-    if not _is_dense(tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or not _is_dense(tensor):
         return False
     try:
-        address, stored_bytes = tensor.data_ptr(), tensor.untyped_storage().nbytes()
+        address = tensor.data_ptr()
+        storage_bytes = tensor.untyped_storage().nbytes()
         sizes_and_strides = list(zip(tensor.shape, tensor.stride(), strict=True))
     except (RuntimeError, ValueError):  # it is not initialised yet, or belongs to a transform such as vmap
         return False
-    last = int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in sizes_and_strides)
-    return not tensor.numel() or (address != 0 and (last + 1) * tensor.itemsize <= stored_bytes)
+    if tensor.numel() == 0:
+        return True
+    last_entry = int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in sizes_and_strides)
+    return address != 0 and (last_entry + 1) * tensor.itemsize <= storage_bytes
 
 
 def bytes_of(tensor: "torch.Tensor") -> memoryview:
-    """A tensor's entries in order, with no copy if they already lie so in the host's memory."""
+    """A tensor's entries in order. They are not copied if they already lie so in the host's memory."""
     if not has_own_entries(tensor):
         raise ValueError(f"a {type(tensor).__name__} that does not hold its own values cannot be sent")
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    # Not through numpy, which lacks some dtypes and would forbid resizing the storage ever after.
-    window: Any = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
-    window.owner = dense
-    return memoryview(window).cast("B") if dense.nbytes else memoryview(bytearray())
+    if dense.nbytes == 0:
+        return memoryview(bytearray())
+    # This avoids numpy, which lacks some dtypes and would forbid resizing the tensor's storage ever after.
+    array: Any = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
+    array.owner = dense  # keeps the memory alive for as long as the view lives
+    return memoryview(array).cast("B")
 
 
 def send_by_value(module: ModuleType) -> None:
-    """Let this module's classes and functions travel whole, so that no other process imports it."""
-    if cloudpickle:
+    """Pickle a module's classes and functions with their code, so that no other process has to import it."""
+    if cloudpickle is not None:
         cloudpickle.register_pickle_by_value(module)
 
 
 class SharedTensor:
-    """A GPU's tensor that another process of this host reads where it lies. Pickle it once for each."""
+    """A GPU tensor that another process of this host reads in place, by calling `open()`.
+
+    Pickle it separately for each process that is to read it.
+    """
 
     def __init__(self, tensor: "torch.Tensor") -> None:
         self.open: Callable[[], torch.Tensor] = lambda: tensor
@@ -74,37 +86,43 @@ class SharedTensor:
         return {"open": functools.partial(rebuild, *handle)}
 
 
-class _Pickler(cloudpickle.Pickler if cloudpickle else pickle.Pickler):  # type: ignore[misc]
+class _Pickler(_BasePickler):
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is getattr(sys.modules.get("torch"), "Tensor", None) and _is_dense(value):
-            return _tensor, (pickle.PickleBuffer(bytes_of(value)), value.dtype, tuple(value.shape))
-        if kind.__module__ != "builtins" and kind.__reduce__ is BaseException.__reduce__:
-            # The default calls the constructor with `args`, which many exceptions do not accept.
-            return _exception, (kind, value.args), vars(value)
+        value_type = type(value)
+        # If torch has not been imported, no value is a tensor.
+        tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
+        if value_type is tensor_type and _is_dense(value):
+            return _rebuild_tensor, (pickle.PickleBuffer(bytes_of(value)), value.dtype, tuple(value.shape))
+        if value_type.__module__ != "builtins" and value_type.__reduce__ is BaseException.__reduce__:
+            # Pickle would call the exception's constructor with `args`, which many classes do not accept.
+            return _rebuild_exception, (value_type, value.args), vars(value)
         if isinstance(value, type | FunctionType):
-            _copy_unless_importable(str(value.__module__).partition(".")[0])
-        return super().reducer_override(value) if cloudpickle else NotImplemented
+            package = str(value.__module__).partition(".")[0]
+            _send_by_value_unless_importable(package)
+        if cloudpickle is None:
+            return NotImplemented
+        return super().reducer_override(value)
 
 
 def _is_dense(tensor: "torch.Tensor") -> bool:
-    """The other kinds are left to torch's own pickling."""
+    """Whether a tensor is a plain array of values. The other kinds are left to torch's own pickling."""
     import torch
 
     return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
 
 
 @functools.cache
-def _copy_unless_importable(package: str) -> None:
-    """A file that was loaded by its path cannot be imported elsewhere, so its code has to travel."""
+def _send_by_value_unless_importable(package: str) -> None:
+    """Another process cannot import a file that was loaded by its path, so that file's code has to travel."""
     module = sys.modules.get(package)
     if package == "__main__" or module is None or module.__name__ != package:
         return
-    if not any(finder.find_spec(package, None) for finder in sys.meta_path):
+    is_importable = any(finder.find_spec(package, None) for finder in sys.meta_path)
+    if not is_importable:
         send_by_value(module)
 
 
-def _tensor(data: bytearray, dtype: "torch.dtype", shape: tuple[int, ...]) -> "torch.Tensor":
+def _rebuild_tensor(data: bytearray, dtype: "torch.dtype", shape: tuple[int, ...]) -> "torch.Tensor":
     import torch
 
     if not data:
@@ -112,5 +130,5 @@ def _tensor(data: bytearray, dtype: "torch.dtype", shape: tuple[int, ...]) -> "t
     return torch.frombuffer(data, dtype=dtype).view(shape)
 
 
-def _exception(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
-    return kind.__new__(kind, *args)
+def _rebuild_exception(exception_type: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    return exception_type.__new__(exception_type, *args)

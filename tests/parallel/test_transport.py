@@ -62,7 +62,8 @@ def test_a_mesh_has_the_members_and_torch_groups_of_its_layout(ranks, layout):
         mesh = rank.mesh(layout, torch.device("cpu"))
         assert rank.mesh(layout, "cpu") is mesh
         for axis in "tp", "pp", "dp", "replica", "world":
-            group, planned = getattr(mesh, axis), getattr(Mesh.unconnected(layout, rank.index), axis)
+            group = getattr(mesh, axis)
+            planned = getattr(Mesh.unconnected(layout, rank.index), axis)
             assert (group.rank, group.size) == (planned.rank, planned.size)
             members = group.all_gather_objects(rank.index)
             assert dist.get_process_group_ranks(group.group) == members
@@ -85,9 +86,8 @@ def test_gpu_communicators_work_on_what_a_cpu_can_stand_in_for(shared):
         mesh = rank.mesh(Layout(tp=2, pp=2), "cpu")
         for operations in CHECKS:
             operations(StagedCommunicator(mesh.tp, mesh.device))
-        NcclCommunicator(
-            mesh.pp, mesh.device, mesh.pp._group, mesh.pp._group, StallDetector()
-        ).connect_stages()
+        nccl = NcclCommunicator(mesh.pp, mesh.device, mesh.pp._group, mesh.pp._group, StallDetector())
+        nccl.connect_pairs(mesh.layout.linked_stages())
 
     shared.call(check)
 
@@ -114,7 +114,9 @@ def test_a_collective_is_one_native_call_that_can_be_replayed(shared):
             return function(*args, **kwargs)
 
     def check(rank):
-        tp, calls, part = tp_of(rank), [], torch.zeros(2)
+        tp = tp_of(rank)
+        calls = []
+        part = torch.zeros(2)
         native.recording.listener = lambda function, words, _: calls.append((function, words))
         with OnlyEmpty():
             whole = tp.all_gather(tp.all_reduce(part), [2] * 4)
