@@ -1,4 +1,4 @@
-"""How a model is split over ranks. Knows no architecture and no file format."""
+"""How a model is split over ranks. This package knows no architecture and no file format."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ __all__ = ["PPMissingLayer"]
 
 
 def __getattr__(name: str) -> Any:
-    # Lazy, so that workers can be started before torch is imported.
+    # The import is lazy, so that workers can be started before torch is imported.
     if name in __all__:
         from parallel import stage
 

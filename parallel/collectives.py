@@ -1,4 +1,4 @@
-"""The collectives of tensor parallelism, each with its backward."""
+"""The collectives of tensor parallelism, each with its backward pass."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,10 +8,13 @@ from torch import Tensor
 
 from parallel.communicator import Communicator
 
-_COPIES = "tp_copies"  # the attribute that `with_one_gradient_sum` gives a tensor
+# The attribute in which `with_one_gradient_sum` keeps a tensor's result of `copy_to_tp`, by communicator.
+_COPIES = "tp_copies"
 
 
 class _Copy(torch.autograd.Function):
+    """Does nothing in the forward pass, and sums the ranks' gradients in the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, tp: Communicator) -> Tensor:
         ctx.tp = tp
@@ -23,6 +26,8 @@ class _Copy(torch.autograd.Function):
 
 
 class _Reduce(torch.autograd.Function):
+    """Sums the ranks' tensors in the forward pass, and passes the gradient on as it is."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, tp: Communicator) -> Tensor:
         return tp.all_reduce(x.clone(memory_format=torch.contiguous_format))
@@ -33,18 +38,21 @@ class _Reduce(torch.autograd.Function):
 
 
 class _Gather(torch.autograd.Function):
+    """Joins the ranks' columns in the forward pass, and takes this rank's columns of the gradient."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, tp: Communicator, sizes: Sequence[int]) -> Tensor:
-        ctx.span = (sum(sizes[: tp.rank]), sizes[tp.rank])
+        ctx.first_column = sum(sizes[: tp.rank])
+        ctx.column_count = sizes[tp.rank]
         return tp.all_gather(x.contiguous(), sizes)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad.narrow(-1, *ctx.span), None, None
+        return grad.narrow(-1, ctx.first_column, ctx.column_count), None, None
 
 
 def copy_to_tp(x: Tensor, tp: Communicator) -> Tensor:
-    """Mark where each rank starts its own work on `x`, which all hold: their gradients are summed."""
+    """Mark where each rank starts its own work on an `x` that all ranks hold, so that its gradients add."""
     if tp.size == 1 or not x.requires_grad:
         return x
     copies = vars(x).get(_COPIES, {})
@@ -52,9 +60,9 @@ def copy_to_tp(x: Tensor, tp: Communicator) -> Tensor:
 
 
 def with_one_gradient_sum(x: Tensor, tp: Communicator) -> Tensor:
-    """`x`, such that every `copy_to_tp` of the result gives one tensor, and so costs one all-reduce in all.
+    """Return `x`, such that all calls of `copy_to_tp` on the result share one all-reduce of their gradients.
 
-    Other uses of it are unaffected, so it can be handed to any module.
+    Other uses of the result are unaffected, so it can be handed to any module.
     """
     if tp.size == 1 or not x.requires_grad:
         return x
@@ -64,19 +72,22 @@ def with_one_gradient_sum(x: Tensor, tp: Communicator) -> Tensor:
 
 
 def as_term(whole: Tensor, tp: Communicator) -> Tensor:
-    """This rank's term of a sum over tp that gives `whole`, which all hold. Each gets the whole gradient."""
+    """This rank's term of a sum over tp that gives `whole`, a tensor that all ranks hold.
+
+    Rank 0's term is `whole` and the other terms are zeros, but each passes the whole gradient back.
+    """
     return whole if tp.rank == 0 else whole - whole.detach()
 
 
 def reduce_from_tp(x: Tensor, tp: Communicator) -> Tensor:
-    """The sum of the ranks' partial results. May overwrite `x`."""
+    """The sum of the ranks' partial results. This may overwrite `x`."""
     if tp.size == 1:
         return x
     return _Reduce.apply(x, tp) if x.requires_grad else tp.all_reduce(x)
 
 
 def gather_from_tp(x: Tensor, tp: Communicator, sizes: Sequence[int]) -> Tensor:
-    """The ranks' columns side by side."""
+    """The ranks' columns side by side, where rank r has `sizes[r]` of them."""
     if tp.size == 1:
         return x
     return _Gather.apply(x, tp, sizes) if x.requires_grad else tp.all_gather(x, sizes)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Refusal(Exception):
-    """Raised by all ranks at once for an `error` that left them in step, so that the model lives on."""
+    """All ranks raise this together for an `error` that has left them in step, so that they can live on."""
 
     def __init__(self, error: Exception) -> None:
         super().__init__(error)
@@ -17,21 +17,22 @@ class Refusal(Exception):
 
 
 class Communicator:
-    """A group of ranks. This base stands for one rank of it without reaching the others.
+    """A group of ranks, which are numbered from 0 within the group.
 
-    That is all that a group of one needs, and lets a model be laid out with no processes. Ranks are numbered
-    within the group. Between two ranks, tensors arrive in the order sent, and so do messages.
+    This base class knows a rank's place in the group, but cannot reach the other ranks. That is all that a
+    group of one needs, and it lets a model be laid out with no processes. Between two ranks, tensors arrive
+    in the order in which they were sent, and so do messages.
     """
 
     group: Any = None  # the torch process group, for torch's own tools
-    is_staged = False  # whether a GPU's tensors go through the host, which no graph can capture
+    is_staged = False  # whether a GPU's tensors go through the host's memory, which no CUDA graph can capture
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank = rank
         self.size = size
 
     def all_reduce(self, tensor: Tensor, op: Literal["sum", "max"] = "sum") -> Tensor:
-        """The same bits on every rank. May overwrite `tensor`."""
+        """The sum or the maximum over the ranks, with the same bits on each. This may overwrite `tensor`."""
         raise NotImplementedError
 
     def all_gather(self, tensor: Tensor, sizes: Sequence[int]) -> Tensor:
@@ -39,7 +40,7 @@ class Communicator:
         raise NotImplementedError
 
     def send(self, tensor: Tensor, to: int) -> None:
-        """Never waits for the receiver. The caller may overwrite `tensor` at once."""
+        """Send a tensor without waiting for the receiver. The caller may overwrite `tensor` at once."""
         raise NotImplementedError
 
     def receive(self, shape: Sequence[int], dtype: torch.dtype, source: int) -> Tensor:
@@ -48,26 +49,27 @@ class Communicator:
     def all_to_all(
         self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, int], dtype: torch.dtype
     ) -> dict[int, Tensor]:
-        """Send a flat tensor to some ranks, and receive that many entries from some.
+        """Send each flat tensor of `outgoing` to its rank, and receive `incoming[r]` entries from rank r.
 
-        It may wait for them, so all ranks must make their trades with each other in one order.
+        This may wait for those ranks, so any two ranks must make their calls of it in the same order.
         """
         for to, tensor in outgoing.items():
             self.send(tensor, to)
         return {source: self.receive([size], dtype, source) for source, size in incoming.items()}
 
     def connect(self) -> None:
-        """Set up now what a first collective or trade would. Every member must ask at once."""
+        """Set up the connections now, and not in the first collective. Every member must call this."""
 
     def post(self, message: Any, to: int) -> None:
-        """Send a Python value, which may hold CPU tensors. Never waits for the receiver."""
+        """Send a Python value, which may hold CPU tensors, without waiting for the receiver."""
         raise NotImplementedError
 
     def fetch(self, source: int) -> Any:
+        """Wait for the next value that `source` has posted to this rank."""
         raise NotImplementedError
 
     def broadcast(self, message: Any = None, source: int = 0) -> Any:
-        """`source`'s message, on every rank."""
+        """Return the message of the rank `source` on every rank."""
         if self.rank != source:
             return self.fetch(source)
         for rank in range(self.size):
@@ -77,10 +79,11 @@ class Communicator:
 
     def gather_objects(self, message: Any) -> list[Any]:
         """Every rank's message on rank 0, and an empty list elsewhere."""
-        if self.rank:
+        if self.rank != 0:
             self.post(message, 0)
             return []
-        return [message, *(self.fetch(rank) for rank in range(1, self.size))]
+        other_messages = [self.fetch(rank) for rank in range(1, self.size)]
+        return [message, *other_messages]
 
     def all_gather_objects(self, message: Any) -> list[Any]:
         """Every rank's message on every rank."""
@@ -88,12 +91,12 @@ class Communicator:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """If the block, which must not communicate, raises on any rank, all of them raise a `Refusal`."""
+        """If the block raises on any rank, all ranks raise a `Refusal`. The block must not communicate."""
         failure = None
         try:
             yield
         except Exception as error:
             failure = error
-        for found in self.all_gather_objects(failure):
-            if found is not None:
-                raise Refusal(found)
+        for rank_failure in self.all_gather_objects(failure):
+            if rank_failure is not None:
+                raise Refusal(rank_failure)

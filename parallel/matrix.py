@@ -1,4 +1,7 @@
-"""The local product inside a parallel layer."""
+"""The local matrix product inside a parallel layer.
+
+Kernels subclass `Matrix` for their packed and quantised weights, and the layers treat them all alike.
+"""
 
 from abc import ABC, abstractmethod
 from functools import lru_cache
@@ -14,7 +17,7 @@ class Matrix(ABC):
     @property
     @abstractmethod
     def nbytes(self) -> int:
-        """The memory it holds."""
+        """The bytes of memory that the matrix holds."""
 
     @abstractmethod
     def dense(self) -> Tensor:
@@ -36,9 +39,10 @@ class Matrix(ABC):
     def rows(self, ids: Tensor, first: int = 0) -> Tensor:
         """Rows `ids - first` for int64 `ids`, and zeros for those that another rank holds."""
         weight = self.dense()
-        local = ids - first
-        elsewhere = (local < 0) | (local >= len(weight))
-        return F.embedding(local.masked_fill(elsewhere, 0), weight).masked_fill(elsewhere[:, None], 0)
+        local_ids = ids - first
+        is_elsewhere = (local_ids < 0) | (local_ids >= len(weight))
+        rows = F.embedding(local_ids.masked_fill(is_elsewhere, 0), weight)
+        return rows.masked_fill(is_elsewhere[:, None], 0)
 
     def routed_product(self, x: Tensor, experts: Tensor) -> Tensor:
         """Products with the chosen experts: `[tokens, k, out]` for int64 `experts` of `[tokens, k]`.
@@ -47,28 +51,37 @@ class Matrix(ABC):
         stands for one that another rank holds, and gives zeros.
         """
         weight = self.dense()
-        chosen = experts.flatten()
-        order = chosen.argsort(stable=True)
-        inputs = x[order // experts.shape[1]] if x.dim() == 2 else x.flatten(0, 1)[order]
-        absent, *groups = inputs.split(torch.bincount(chosen + 1, minlength=len(weight) + 1).tolist())
-        products = [F.linear(*pair) for pair in zip(groups, weight.unbind(), strict=True)]
-        outputs = torch.cat([x.new_zeros(len(absent), weight.shape[1]), *products])
-        return outputs[order.argsort()].unflatten(0, tuple(experts.shape))
+        choices = experts.flatten()
+        by_expert = choices.argsort(stable=True)
+        choices_per_token = experts.shape[1]
+        inputs = x[by_expert // choices_per_token] if x.dim() == 2 else x.flatten(0, 1)[by_expert]
+        counts = torch.bincount(choices + 1, minlength=len(weight) + 1)  # the expert -1 comes first
+        inputs_elsewhere, *inputs_by_expert = inputs.split(counts.tolist())
+
+        products = [x.new_zeros(len(inputs_elsewhere), weight.shape[1])]
+        for expert_inputs, expert_weight in zip(inputs_by_expert, weight.unbind(), strict=True):
+            products.append(F.linear(expert_inputs, expert_weight))
+        in_token_order = torch.cat(products)[by_expert.argsort()]
+        return in_token_order.unflatten(0, tuple(experts.shape))
 
     def grouped_product(self, x: Tensor) -> Tensor:
         """`[tokens, groups, out]` for `x` of `[tokens, groups, in]`: group g is multiplied by expert g."""
-        # A CUDA graph would not keep a cached tensor alive, as a captured step on the CPU does.
-        in_order = _experts_in_order if x.is_cpu else _experts_in_order.__wrapped__
-        return self.routed_product(x, in_order(*x.shape[:2], x.device))
+        tokens, groups = x.shape[:2]
+        # Only a CPU caches the indices. Its captured steps keep them alive, but a CUDA graph would not.
+        make_indices = _cached_expert_indices if x.is_cpu else _expert_indices
+        return self.routed_product(x, make_indices(tokens, groups, x.device))
 
 
-@lru_cache(maxsize=8)
-def _experts_in_order(tokens: int, experts: int, device: torch.device) -> Tensor:
+def _expert_indices(tokens: int, experts: int, device: torch.device) -> Tensor:
+    """The choices with which every token takes all experts, in order."""
     return torch.arange(experts, device=device).repeat(tokens, 1)
 
 
+_cached_expert_indices = lru_cache(maxsize=8)(_expert_indices)
+
+
 class DenseMatrix(Matrix):
-    """A plain tensor. Gradients flow through it."""
+    """A weight that is kept as a plain tensor, so that gradients flow to it."""
 
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
@@ -84,4 +97,5 @@ class DenseMatrix(Matrix):
         self.weight.copy_(weight)
 
     def grouped_product(self, x: Tensor) -> Tensor:
-        return (x.transpose(0, 1) @ self.weight.to(x.dtype).mT).transpose(0, 1)
+        by_group = x.transpose(0, 1) @ self.weight.to(x.dtype).mT
+        return by_group.transpose(0, 1)

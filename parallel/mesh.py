@@ -55,7 +55,8 @@ class Layout:
     def group(self, axis: Axis, rank: int) -> list[int]:
         """The ranks that differ from `rank` only along `axis`, itself included."""
         place = self.coordinates(rank)
-        return [self.rank_at(place._replace(**{axis: index})) for index in range(getattr(self, axis))]
+        axis_size = getattr(self, axis)
+        return [self.rank_at(place._replace(**{axis: index})) for index in range(axis_size)]
 
     def replica_ranks(self, rank: int) -> list[int]:
         """The ranks that make one whole model with `rank`, itself included."""

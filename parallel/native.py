@@ -1,8 +1,8 @@
 """Builds the package's C sources on first use and calls them.
 
-Every C entry point has the form `int name(const word *args)`, where a word is an 8-byte union of integer,
-double and pointer, and returns 0 on success. One form means that any run of calls can be recorded and
-replayed from C.
+Every C entry point has the form `int name(const word *args)`, where a word is an 8-byte union of an integer,
+a double and a pointer. It returns 0 on success. Because all entry points have this one form, any sequence of
+calls can be recorded and then replayed from C.
 """
 
 import ctypes
@@ -28,7 +28,7 @@ from torch import Tensor
 from parallel.resources import usable_cores
 
 Argument = Tensor | int | float | None
-_DIGEST_BYTES = 32
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 class BuildError(RuntimeError):
@@ -36,7 +36,7 @@ class BuildError(RuntimeError):
 
 
 class _Recording(threading.local):
-    # When set, is told of every call: the function, its packed words, and the arguments behind them.
+    # If set, this is told of every call in its thread: the function, the packed words, and the arguments.
     listener: Callable[[Any, bytes, tuple[Argument, ...]], None] | None = None
 
 
@@ -44,25 +44,22 @@ recording = _Recording()
 
 
 def load_library(folder: Path, flags: Sequence[str] = ()) -> ctypes.CDLL:
-    """Compile the C files of `folder`, or reuse the build of the same sources and flags."""
-    command = (*shlex.split(os.environ.get("CC", "cc")), "-O3", "-shared", "-fPIC", *flags)
+    """Compile the C files of `folder`, or reuse a cached build of the same sources and flags."""
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    command = (*compiler, "-O3", "-shared", "-fPIC", *flags)
+    name = _library_name(command, folder)
+    # The cache only saves time, so a cache that has no place or cannot be written is no error.
+    with suppress(OSError):
+        return _load_cached(command, folder, _cache_folder() / name)
+    return _load_uncached(command, folder, name)
+
+
+def _library_name(command: tuple[str, ...], folder: Path) -> str:
+    """A file name that changes with anything that would change the build."""
     digest = hashlib.sha256(repr((command, platform.machine(), platform.libc_ver())).encode())
     for source in sorted(folder.glob("*.[ch]")):
         digest.update(source.read_bytes())
-    name = f"{digest.hexdigest()[:24]}.so"
-    # The cache only saves time, so we do without one that has no place or cannot be written.
-    with suppress(OSError):
-        library = _cache_folder() / name
-        if not _is_whole(library):
-            library.parent.mkdir(parents=True, exist_ok=True)
-            with ExitStack() as locks:
-                # Ranks start together, and one build serves all. Without a lock, each builds its own.
-                with suppress(OSError, NotImplementedError):
-                    locks.enter_context(FileLock(library.with_suffix(".lock")))
-                if not _is_whole(library):
-                    _build(command, folder, library)
-        return ctypes.CDLL(str(library))
-    return _load_uncached(command, folder, name)
+    return f"{digest.hexdigest()[:24]}.so"
 
 
 def _cache_folder() -> Path:
@@ -72,55 +69,76 @@ def _cache_folder() -> Path:
     return Path(base) / "zoo"
 
 
+def _load_cached(command: tuple[str, ...], folder: Path, library: Path) -> ctypes.CDLL:
+    if not _is_intact(library):
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as locks:
+            # Ranks start together, and the lock lets one build serve all. Without locks, each builds its own.
+            with suppress(OSError, NotImplementedError):
+                locks.enter_context(FileLock(library.with_suffix(".lock")))
+            if not _is_intact(library):
+                _build(command, folder, library)
+    return ctypes.CDLL(str(library))
+
+
 @functools.cache
 def _load_uncached(command: tuple[str, ...], folder: Path, name: str) -> ctypes.CDLL:
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            _build(command, folder, library := Path(scratch) / name)
+            library = Path(scratch) / name
+            _build(command, folder, library)
             return ctypes.CDLL(str(library))
     except OSError as error:
         raise BuildError(f"cannot build {folder}: {error}") from error
 
 
 def _build(command: Sequence[str], folder: Path, library: Path) -> None:
-    """The file ends in a digest of the rest, which the dynamic loader passes over."""
+    """Write `library` at one stroke. It ends in a checksum of the rest, which the dynamic loader ignores."""
+
+    def run_compiler(*arguments: str | Path) -> None:
+        process = subprocess.run([*command, *arguments], capture_output=True, text=True)
+        if process.returncode != 0:
+            raise BuildError(f"{command[0]} failed on {folder}: {process.stderr.strip()}")
+
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-        built = Path(scratch) / library.name
 
-        def run(*arguments: str | Path) -> None:
-            done = subprocess.run([*command, *arguments], capture_output=True, text=True)
-            if done.returncode:
-                raise BuildError(f"{command[0]} failed on {folder}: {done.stderr.strip()}")
+        def compile_source(source: Path) -> Path:
+            object_file = Path(scratch) / f"{source.stem}.o"
+            run_compiler("-c", source, "-o", object_file)
+            return object_file
 
-        sources = sorted(folder.glob("*.c"))
-        objects = [Path(scratch) / f"{source.stem}.o" for source in sources]
-        with ThreadPoolExecutor(usable_cores()) as compilers:
-            list(compilers.map(lambda source, made: run("-c", source, "-o", made), sources, objects))
-        run(*objects, "-o", built, "-lm")
-        code = built.read_bytes()
-        built.write_bytes(code + hashlib.sha256(code).digest())
-        built.replace(library)
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            object_files = list(pool.map(compile_source, sorted(folder.glob("*.c"))))
+        linked = Path(scratch) / library.name
+        run_compiler(*object_files, "-o", linked, "-lm")
+        code = linked.read_bytes()
+        linked.write_bytes(code + hashlib.sha256(code).digest())
+        linked.replace(library)
 
 
-def _is_whole(library: Path) -> bool:
-    """Loading a damaged library kills the process."""
-    stored = library.read_bytes() if library.exists() else b""
-    return stored[-_DIGEST_BYTES:] == hashlib.sha256(stored[:-_DIGEST_BYTES]).digest()
+def _is_intact(library: Path) -> bool:
+    """Whether the file exists and matches its checksum. Loading a damaged library would kill the process."""
+    if not library.exists():
+        return False
+    content = library.read_bytes()
+    code = content[:-_CHECKSUM_BYTES]
+    return content[-_CHECKSUM_BYTES:] == hashlib.sha256(code).digest()
 
 
 def call(function: Any, *arguments: Argument) -> int:
     """Call a C entry point. A tensor is passed as its address, and None as a null pointer."""
     if recording.listener is None:
-        return function(_words(arguments))
-    # A recording is told of these addresses, so it need not watch them being taken.
+        return function(_pack_words(arguments))
+    # A recording watches for tensors whose addresses are taken. The listener tells it of these ones.
     with torch._C.DisableTorchFunction():
-        words = _words(arguments)
+        words = _pack_words(arguments)
         recording.listener(function, words, arguments)
     return function(words)
 
 
-def _words(arguments: tuple[Argument, ...]) -> bytes:
-    return struct.pack(
-        "".join(["d" if type(argument) is float else "q" for argument in arguments]),
-        *[argument.data_ptr() if isinstance(argument, Tensor) else argument or 0 for argument in arguments],
-    )
+def _pack_words(arguments: tuple[Argument, ...]) -> bytes:
+    formats = ["d" if type(argument) is float else "q" for argument in arguments]
+    values = [
+        argument.data_ptr() if isinstance(argument, Tensor) else argument or 0 for argument in arguments
+    ]
+    return struct.pack("".join(formats), *values)

@@ -1,4 +1,4 @@
-"""A pipeline stage's view of the layers."""
+"""A pipeline stage's list of layers, with placeholders for the layers of the other stages."""
 
 from collections.abc import Callable, Container
 from typing import Any
@@ -14,4 +14,5 @@ class PPMissingLayer(nn.Module):
 
 
 def stage_layers(count: int, local: Container[int], build: Callable[[int], nn.Module]) -> nn.ModuleList:
+    """A list of `count` layers, of which only the `local` ones are built."""
     return nn.ModuleList(build(index) if index in local else PPMissingLayer() for index in range(count))

@@ -18,7 +18,8 @@ from parallel.mesh import Layout
 from parallel.transport.host import SharedCommunicator
 from tests.parallel.support import CHECKS
 
-ME, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+ME = int(os.environ["RANK"])
+SIZE = int(os.environ["WORLD_SIZE"])
 TIMEOUT = 3
 
 

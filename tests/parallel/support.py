@@ -25,9 +25,8 @@ def check_all_reduce(tp):
             assert all(torch.equal(total, theirs) for theirs in tp.all_gather_objects(total))
             assert torch.equal(tp.all_reduce(parts[tp.rank].clone(), "max"), torch.stack(parts).amax(0))
     assert tp.all_reduce(torch.tensor(2**40 + 1)).item() == tp.size * (2**40 + 1)
-    assert torch.equal(
-        tp.all_reduce(torch.arange(6.0).view(2, 3).T), tp.size * torch.arange(6.0).view(2, 3).T
-    )
+    transposed = torch.arange(6.0).view(2, 3).T
+    assert torch.equal(tp.all_reduce(transposed.clone()), tp.size * transposed)
 
 
 def check_all_gather(tp):

@@ -16,7 +16,7 @@ from parallel.mesh import Layout
 from tests.support.hosts import kill_tree
 
 
-def running(pid):
+def is_running(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -44,7 +44,8 @@ def strike(rank, victim, blow, dtype):
 )
 def test_a_fault_names_its_rank_and_ends_all_workers(victim, blow, dtype, words):
     with Workers(3, timeout=2, preload=[__name__]) as workers:
-        pids, start = workers.pids, time.monotonic()
+        pids = workers.pids
+        start = time.monotonic()
         with pytest.raises(RuntimeError, match=words):
             workers.call(strike, victim, blow, dtype)
         assert time.monotonic() - start < 10
@@ -129,7 +130,7 @@ def test_a_killed_caller_leaves_nothing_even_of_a_stopped_rank(caller, tmp_path)
     os.kill(pids[1], signal.SIGSTOP)
     caller.kill()
     deadline = time.monotonic() + 5
-    while any(map(running, family)):
+    while any(map(is_running, family)):
         assert time.monotonic() < deadline
         time.sleep(0.05)
     assert not list(tmp_path.iterdir())

@@ -55,8 +55,10 @@ class Picky(ValueError):
 
 def test_each_rank_has_its_index_process_and_lasting_state(ranks):
     ranks.call(lambda rank, base: rank.state.update(value=base + rank.index), 10)
-    found = ranks.call(lambda rank: world(rank).gather_objects((rank.state["value"], rank.size, os.getpid())))
-    assert found == [(10 + index, ranks.size, pid) for index, pid in enumerate(ranks.pids)]
+    reports = ranks.call(
+        lambda rank: world(rank).gather_objects((rank.state["value"], rank.size, os.getpid()))
+    )
+    assert reports == [(10 + index, ranks.size, pid) for index, pid in enumerate(ranks.pids)]
     assert (ranks.local is None) == (os.getpid() not in ranks.pids) == (ranks.size > 1)
 
 
@@ -68,7 +70,12 @@ def test_notes_come_from_rank_0_in_order_during_the_call(ranks, tmp_path):
             time.sleep(0.01)
 
     notes = []
-    ranks.call(talk, on_note=lambda note: (notes.append(note), (tmp_path / str(note[1])).touch()))
+
+    def on_note(note):
+        notes.append(note)
+        (tmp_path / str(note[1])).touch()
+
+    ranks.call(talk, on_note=on_note)
     assert notes == [(0, note) for note in range(50)]
 
 
@@ -96,7 +103,8 @@ def test_calls_from_several_threads_take_turns(ranks):
 
 def test_one_rank_passes_exceptions_through_and_lives_on():
     with start_ranks(1) as ranks:
-        for raised in (error := KeyError("k")), Refusal(error):
+        error = KeyError("k")
+        for raised in error, Refusal(error):
             with pytest.raises(KeyError) as caught:
                 ranks.call(throw, raised)
             assert caught.value is error
@@ -179,12 +187,13 @@ def test_workers_share_the_threads_and_import_little(workers):
 
 def test_workers_listen_on_loopback_only(workers):
     workers.call(lambda rank: world(rank).group.size())
-    sockets = [found for pid in workers.pids for found in psutil.Process(pid).net_connections()]
-    assert sockets and all(ipaddress.ip_address(found.laddr.ip).is_loopback for found in sockets)
+    sockets = [socket for pid in workers.pids for socket in psutil.Process(pid).net_connections()]
+    assert sockets and all(ipaddress.ip_address(socket.laddr.ip).is_loopback for socket in sockets)
 
 
 def test_a_fork_of_the_caller_leaves_the_workers_alone(workers):
-    if (child := os.fork()) == 0:
+    child = os.fork()
+    if child == 0:
         workers.close()
         os._exit(0)
     os.waitpid(child, 0)
@@ -231,12 +240,8 @@ def test_sizes_and_timeouts_are_checked(monkeypatch):
     for size, timeout, words in (0, 1, "not 0"), (2, -1, "not -1"), (2, float("nan"), "not nan"):
         with pytest.raises(ValueError, match=words):
             start_ranks(size, timeout=timeout)
-    for name, value in {
-        "RANK": "0",
-        "WORLD_SIZE": "4",
-        "MASTER_ADDR": "localhost",
-        "MASTER_PORT": "0",
-    }.items():
+    torchrun_variables = {"RANK": "0", "WORLD_SIZE": "4", "MASTER_ADDR": "localhost", "MASTER_PORT": "0"}
+    for name, value in torchrun_variables.items():
         monkeypatch.setenv(name, value)
     assert launched_size() == 4
     assert start_ranks(1).pids == [os.getpid()]

@@ -83,7 +83,8 @@ class Request:
 
 class Checkpoint:
     def __init__(self, name, path):
-        self.name, self.path = name, path
+        self.name = name
+        self.path = path
 
     def fingerprint(self):
         return self.name

@@ -1,3 +1,5 @@
+"""How heads, columns and layers are divided among ranks."""
+
 from itertools import combinations, pairwise
 
 import pytest
@@ -19,32 +21,31 @@ def test_parts_tile_the_whole_and_are_nearly_even(extra, parts, divide):
 def test_each_query_head_has_one_rank_which_also_holds_its_kv_head(kv, group, data):
     heads = Heads(kv * group, kv, 8)
     tp = data.draw(st.integers(1, heads.query))
-    shares = [heads.shard(tp, rank) for rank in range(tp)]
-    assert [head for query, _ in shares for head in query] == list(range(heads.query))
-    for query, held in shares:
-        local_group = len(query) // len(held)
-        assert [held[index // local_group] for index in range(len(query))] == [
-            head // group for head in query
-        ]
-    for (_, one), (_, other) in combinations(shares, 2):
+    shards = [heads.shard(tp, rank) for rank in range(tp)]
+    assert [head for query, _ in shards for head in query] == list(range(heads.query))
+    for query, kv_heads in shards:
+        local_group = len(query) // len(kv_heads)
+        used_kv_heads = [kv_heads[index // local_group] for index in range(len(query))]
+        assert used_kv_heads == [head // group for head in query]
+    for (_, one), (_, other) in combinations(shards, 2):
         assert one == other or not set(one) & set(other)
 
 
 @given(
     st.lists(st.integers(0, 30), min_size=1, max_size=9), st.integers(0, 90), st.integers(0, 90), st.data()
 )
-def test_no_other_split_has_a_cheaper_dearest_stage(costs, first, last, data):
+def test_no_other_split_has_a_lower_highest_cost(costs, first, last, data):
     count = len(costs)
     pp = data.draw(st.integers(1, count))
 
-    def dearest(ends):
+    def highest_cost(ends):
         return max(sum(costs[a:b]) + first * (a == 0) + last * (b == count) for a, b in pairwise(ends))
 
     stages = split_layers(costs, pp, first, last)
     assert len(stages) == pp and all(stages)
     assert [layer for stage in stages for layer in stage] == list(range(count))
-    best = min(dearest([0, *cuts, count]) for cuts in combinations(range(1, count), pp - 1))
-    assert dearest([0, *(stage.stop for stage in stages)]) == best
+    best = min(highest_cost([0, *cuts, count]) for cuts in combinations(range(1, count), pp - 1))
+    assert highest_cost([0, *(stage.stop for stage in stages)]) == best
 
 
 def test_equal_layers_are_spread_evenly():

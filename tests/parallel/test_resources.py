@@ -113,9 +113,8 @@ def container(tmp_path, monkeypatch):
 @pytest.mark.parametrize("tree", TREES)
 def test_the_tightest_group_sets_each_limit(container, tree):
     container(tree)
-    assert (resources.usable_cores(), resources.total_memory(), resources.available_memory()) == TREES[tree][
-        3
-    ]
+    *_, expected = TREES[tree]
+    assert (resources.usable_cores(), resources.total_memory(), resources.available_memory()) == expected
 
 
 def test_without_control_groups_the_host_sets_the_limits(container):

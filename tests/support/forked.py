@@ -1,6 +1,6 @@
 """Runs a script as one host's ranks: `python forked.py HOST RANKS_PER_HOST SCRIPT ...`.
 
-They get torchrun's variables, but fork after the imports, which otherwise take each of them seconds.
+The ranks get torchrun's environment variables. Unlike torchrun's, they are forked after the slow imports.
 """
 
 import multiprocessing
@@ -17,15 +17,24 @@ def run_rank(script, rank, local_rank):
     runpy.run_path(script, run_name="__main__")
 
 
-if __name__ == "__main__":
-    host, count, script = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
-    del sys.argv[:3]
+def main():
+    host = int(sys.argv[1])
+    ranks_per_host = int(sys.argv[2])
+    script = sys.argv[3]
+    del sys.argv[:3]  # the script sees only its own name and arguments
     for module in IMPORTS:
         import_module(module)
-    fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=run_rank, args=(script, host * count + i, i)) for i in range(count)]
-    for rank in ranks:
-        rank.start()
-    for rank in ranks:
-        rank.join()
-    sys.exit(any(rank.exitcode for rank in ranks))
+    context = multiprocessing.get_context("fork")
+    processes = []
+    for local_rank in range(ranks_per_host):
+        rank = host * ranks_per_host + local_rank
+        processes.append(context.Process(target=run_rank, args=(script, rank, local_rank)))
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    sys.exit(any(process.exitcode for process in processes))
+
+
+if __name__ == "__main__":
+    main()

@@ -19,7 +19,8 @@ def ip(*arguments):
 def kill_tree(process):
     """SIGKILL a `Popen` and its descendants, all stopped first so that none sees another die."""
     if process.poll() is None:
-        family = [root := psutil.Process(process.pid), *root.children(recursive=True)]
+        root = psutil.Process(process.pid)
+        family = [root, *root.children(recursive=True)]
         for act in psutil.Process.suspend, psutil.Process.kill:
             for member in family:
                 with suppress(psutil.NoSuchProcess):
@@ -28,7 +29,7 @@ def kill_tree(process):
 
 
 class Hosts:
-    """Hosts 0 and 1, joined by one cable and to nothing else."""
+    """Hosts 0 and 1, which one virtual cable joins to each other and to nothing else."""
 
     ADDRESSES = ("192.0.2.1", "192.0.2.2")
     PORT = "29500"
@@ -98,12 +99,12 @@ class Hosts:
 def hosts():
     if os.geteuid() != 0 or not shutil.which("ip"):
         pytest.skip("network namespaces need root and the ip command")
-    made = Hosts()
+    two_hosts = Hosts()
     try:
         try:
-            made.create()
+            two_hosts.create()
         except subprocess.CalledProcessError as error:
             pytest.skip(f"cannot make network namespaces: {error.stderr.decode().strip()}")
-        yield made
+        yield two_hosts
     finally:
-        made.destroy()
+        two_hosts.destroy()

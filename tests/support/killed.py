@@ -16,55 +16,66 @@ from pathlib import Path
 
 import cloudpickle
 
+# The audit events of the operations that change a folder, besides opening a file to write.
 CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod", "os.truncate", "shutil.rmtree"}
 
 
 def killed_everywhere(program, root, earlier=None):
     """The folders that the kills of `program(folder)` left, in order. Each began as a copy of `earlier`."""
     root.mkdir(parents=True)
-    # No thread, and no GPU's context, survives a fork.
+    # The new process forks, and neither threads nor a GPU's context survive a fork.
     environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, "-m", __name__],
         input=cloudpickle.dumps((program, root, earlier)),
         env=environment,
         cwd=Path(__file__).parents[2],
         capture_output=True,
     )
-    assert done.returncode == 0, done.stderr.decode()[-3000:]
-    return [root / str(number) / "out" for number in range(len(list(root.glob("[0-9]*"))))]
+    assert process.returncode == 0, process.stderr.decode()[-3000:]
+    kill_count = len(list(root.glob("[0-9]*")))
+    return [root / str(number) / "out" for number in range(kill_count)]
 
 
 def distinct(folders):
-    """Without those that differ from the one before only within a save's scratch folder, which none reads."""
+    """Leave out each folder that differs from the one before only within a save's scratch folder.
+
+    Nothing reads a scratch folder, so such folders need no check of their own.
+    """
 
     def state(folder):
-        paths = (path for path in folder.rglob("*") if ".zoo-saving" not in path.parent.parts)
-        sizes = {str(path.relative_to(folder)): path.is_file() and path.stat().st_size for path in paths}
-        # These parts of names are random, or tell the time.
-        return sorted((re.sub(r"-[0-9a-f]{8}|tfevents.*", "", name), size) for name, size in sizes.items())
+        entries = []
+        for path in folder.rglob("*"):
+            if ".zoo-saving" in path.parent.parts:
+                continue
+            # These parts of names are random, or tell the time.
+            name = re.sub(r"-[0-9a-f]{8}|tfevents.*", "", str(path.relative_to(folder)))
+            size = path.stat().st_size if path.is_file() else 0
+            entries.append((name, size))
+        return sorted(entries)
 
     return [next(same) for _, same in itertools.groupby(folders, state)]
 
 
-def _changes(event, arguments, folder):
+def _changes_folder(event, arguments, folder):
     if event == "open":
         path, _, flags = arguments
         return str(path).startswith(str(folder)) and flags & (os.O_WRONLY | os.O_RDWR)
     if event not in CHANGES:
         return False
-    # `rmtree` and `truncate` go by descriptors, which give no path, and these programs use them nowhere else.
-    by_descriptor = isinstance(arguments[0], int) or (
-        event in ("os.remove", "os.rmdir") and arguments[1] >= 0
-    )
-    return by_descriptor or str(arguments[0]).startswith(str(folder))
+    # `rmtree` and `truncate` work on descriptors, which tell no path. The tested programs use descriptors
+    # on no other folder.
+    is_on_descriptor = isinstance(arguments[0], int)
+    is_relative_to_descriptor = event in ("os.remove", "os.rmdir") and arguments[1] >= 0
+    return is_on_descriptor or is_relative_to_descriptor or str(arguments[0]).startswith(str(folder))
 
 
 def _run_until(program, folder, allowed):
+    """Run `program`, and kill this process once it has made `allowed` changes and begins another."""
     operations = itertools.count()
 
     def hook(event, arguments):
-        if _changes(event, arguments, folder) and next(operations) == allowed:
+        if _changes_folder(event, arguments, folder) and next(operations) == allowed:
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(hook)
@@ -84,15 +95,17 @@ def _new_folder(parent, earlier):
 def main():
     program, root, earlier = cloudpickle.load(sys.stdin.buffer)
     program(_new_folder(root / "unbroken", earlier))
-    gc.freeze()  # or each child walks, and so copies, all that was imported
+    gc.freeze()  # or each child's garbage collector would touch, and so copy, all that was imported
     for allowed in itertools.count():
         folder = _new_folder(root / str(allowed), earlier)
-        if not (child := os.fork()):
+        child = os.fork()
+        if child == 0:
             _run_until(program, folder, allowed)
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        if status != -signal.SIGKILL:
+        _, wait_status = os.waitpid(child, 0)
+        exit_code = os.waitstatus_to_exitcode(wait_status)
+        if exit_code != -signal.SIGKILL:  # the program ran to its end, so every change has had its kill
             shutil.rmtree(folder.parent)
-            sys.exit(status)
+            sys.exit(exit_code)
 
 
 if __name__ == "__main__":
