@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 import zoo
 from tests.support import on_gpus, on_ranks
 
-ME, FOLDER = int(os.environ["RANK"]), sys.argv[1]
+ME = int(os.environ["RANK"])
+FOLDER = sys.argv[1]
 GREEDY = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
 unclosed = []
 

@@ -37,7 +37,8 @@ def test_neighbouring_stages_are_linked_and_so_are_the_two_ends():
 
 def test_ranges_go_to_the_stages_in_turn():
     layout = Layout(tp=2, pp=2, dp=2).with_layers([range(0), range(3), range(3, 4), range(4, 9)])
-    first, second = [range(0), range(3, 4)], [range(3), range(4, 9)]
+    first = [range(0), range(3, 4)]
+    second = [range(3), range(4, 9)]
     assert [layout.layer_ranges(rank) for rank in range(8)] == [first, first, second, second] * 2
     assert layout.stage_layers(1) == [0, 1, 2, 4, 5, 6, 7, 8]
     assert layout.without_layers() == Layout(2, 2, 2) != layout

@@ -39,8 +39,8 @@ def mean_loss(model, samples):
 
 
 def gradients(model, case="llama"):
-    found = {name: weight.grad for name, weight in model.named_parameters()}
-    return to_stored(case, found)
+    by_name = {name: weight.grad for name, weight in model.named_parameters()}
+    return to_stored(case, by_name)
 
 
 def norm_of(tensors):

@@ -53,7 +53,8 @@ def test_long_sequences_and_the_number_of_threads_change_no_bit(level, dtype, lo
     fields = LLAMA | {"hidden_size": 192, "max_position_embeddings": 2048, "sliding_window": 700}
     folder = saved(random_model("mistral", **fields)).folder
     alone, other = (
-        load(folder, exact=True, dtype=dtype, trainable=own, chunk_tokens=200) for own in (False, True)
+        load(folder, exact=True, dtype=dtype, trainable=trainable, chunk_tokens=200)
+        for trainable in (False, True)
     )
     with threads(3):
         assert_same_bits(alone, other, 0, lengths=(250, 505, 1100))
@@ -63,7 +64,8 @@ def test_long_sequences_and_the_number_of_threads_change_no_bit(level, dtype, lo
 @pytest.mark.ci
 @pytest.mark.hub
 def test_smollm2_has_the_same_bits_at_an_uneven_layout(load):
-    alone, other = load(SMOL, exact=True), load(SMOL, 2, 2, exact=True, trainable=True, chunk_tokens=16)
+    alone = load(SMOL, exact=True)
+    other = load(SMOL, 2, 2, exact=True, trainable=True, chunk_tokens=16)
     assert_same_bits(alone, other, 5, lengths=(3, 21), max_tokens=8, vocabulary=49152)
 
 

@@ -24,16 +24,16 @@ def counts(model, work):
 
 @pytest.mark.parametrize("tp", [1, run(2, quick=False)])
 def test_an_optimizers_launches_do_not_grow_with_the_tensors(stand_in, tp):
-    found = []
+    counts_by_depth = []
     for layers in 1, 3:
         model = stand_in.load("llama", tp, config={"num_hidden_layers": layers}, trainable=True)
         optimizer = model.optimizer()
         for _ in range(2):  # the first step makes the state
             model.forward_backward(SAMPLES[:1])
             events = counts(model, lambda: optimizer.step(max_grad_norm=1e-3))  # noqa: B023
-        found.append(events)
-    assert found[0] == found[1]
-    assert all(events["launch"] < 16 and events["wait"] == 1 for events in found[0])
+        counts_by_depth.append(events)
+    assert counts_by_depth[0] == counts_by_depth[1]
+    assert all(events["launch"] < 16 and events["wait"] == 1 for events in counts_by_depth[0])
 
 
 @pytest.mark.parametrize("layout", [(2, 1), run((4, 1), quick=False), run((2, 2), quick=False)])
@@ -70,8 +70,16 @@ def test_an_update_from_a_gpu_never_touches_the_host(stand_in, tp, dp):
 
 
 def test_a_worker_is_sent_only_its_slices(load, monkeypatch):
-    model, weights = load(tiny("llama").folder, 2, 2), tiny("llama").model.state_dict()
-    sizes, dumps = [], wire.dumps
-    monkeypatch.setattr(wire, "dumps", lambda value: sizes.append(len(data := dumps(value))) or data)
+    model = load(tiny("llama").folder, 2, 2)
+    weights = tiny("llama").model.state_dict()
+    sizes = []
+    dumps = wire.dumps
+
+    def measured_dumps(value):
+        data = dumps(value)
+        sizes.append(len(data))
+        return data
+
+    monkeypatch.setattr(wire, "dumps", measured_dumps)
     model.update_weights(weights)
     assert max(sizes) < sum(weight.nbytes for weight in weights.values()) / 2

@@ -90,7 +90,8 @@ def test_targets_weigh_the_same_and_a_masked_microbatch_adds_nothing(load, pp, t
 
 @pytest.mark.parametrize(("tp", "pp", "dp"), [(1, 1, 1), (2, 2, 1), (2, 1, 2), (1, 2, 2)])
 def test_calls_accumulate(load, tp, pp, dp):
-    expected, other = reference(TIED), labelled(9, 4, seed=1)
+    expected = reference(TIED)
+    other = labelled(9, 4, seed=1)
     (mean_loss(expected, SAMPLES) + mean_loss(expected, other) / 4).backward()
     model = load(tiny(TIED).folder, tp, pp, dp=dp, trainable=True)
     model.forward_backward(SAMPLES)
@@ -101,7 +102,8 @@ def test_calls_accumulate(load, tp, pp, dp):
 
 
 def test_padded_tensors_count_as_their_real_tokens(load):
-    model, sample = load(tiny("llama").folder, trainable=True), SAMPLES[1]
+    model = load(tiny("llama").folder, trainable=True)
+    sample = SAMPLES[1]
     padded = {key: torch.tensor([[0, 0, *values]]) for key, values in sample.items()}
     padded["attention_mask"] = torch.tensor([[0, 0] + [1] * 13])
     assert model.evaluate([padded]) == model.evaluate([sample])

@@ -52,7 +52,7 @@ def as_peft(reference, folder):
 @pytest.mark.parametrize(
     ("case", "tp", "pp", "options", "settings"),
     [
-        *(run(*own, quick=number % 2 == 1) for number, own in enumerate(_TRAINED)),
+        *(run(*arguments, quick=number % 2 == 1) for number, arguments in enumerate(_TRAINED)),
         *(
             run(case, 2, 2, {}, _LESS.get(case, {}), quick=False)
             for case in MAIN_CASES
@@ -61,17 +61,18 @@ def as_peft(reference, folder):
     ],
 )
 def test_steps_and_the_saved_adapter_match_peft(case, tp, pp, options, settings, load, tmp_path):
-    base, settings = tiny(case), ALL | settings
+    base = tiny(case)
+    settings = ALL | settings
     model = load(base.folder, tp, pp, trainable=True, lora=settings, **options)
     model.save(tmp_path)
     fresh = get_peft_model(copy.deepcopy(base.model), LoraConfig(**settings))
-    shapes = {name: own.shape for name, own in get_peft_model_state_dict(fresh).items()}
+    shapes = {name: weight.shape for name, weight in get_peft_model_state_dict(fresh).items()}
     assert {
-        name: own.shape for name, own in load_file(tmp_path / "adapter_model.safetensors").items()
+        name: weight.shape for name, weight in load_file(tmp_path / "adapter_model.safetensors").items()
     } == shapes
     expected = as_peft(base, tmp_path)
     theirs = torch.optim.SGD(
-        [own for own in expected.parameters() if own.requires_grad], lr=0.3, momentum=0.5
+        [weight for weight in expected.parameters() if weight.requires_grad], lr=0.3, momentum=0.5
     )
     ours = model.optimizer(torch.optim.SGD, lr=0.3, momentum=0.5)
     for step in range(3):
@@ -79,7 +80,8 @@ def test_steps_and_the_saved_adapter_match_peft(case, tp, pp, options, settings,
         assert_close((loss, ours.step(max_grad_norm=1.0)), train(expected, theirs, SAMPLES, 1.0))
     model.save(tmp_path)
     assert_close(load_file(tmp_path / "adapter_model.safetensors"), get_peft_model_state_dict(expected))
-    checks.check(model, reloaded := Tiny(tmp_path, as_peft(base, tmp_path)))
+    reloaded = Tiny(tmp_path, as_peft(base, tmp_path))
+    checks.check(model, reloaded)
     if "modules_to_save" not in settings:
         assert_close(model.logits([IDS], adapter=False)[0], base.logits(IDS))
         assert_close(model.evaluate(SAMPLES, adapter=False), mean_loss(base.model, SAMPLES).item())
@@ -90,7 +92,8 @@ def test_steps_and_the_saved_adapter_match_peft(case, tp, pp, options, settings,
 
 def test_a_family_that_transformers_lacks_learns_and_merges(load, tmp_path):
     model = load(tiny("internlm2").folder, 2, trainable=True, lora=ALL)
-    optimizer, before = model.optimizer(lr=0.01), model.forward_backward(SAMPLES)
+    optimizer = model.optimizer(lr=0.01)
+    before = model.forward_backward(SAMPLES)
     optimizer.step()
     assert model.evaluate(SAMPLES) < before
     model.save(tmp_path)
@@ -103,7 +106,8 @@ def test_a_run_resumes_at_another_layout_and_dropout_does_not_depend_on_recomput
 
     base = tiny("mixtral").folder
     model = load(base, 2, trainable=True, lora=ALL)
-    steps(model, optimizer := model.optimizer(lr=0.01), 2)
+    optimizer = model.optimizer(lr=0.01)
+    steps(model, optimizer, 2)
     model.save(tmp_path, optimizer=optimizer)
     resumed = load(tmp_path, 1, 2, dp=2, trainable=True, lora=tmp_path)
     assert_close(steps(resumed, resumed.optimizer(lr=0.01, resume=tmp_path), 2), steps(model, optimizer, 2))
@@ -119,10 +123,10 @@ def test_a_run_resumes_at_another_layout_and_dropout_does_not_depend_on_recomput
 def test_training_holds_the_factors_alone_and_the_plan_counts_them(load):
     model = load(tiny("llama").folder, trainable=True, lora=ALL)
     assert all(".adapter." in name for name, _ in network_of(model).named_parameters())
-    held = sum(own.numel() for own in network_of(model).parameters())
+    parameter_count = sum(weight.numel() for weight in network_of(model).parameters())
     assert (
         zoo.plan(tiny("llama").folder, trainable=True, lora=ALL, device="cpu").ranks[0].state_bytes
-        == 12 * held
+        == 12 * parameter_count
     )
     name = "base_model.model.model.layers.1.self_attn.k_proj.lora_B.default.weight"
     model.update_weights({name: torch.ones(24, 3)})
@@ -177,7 +181,8 @@ def test_adapters_share_a_batch_and_have_their_own_prefixes(case, tp, pp, load):
 @pytest.mark.slow
 @pytest.mark.ci
 def test_an_adapter_has_exact_bits_too(load):
-    folder, base = adapted(tiny("mixtral"), target_modules="all-linear").folder, tiny("mixtral").folder
+    folder = adapted(tiny("mixtral"), target_modules="all-linear").folder
+    base = tiny("mixtral").folder
     options = {"exact": True, "dtype": "bfloat16", "lora": folder}
     assert_same_bits(load(base, **options), load(base, 2, 2, trainable=True, **options), 1)
 

@@ -32,10 +32,13 @@ def test_logprobs_and_entropy_at_a_temperature_have_the_plain_gradients(load, ca
     samples = [
         {"input_ids": ids, "weights": torch.linspace(-1, 2, len(ids) - 1)} for ids in random_prompts(2, 9, 20)
     ]
-    expected, total, entropies = reference(case), 0, 0
+    expected = reference(case)
+    total = 0
+    entropies = 0
     for sample in samples:
         tokens = torch.distributions.Categorical(logits=logits_of(expected, sample)[:-1] / 0.6)
-        logprobs, entropy = tokens.log_prob(torch.tensor(sample["input_ids"][1:])), tokens.entropy()
+        logprobs = tokens.log_prob(torch.tensor(sample["input_ids"][1:]))
+        entropy = tokens.entropy()
         total += (logprobs * sample["weights"]).mean() - 0.1 * entropy.square().mean()
         entropies += entropy.sum().item()
     (total / 2).backward()
@@ -48,7 +51,8 @@ def test_logprobs_and_entropy_at_a_temperature_have_the_plain_gradients(load, ca
 
 
 def test_nothing_crosses_between_packed_samples(load):
-    model, seen = load(tiny("llama").folder, trainable=True), []
+    model = load(tiny("llama").folder, trainable=True)
+    seen = []
     a, other, b = ({"input_ids": ids} for ids in random_prompts(9, 9, 6))
     for first in (a, other):
         model.evaluate([first, b], loss=lambda out, _: seen.append(out.logprobs) or 0)
@@ -60,7 +64,8 @@ def test_nothing_crosses_between_packed_samples(load):
 def test_a_reward_model_learns_from_groups_and_is_saved_for_transformers(load, tmp_path, tp, pp, dp):
     auto = transformers.AutoModelForSequenceClassification
     checkpoint = saved(random_model("llama", auto, num_labels=2, intermediate_size=51))
-    expected, prompts = checkpoint.model, random_prompts(3, 11, 7, 5, 1, 8)
+    expected = checkpoint.model
+    prompts = random_prompts(3, 11, 7, 5, 1, 8)
     scores = torch.cat([expected(torch.tensor([ids])).logits for ids in prompts])
     loss = -F.logsigmoid(scores[::2] - scores[1::2] - 0.5).sum()
     loss.backward()
@@ -112,7 +117,8 @@ def test_every_family_trains_a_fresh_head_on_the_values_that_it_serves(load, cas
 @pytest.mark.parametrize(("tp", "pp", "dp"), LAYOUTS)
 def test_rollouts_use_the_new_weights_and_training_reproduces_their_logprobs(load, tp, pp, dp):
     model = load(tiny("qwen3").folder, tp, pp, dp=dp, trainable=True)
-    optimizer, prompts = model.optimizer(torch.optim.SGD, lr=0.5), random_prompts(40, 5)
+    optimizer = model.optimizer(torch.optim.SGD, lr=0.5)
+    prompts = random_prompts(40, 5)
 
     def gap(out, sample):
         return (out.logprobs[-8:] - torch.tensor(sample["rollout"])).abs().max()
@@ -133,7 +139,8 @@ def test_rollouts_use_the_new_weights_and_training_reproduces_their_logprobs(loa
 
 @pytest.mark.parametrize(("tp", "pp", "dp"), [*LAYOUTS[:3], pytest.param(2, 1, 2, marks=pytest.mark.slow)])
 def test_a_failing_loss_function_leaves_the_gradients_as_they_were(load, tp, pp, dp):
-    model, expected = load(tiny("qwen3").folder, tp, pp, dp=dp, trainable=True), reference("qwen3")
+    model = load(tiny("qwen3").folder, tp, pp, dp=dp, trainable=True)
+    expected = reference("qwen3")
     mean_loss(expected, SAMPLES).backward()
     model.forward_backward(SAMPLES, scale=0.5)
     samples = [sample | {"weight": 1.0} for sample in labelled(9, 8, 7, 6)] + labelled(5)
@@ -234,7 +241,7 @@ def test_each_thread_sees_what_its_own_call_measured(load):
 
     def seen():
         routed = [int(load.sum()) for load in model.expert_load.values()]
-        return model.metrics, [len(own["all"]) for own in model.outputs], routed
+        return model.metrics, [len(output["all"]) for output in model.outputs], routed
 
     with ThreadPoolExecutor(1) as other:
         measure(5)

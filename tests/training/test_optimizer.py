@@ -20,8 +20,8 @@ ADAM = {"lr": 1e-2, "eps": 1e-3, "weight_decay": 0.1}
 def follow(model, optimizer, expected, expected_optimizer, steps=3, max_norm=0.5):
     for step in range(steps):
         samples = labelled(9, 17, 4, seed=step)
-        found = model.forward_backward(samples), optimizer.step(max_grad_norm=max_norm)
-        assert_close(found, train(expected, expected_optimizer, samples, max_norm))
+        loss_and_norm = model.forward_backward(samples), optimizer.step(max_grad_norm=max_norm)
+        assert_close(loss_and_norm, train(expected, expected_optimizer, samples, max_norm))
     assert_weights(model, expected)
 
 
@@ -29,7 +29,8 @@ def follow(model, optimizer, expected, expected_optimizer, steps=3, max_norm=0.5
     ("tp", "pp", "dp"), [(1, 1, 1), (2, 2, 1), (4, 1, 1), (1, 2, 2), (2, 1, 2), (1, 1, 3)]
 )
 def test_clipped_steps_of_a_tied_qwen3_match_and_leave_all_copies_identical(load, tp, pp, dp):
-    model, expected = load(tiny("qwen3").folder, tp, pp, dp=dp, trainable=True), reference("qwen3")
+    model = load(tiny("qwen3").folder, tp, pp, dp=dp, trainable=True)
+    expected = reference("qwen3")
     follow(model, model.optimizer(optim.AdamW, **ADAM), expected, optim.AdamW(expected.parameters(), **ADAM))
     first = {}
     assert all(torch.equal(first.setdefault(region, x), x) for region, x in model._client.call(own_regions))
@@ -47,8 +48,10 @@ def test_clipped_steps_of_a_tied_qwen3_match_and_leave_all_copies_identical(load
     ],
 )
 def test_any_class_is_right_and_resumes_at_another_layout(load, tmp_path, kind, options, tp, pp, dp):
-    model, expected = load(tiny("qwen3").folder, tp, pp, dp=dp, trainable=True), reference("qwen3")
-    optimizer, theirs = model.optimizer(kind, **options), kind(expected.parameters(), **options)
+    model = load(tiny("qwen3").folder, tp, pp, dp=dp, trainable=True)
+    expected = reference("qwen3")
+    optimizer = model.optimizer(kind, **options)
+    theirs = kind(expected.parameters(), **options)
     follow(model, optimizer, expected, theirs, steps=2)
     model.save(tmp_path, optimizer=optimizer)
     model = load(tmp_path, 3, trainable=True)
@@ -56,7 +59,8 @@ def test_any_class_is_right_and_resumes_at_another_layout(load, tmp_path, kind, 
 
 
 def test_muon_takes_the_matrices_while_adamw_takes_the_rest(load):
-    model, expected = load(tiny("llama").folder, 2, 2, trainable=True), reference("llama")
+    model = load(tiny("llama").folder, 2, 2, trainable=True)
+    expected = reference("llama")
     with pytest.raises(ValueError, match="Muon refused.*2D"):
         model.optimizer(optim.Muon)
     optimizer = model.optimizer(**ADAM, groups={r"_proj\.weight": {"optimizer": optim.Muon, "lr": 0.02}})
@@ -75,7 +79,8 @@ def test_muon_takes_the_matrices_while_adamw_takes_the_rest(load):
 )
 @pytest.mark.parametrize("frozen", [["k_proj", "lm_head"], [r"embed_tokens|layers\.[01]\."]])
 def test_groups_and_frozen_weights(load, frozen, tp, pp, dp):
-    model, expected = load(tiny(TIED).folder, tp, pp, dp=dp, trainable=True), reference(TIED)
+    model = load(tiny(TIED).folder, tp, pp, dp=dp, trainable=True)
+    expected = reference(TIED)
     named = dict(expected.named_parameters())
     fixed = ("k_proj", "embed_tokens") if "k_proj" in frozen else ("embed_tokens", "layers.0", "layers.1")
     before = weights(model, [name for name in named if any(part in name for part in fixed)])
@@ -106,7 +111,8 @@ def test_groups_and_frozen_weights(load, frozen, tp, pp, dp):
     ],
 )
 def test_schedules_set_the_rate_and_resume(load, tmp_path, options, rates):
-    model, expected = load(tiny("gpt2").folder, pp=2, trainable=True), reference("gpt2")
+    model = load(tiny("gpt2").folder, pp=2, trainable=True)
+    expected = reference("gpt2")
     optimizer = model.optimizer(optim.SGD, lr=0.6, **options)
     for rate in rates:
         assert optimizer.lr == pytest.approx(rate)
@@ -117,7 +123,8 @@ def test_schedules_set_the_rate_and_resume(load, tmp_path, options, rates):
 
 @pytest.mark.parametrize(("tp", "pp", "dp"), [(1, 1, 1), (2, 2, 1), (1, 1, 2)])
 def test_a_step_with_gradients_that_are_not_finite_changes_nothing(load, tp, pp, dp):
-    model, expected = load(tiny(TIED).folder, tp, pp, dp=dp, trainable=True), reference(TIED)
+    model = load(tiny(TIED).folder, tp, pp, dp=dp, trainable=True)
+    expected = reference(TIED)
     optimizer = model.optimizer(**ADAM, schedule=lambda step: 1 if step < 2 else 0)
     for skipped, poison in enumerate([math.nan, math.inf], 1):
         samples = [sample | {"poison": poison} for sample in SAMPLES]
@@ -159,7 +166,8 @@ def test_a_call_without_targets_is_refused_and_its_step_changes_nothing(load):
 
 @pytest.mark.parametrize(("tp", "pp", "dp"), [(1, 1, 1), (2, 2, 1), (2, 1, 2)])
 def test_updated_weights_are_the_ones_trained(load, tp, pp, dp):
-    model, expected = load(tiny(TIED).folder, tp, pp, dp=dp, trainable=True), reference(TIED)
+    model = load(tiny(TIED).folder, tp, pp, dp=dp, trainable=True)
+    expected = reference(TIED)
     optimizer = model.optimizer(optim.SGD, lr=0.1)
     model.logits([[1, 2]])
     with torch.no_grad():

@@ -41,7 +41,8 @@ def test_a_run_resumed_at_another_layout_is_the_unbroken_one(load, tmp_path, cas
     expected = run(unbroken, optimizer, range(4))
     unbroken.save(tmp_path / "unbroken", optimizer=optimizer)
 
-    folder, losses = tmp_path / "resumed", []
+    folder = tmp_path / "resumed"
+    losses = []
     for source, (tp, pp, dp), steps in [(tiny(case).folder, before, (0, 1)), (folder, after, (2, 3))]:
         model = load(source, tp, pp, dp=dp, trainable=True)
         optimizer = model.optimizer(**ADAM, resume=folder if losses else None)
@@ -58,8 +59,8 @@ def test_dropout_goes_on_where_it_was(load, tmp_path):
     run(model, optimizer, [0], dropout=0.2)
     model.save(tmp_path, optimizer=optimizer)
     resumed = load(tmp_path, trainable=True)
-    found = run(resumed, resumed.optimizer(**ADAM, resume=tmp_path), [1, 2], dropout=0.2)
-    assert_close(found, run(model, optimizer, [1, 2], dropout=0.2))
+    resumed_results = run(resumed, resumed.optimizer(**ADAM, resume=tmp_path), [1, 2], dropout=0.2)
+    assert_close(resumed_results, run(model, optimizer, [1, 2], dropout=0.2))
 
 
 @pytest.fixture
