@@ -13,7 +13,10 @@ from benchmarks.timing import best_seconds
 from loaders.quantized import Code, LocalWeight, Quantized
 from zoo.kernels import Kernels, choose_kernels, fused
 from zoo.kernels.attention import PAGE, AttentionSpec, LayerCache, Sequences
+from zoo.kernels.autograd import Differentiable
+from zoo.kernels.backend import kernels_for
 from zoo.kernels.quantized import quantized_matrix
+from zoo.kernels.routing import Routing
 
 Call = Callable[[], object]
 Case = tuple[str, Call, Call]  # a name, our kernel, and torch's
@@ -90,7 +93,7 @@ def _cases(at: Sizes, ours: Kernels) -> Iterator[Case]:
     }
     for name, (inputs, kernel, plain) in layers.items():
         yield name, partial(kernel, ours, *inputs), partial(plain, *inputs)
-        trainable = partial(kernel, fused.FusedKernels())
+        trainable = partial(kernel, Differentiable(kernels_for))
         yield f"{name} with backward", _with_backward(trainable, *inputs), _with_backward(plain, *inputs)
 
     keys, values = _randn(2, tokens // PAGE, at.kv_heads, PAGE * at.head_size)
@@ -130,7 +133,7 @@ def _expert_cases(ours: Kernels, x: Tensor, count: int, chosen: int, inner: int)
         first, second = on.pack(gate_up), on.pack(down)
 
         def call() -> Tensor:
-            weights, experts = on.route(logits[:rows], chosen, normalize=True)
+            weights, experts = on.select_experts(logits[:rows], Routing(chosen))
             experts = on.sort_choices(experts, count)
             hidden = on.gated(first.routed_product(x[:rows], experts), "silu")
             return on.combine(second.routed_product(hidden, experts), weights)

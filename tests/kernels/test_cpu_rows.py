@@ -9,6 +9,7 @@ from tests.kernels.cpu_support import (
     each_level,
     kernels_at,
 )
+from zoo.kernels.routing import Routing
 
 each_shape = pytest.mark.parametrize("shape", [(0, 4), (1, 1), (3, 64), (5, 3, 37), (41, 577)])
 
@@ -92,10 +93,10 @@ def test_route_and_combine(level, dtype, experts, k):
     distinct = Values()(9, experts).argsort() / 8
     logits = values.strided(9, experts).copy_(distinct)
     for normalize in (False, True):
-        weights, chosen = kernels_at(level).route(logits, k, normalize)
-        torch.testing.assert_close((weights, chosen), REFERENCE.route(logits, k, normalize))
+        weights, chosen = kernels_at(level).select_experts(logits, Routing(k, normalize))
+        torch.testing.assert_close((weights, chosen), REFERENCE.select_experts(logits, Routing(k, normalize)))
     check(level, "combine", values.strided(9, k, 45), weights)
-    weights, chosen = kernels_at(level).route(logits * torch.nan, k, True)
+    weights, chosen = kernels_at(level).select_experts(logits * torch.nan, Routing(k, True))
     assert weights.isnan().all() and 0 <= chosen.min() <= chosen.max() < experts
 
 

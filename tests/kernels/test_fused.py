@@ -8,14 +8,19 @@ import torch
 from tests.kernels.attention_support import ATTENTION, reach_of
 from tests.kernels.targets import TORCH, TRITON, TRITON_LONG, on
 from zoo.kernels import Kernels, fused
+from zoo.kernels.activations import GATES
 from zoo.kernels.attention import AttentionSpec, Sequences
+from zoo.kernels.autograd import Differentiable
+from zoo.kernels.backend import kernels_for
 
 everywhere = on(TORCH + TRITON)
 
 
 def check(target, operation, *inputs):
     result = target.assert_same_function(
-        lambda *xs: operation(fused.FusedKernels(), *xs), lambda *xs: operation(Kernels(), *xs), *inputs
+        lambda *xs: operation(Differentiable(kernels_for), *xs),
+        lambda *xs: operation(Kernels(), *xs),
+        *inputs,
     )
     assert result.dtype == inputs[0].dtype
 
@@ -60,7 +65,7 @@ def test_rotary(target, share, interleaved):
 
 
 @everywhere
-@pytest.mark.parametrize("name", [*fused.GATES, "relu2"])
+@pytest.mark.parametrize("name", [*GATES, "relu2"])
 def test_gated(target, name):
     check(target, lambda kernels, x: kernels.gated(x, name), target.randn(2, 2, 2 * 1030) * 3)
 
@@ -128,7 +133,7 @@ def test_attention_keeps_only_its_inputs_and_output(target, case):
 
 @on(TORCH)
 def test_no_copy_is_kept_for_backward(target):
-    kernels = fused.FusedKernels()
+    kernels = Differentiable(kernels_for)
     x, gain = target.randn(50, 16).requires_grad_(), torch.randn(16, requires_grad=True)
     weight = torch.randn(8, 16, requires_grad=True)
     assert saved_bytes(lambda: kernels.rms_norm(x, gain, 1e-5)) == x.nbytes + gain.nbytes

@@ -12,7 +12,10 @@ from tests.kernels.quantized_support import CODES
 from tests.kernels.targets import GPU, OTHER_GPU_TYPES, Target, on, unchecked
 from zoo.kernels import Kernels, fused
 from zoo.kernels.attention import PAGE, AttentionSpec, LayerCache, Sequences
+from zoo.kernels.autograd import Differentiable
+from zoo.kernels.backend import kernels_for
 from zoo.kernels.quantized import quantized_matrix
+from zoo.kernels.routing import Routing
 from zoo.kernels.triton import TritonKernels, varlen
 
 pytestmark = pytest.mark.gpu
@@ -67,7 +70,7 @@ def test_routed_products_at_real_sizes(target, tokens, width):
     """Each size of tile, and on Hopper torch's grouped products. The last expert gets no rows."""
     experts = target.ints(torch.randint(-1, 7, (tokens, 2)), torch.int64)
     target.assert_same_function(
-        lambda x, weight: fused.FusedKernels().pack(weight).routed_product(x, experts),
+        lambda x, weight: Differentiable(kernels_for).pack(weight).routed_product(x, experts),
         lambda x, weight: Kernels().pack(weight).routed_product(x, experts),
         target.randn(tokens, width),
         target.randn(8, width, width),
@@ -122,7 +125,7 @@ def test_replays_see_new_inputs(fp8):
         x = kernels.rotate(kernels.rms_norm(q, gain, 1e-5), cos, sin)
         kernels.write_cache(x[:, :2], x[:, 2:], cache, slots)
         x = kernels.paged_attention(x, cache, tables, spec, sequences).flatten(1)
-        weights, experts = kernels.route(x[:, :4], 2, normalize=True)
+        weights, experts = kernels.select_experts(x[:, :4], Routing(2))
         return kernels.combine(
             kernels.gated(kernels.pack(weight).routed_product(x, experts), "silu"), weights
         )
@@ -159,7 +162,7 @@ def attend(kernels, x, _):
 
 def cross_entropy(kernels, x, _):
     targets = x.new_full((len(x),), WIDTH - 1, dtype=torch.int64)
-    if isinstance(kernels, fused.FusedKernels):
+    if isinstance(kernels, Differentiable):
         return fused.cross_entropy(x, targets)
     return torch.nn.functional.cross_entropy(x, targets, reduction="none")
 
@@ -201,7 +204,7 @@ def test_the_last_rows_of_more_than_2_to_the_31_elements(name):
 
     weight = HALF.randn(64, WIDTH, dtype=torch.float32).requires_grad_()
     ours, plain = (
-        last_rows(fused.FusedKernels(), huge, weight),
+        last_rows(Differentiable(kernels_for), huge, weight),
         last_rows(Kernels(), huge[-16:].float(), weight),
     )
     for pair in zip(ours, plain, strict=True):

@@ -7,7 +7,8 @@ from tests.kernels.attention_support import ATTENTION, paged_step, reach_of
 from tests.kernels.cpu_support import REFERENCE, Values, best_kernels, each_dtype, each_level, kernels_at
 from tests.kernels.targets import TORCH, TRITON, on
 from zoo.kernels.attention import FP8, NO_KEYS, PAGE, AttentionSpec, LayerCache, Sequences
-from zoo.kernels.fused import FusedKernels
+from zoo.kernels.autograd import Differentiable
+from zoo.kernels.backend import kernels_for
 from zoo.kernels.triton import TritonKernels
 
 SPEC = AttentionSpec(6, 2, 12, 0.3, **ATTENTION["capped alibi"])
@@ -97,7 +98,7 @@ def test_both_results_are_differentiable(target, case):
             )
 
         qkv = target.randn(sum(lengths), 10, 12)
-        target.assert_same_function(through(FusedKernels()), through(REFERENCE), qkv)
+        target.assert_same_function(through(Differentiable(kernels_for)), through(REFERENCE), qkv)
 
     check(lambda out, lse: torch.cat([out, lse[..., None]], -1))
     if case == "causal":

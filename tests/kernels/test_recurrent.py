@@ -11,7 +11,8 @@ from tests.kernels.targets import GPU, TORCH, TRITON, on
 from zoo.core.batch import Sequences
 from zoo.core.state import SlotRows
 from zoo.kernels import Kernels
-from zoo.kernels.fused import FusedKernels
+from zoo.kernels.autograd import Differentiable
+from zoo.kernels.backend import kernels_for
 from zoo.kernels.recurrent import Dynamics
 
 each_rule = pytest.mark.parametrize("delta", [True, False], ids=["delta", "mamba"])
@@ -118,7 +119,7 @@ def check_padding(layer, kernels):
 def check_gradients(target, layer, counts=(70, 1, 2)):
     sequences, zeros = sequences_of(counts, target.device), torch.zeros(3, *layer.slot, device=target.device)
     target.assert_same_function(
-        lambda *tensors: layer.run(FusedKernels(), sequences, None, *tensors),
+        lambda *tensors: layer.run(Differentiable(kernels_for), sequences, None, *tensors),
         lambda *tensors: by_token(layer, counts, zeros, *tensors)[0],
         *layer.inputs(sum(counts)),
         *layer.weights,
@@ -162,7 +163,7 @@ def test_the_delta_rule_stays_precise_when_all_keys_are_alike(target):
     tensors = q, k[:1].expand_as(k), v, steps, betas + 6, *layer.weights
     expected, _ = by_token(layer, [64], torch.zeros(1, *layer.slot, device=target.device), *tensors)
     target.assert_close(
-        layer.run(FusedKernels(), sequences_of([64], target.device), None, *tensors), expected
+        layer.run(Differentiable(kernels_for), sequences_of([64], target.device), None, *tensors), expected
     )
 
 

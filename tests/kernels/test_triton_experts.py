@@ -7,7 +7,8 @@ import torch
 
 from tests.kernels.targets import TORCH, TRITON, TRITON_LONG, on
 from zoo.kernels import Kernels
-from zoo.kernels.fused import FusedKernels
+from zoo.kernels.autograd import Differentiable
+from zoo.kernels.backend import kernels_for
 from zoo.kernels.routing import Gate, Routing
 from zoo.kernels.triton import TritonKernels, routing
 
@@ -84,7 +85,7 @@ def test_larger_tiles_and_several_bands_of_them(target, tokens):
         return lambda x, weight: kernels.pack(weight).routed_product(x, experts)
 
     inputs = target.randn(tokens, 20), target.randn(4, 35, 20, dtype=torch.float32)
-    target.assert_same_function(through(FusedKernels()), through(Kernels()), *inputs)
+    target.assert_same_function(through(Differentiable(kernels_for)), through(Kernels()), *inputs)
 
 
 @on(TORCH + TRITON)
@@ -94,7 +95,7 @@ def test_clamped_gates(target, case):
         return lambda x: kernels.gated_by(x, GATES[case])
 
     x = target.randn(2, 2, 2 * 1030) * 2
-    target.assert_same_function(through(FusedKernels()), through(Kernels()), x)
+    target.assert_same_function(through(Differentiable(kernels_for)), through(Kernels()), x)
     if target.place != "torch":
         target.assert_close(through(TritonKernels())(x), through(Kernels())(x))
 
@@ -102,4 +103,4 @@ def test_clamped_gates(target, case):
 @on(TORCH + TRITON)
 def test_combining(target):
     inputs = target.randn(2, 3, 1035)[..., 5:], target.randn(2, 3, dtype=torch.float32)
-    target.assert_same_function(FusedKernels().combine, Kernels().combine, *inputs)
+    target.assert_same_function(Differentiable(kernels_for).combine, Kernels().combine, *inputs)

@@ -11,7 +11,8 @@ from tests.kernels.attention_support import ATTENTION
 from tests.kernels.targets import GPU, HOPPER, STAND_IN, Target, on
 from zoo.kernels import Kernels
 from zoo.kernels.attention import AttentionSpec, Sequences
-from zoo.kernels.fused import FusedKernels
+from zoo.kernels.autograd import Differentiable
+from zoo.kernels.backend import kernels_for
 from zoo.kernels.triton import TritonKernels, grouped, hardware, varlen
 
 FLASH = ["_flash_attention_forward", "_flash_attention_backward"]
@@ -54,7 +55,7 @@ def check_attention(target, spec, finish=lambda out, _: out):
         return lambda qkv: finish(*kernels.packed_attention_lse(*qkv.split([2, 1, 1], 1), *layout))
 
     qkv = target.randn(sum(LENGTHS), 4, spec.head_size)
-    target.assert_same_function(through(FusedKernels()), through(Kernels()), qkv)
+    target.assert_same_function(through(Differentiable(kernels_for)), through(Kernels()), qkv)
 
 
 @on(STAND_IN + GPU)
@@ -129,7 +130,7 @@ def test_grouped_products(target, own_inputs):
     with expect_calls(calls), pytest.MonkeyPatch.context() as patches:
         patches.setattr(grouped, "_SMALLEST_SIDE", 1)
         patches.setattr(grouped, "_BLOCK", 64)
-        target.assert_same_function(through(FusedKernels()), through(Kernels()), x, weight)
+        target.assert_same_function(through(Differentiable(kernels_for)), through(Kernels()), x, weight)
 
 
 def test_what_grouped_products_cannot_do_stays_with_triton(monkeypatch):

@@ -8,14 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from parallel.communicator import Communicator
-from zoo.kernels.activations import GATES
+from zoo.kernels import activations
 from zoo.kernels.autograd import Differentiable
 from zoo.kernels.backend import kernels_for
 from zoo.kernels.losses import Head, cross_entropy
 
 __all__ = [
-    "GATES",
-    "FusedKernels",
     "cross_entropy",
     "gated",
     "layer_norm",
@@ -28,20 +26,19 @@ __all__ = [
 ]
 
 
-class FusedKernels(Differentiable):
-    def __init__(self) -> None:
-        super().__init__(kernels_for)
-
-
-_KERNELS = FusedKernels()
-rms_norm, layer_norm, rotate = _KERNELS.rms_norm, _KERNELS.layer_norm, _KERNELS.rotate
-packed_attention, packed_attention_lse = _KERNELS.packed_attention, _KERNELS.packed_attention_lse
+_KERNELS = Differentiable(kernels_for)
+rms_norm = _KERNELS.rms_norm
+layer_norm = _KERNELS.layer_norm
+rotate = _KERNELS.rotate
+packed_attention = _KERNELS.packed_attention
+packed_attention_lse = _KERNELS.packed_attention_lse
 
 
 def gated(gate: Tensor, name: str, up: Tensor | None = None) -> Tensor:
     """SwiGLU or GeGLU: the activation `name` of `gate`, times `up`, or else of its halves."""
-    if name not in GATES:
-        raise ValueError(f"the activation {name!r} has no fused form; these have: {', '.join(GATES)}")
+    if name not in activations.GATES:
+        names = ", ".join(activations.GATES)
+        raise ValueError(f"the activation {name!r} has no fused form; these have: {names}")
     if up is None:
         return _KERNELS.gated(gate, name)
     return _KERNELS.modulate(up.flatten(0, -2), gate.flatten(0, -2), name).view(gate.shape)

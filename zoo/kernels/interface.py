@@ -101,10 +101,6 @@ class Kernels(RecurrentKernels):
         rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).flatten(-2)
         return torch.cat([rotated.to(x.dtype), x[..., width:]], -1)
 
-    def route(self, logits: Tensor, k: int, normalize: bool) -> tuple[Tensor, Tensor]:
-        """Each token's k likeliest experts: float32 probabilities and int64 ids, both `[tokens, k]`."""
-        return self.select_experts(logits, Routing(k, normalize))
-
     def select_experts(
         self,
         logits: Tensor,
@@ -113,8 +109,9 @@ class Kernels(RecurrentKernels):
         scales: Tensor | None = None,
         experts: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """As `route`, for any router. Given `experts`, it only weighs them.
+        """Each token's best experts: their float32 weights and int64 ids, both `[tokens, routing.chosen]`.
 
+        If the caller passes `experts`, those are weighed and nothing is chosen.
         `correction` is added to the scores for the choice alone, and `scales` multiply the final weights.
         Both have a value for each expert.
         """
@@ -140,7 +137,7 @@ class Kernels(RecurrentKernels):
         return x.float()
 
     def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
-        """The sum over k of `[tokens, k, width]`, weighted by `route`'s probabilities."""
+        """The sum over k of `[tokens, k, width]`, by the weights that `select_experts` gave."""
         return (outputs * weights[..., None]).sum(1).to(outputs.dtype)
 
     def sinkhorn(self, logits: Tensor, eps: float, iterations: int) -> Tensor:
