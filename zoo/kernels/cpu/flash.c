@@ -1,7 +1,7 @@
 // One task of attention: keys pass in blocks, and each row's softmax is updated as they do.
 #include <float.h>
 
-#include "attention.h"
+#include "attention_call.h"
 
 #define BLOCK_PAGES 16
 #define BLOCK_KEYS (BLOCK_PAGES * PAGE)

@@ -1,5 +1,5 @@
 // Attention over latents. A task is one vector of rows, where a row is `token * heads + head`.
-#include "attention.h"
+#include "attention_call.h"
 #include "latent.h"
 
 #define BLOCK 32  // latents that are widened at a time
