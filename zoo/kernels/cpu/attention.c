@@ -1,5 +1,5 @@
 // Cuts attention into tasks for the threads, and joins the results of those that share rows.
-#include "attention_call.h"
+#include "flash.h"
 
 // A lone query's keys are cut at multiples of this, so that one long sequence can occupy every thread.
 // The cuts do not depend on the batch or the threads, and so neither does the result. A prompt's keys are not

@@ -1,8 +1,13 @@
-// Attention is cut into tasks by attention.c, and each task is computed by flash.c.
+// The arguments of one call of attention, and where its rows and keys lie. Calls among the files that
+// share them run one way:
+//
+//     attention.c    the entry points. It cuts a call into tasks for the threads, and joins their results.
+//       flash.c      computes one task.
+//         cache.c    gives it the pages of a cached sequence,
+//         uncached.c or makes pages for a sequence that no cache holds.
 #pragma once
 #include "cache.h"
 
-#define TASK_ROWS 96
 #define NO_KEYS -1e30f  // as in attention.py
 
 typedef struct {
@@ -21,17 +26,6 @@ typedef struct {
     Operand k, v;  // of whole sequences, in q's dtype
 } Attention;
 
-// Some rows of one sequence and KV head, over some of its keys. The query heads that share the KV head are
-// successive rows, so they share one pass over the keys: a row is numbered `query * group + head in the
-// group`.
-typedef struct {
-    int64_t sequence, head, first_row, rows;
-    int64_t first_key, end_key;
-    int64_t part, parts;  // of the rows' keys. The tasks of all parts follow each other.
-    float *partial;       // if there are several parts: [rows, partial_width]
-    int64_t cost_before;  // of all earlier tasks
-} Task;
-
 typedef struct {
     int64_t first, end;
 } Span;
@@ -41,9 +35,6 @@ INLINE int64_t query_count(const Attention *a, int64_t s) { return a->starts[s +
 INLINE int64_t key_count(const Attention *a, int64_t s) {
     return a->lengths ? a->lengths[s] : query_count(a, s);
 }
-
-// A row of a partial result is its weighted values, its largest score, and the sum of its weights.
-INLINE int64_t partial_width(const Attention *a) { return padded_head_size(&a->cache) + 2; }
 
 INLINE int64_t page_of(const Attention *a, int64_t s, int64_t index) {
     return a->tables[s * a->table_stride + index];
@@ -67,12 +58,3 @@ INLINE Span keys_seen(const Attention *a, int64_t s, int64_t query) {
     if (!a->causal) last = a->window ? position + a->window - 1 : length;
     return (Span){a->window ? MAX(position - a->window + 1, 0) : 0, MIN(last + 1, length)};
 }
-
-// Lays `count` tokens of a whole sequence out as a page's keys and values, each of PAGE padded rows at most.
-void fill_page(const Attention *a, int64_t head, int64_t token, int count, float *keys, float *values);
-
-// `following` is the thread's next task, if that is known.
-void run_task(const Attention *a, const Task *task, const Task *following);
-
-// Writes a row's results from its weighted values, its largest score and the sum of its weights.
-void finish_row(const Attention *a, char *out, float *lse, const float *values, float top, float total);

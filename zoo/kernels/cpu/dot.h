@@ -54,9 +54,9 @@ OPERATION(look_up_bytes, "vpshufb")
 INLINE ivec look_up_bytes(ivec table, ivec x) { return (ivec)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)x); }
 #else
 INLINE ivec look_up_bytes(ivec table, ivec x) {
-    bytes found;
-    for (int i = 0; i < 4 * LANES; i++) found[i] = ((bytes)table)[((bytes)x)[i]];
-    return (ivec)found;
+    bytes entries;
+    for (int i = 0; i < 4 * LANES; i++) entries[i] = ((bytes)table)[((bytes)x)[i]];
+    return (ivec)entries;
 }
 #endif
 

@@ -24,13 +24,12 @@ INLINE char *row_at(const Operand *x, int64_t outer, int64_t inner) {
     return x->data + (outer * x->outer_stride + inner * x->inner_stride) * size_of(x->dtype);
 }
 
-#define RUNS_PER_THREAD 4  // small items are dealt out in this many runs, which evens out the threads
+#define RUNS_PER_THREAD 4  // small items are divided into this many runs, which evens out the threads
 
 typedef void Work(const void *arguments, int64_t item);
 
 // Runs `work` on items 0 to `count`. `cost` is that of them all, in values read: little work stays on this
-// thread.
-// `work` must not call `share` itself.
+// thread. `work` must not call `share` itself.
 void share(Work *work, const void *arguments, int64_t count, int64_t cost);
 
 // Runs `lead` on this thread, while the others stand by for its calls of `share`. Returns its status.

@@ -7,7 +7,7 @@ enum { SOFTMAX_SCORE, SIGMOID_SCORE, SQRT_SOFTPLUS_SCORE };  // as in experts.py
 typedef struct {
     Shape shape;
     Operand logits, correction, scales;  // the last two may be null
-    const int64_t *given;                // [rows, chosen], or null to choose
+    const int64_t *preset;                // [rows, chosen], or null to choose
     int64_t *ids;                        // [rows, chosen]
     float *weights;
     int64_t chosen, normalize, score, groups, kept_groups;
@@ -45,9 +45,9 @@ static void drop_groups(const Selection *a, float *merits) {
     int64_t size = a->shape.width / a->groups, best[2], order[a->groups];
     float sums[a->groups];
     for (int64_t group = 0; group < a->groups; group++) {
-        const float *own = merits + group * size;
-        rank_values(own, size, 2, best);
-        sums[group] = own[best[0]] + own[best[1]];
+        const float *members = merits + group * size;
+        rank_values(members, size, 2, best);
+        sums[group] = members[best[0]] + members[best[1]];
     }
     rank_values(sums, a->groups, a->groups, order);
     for (int64_t place = a->kept_groups; place < a->groups; place++)
@@ -60,8 +60,8 @@ static void select_row(const void *arguments, int64_t outer, int64_t row) {
     float scores[count + LANES], other[count], *weights = a->weights + row * k, total = 0;
     convert(F32, scores, a->logits.dtype, row_at(&a->logits, outer, row), count);
     score_logits(a->score, scores, count);
-    if (a->given) {
-        memcpy(ids, a->given + row * k, k * sizeof *ids);
+    if (a->preset) {
+        memcpy(ids, a->preset + row * k, k * sizeof *ids);
     } else {
         if (a->correction.data) convert(F32, other, a->correction.dtype, a->correction.data, count);
         for (int64_t i = 0; i < count; i++) other[i] = a->correction.data ? other[i] + scores[i] : scores[i];
@@ -77,8 +77,8 @@ static void select_row(const void *arguments, int64_t outer, int64_t row) {
 }
 
 ENTRY select_experts(const Selection *a) {
-    for (int64_t i = 0; a->given && i < a->shape.inner * a->chosen; i++)
-        if (a->given[i] < 0 || a->given[i] >= a->shape.width) return BAD_INDEX;
+    for (int64_t i = 0; a->preset && i < a->shape.inner * a->chosen; i++)
+        if (a->preset[i] < 0 || a->preset[i] >= a->shape.width) return BAD_INDEX;
     share_rows(select_row, a, a->shape);
     return OK;
 }

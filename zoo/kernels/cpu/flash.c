@@ -1,7 +1,8 @@
 // One task of attention: keys pass in blocks, and each row's softmax is updated as they do.
 #include <float.h>
 
-#include "attention_call.h"
+#include "flash.h"
+#include "uncached.h"
 
 #define BLOCK_PAGES 16
 #define BLOCK_KEYS (BLOCK_PAGES * PAGE)
@@ -170,9 +171,9 @@ static void attend(const Attention *a, const Block *block, int count, Row *rows,
     for (int r = 0; r < count; r++) {
         if (block->fetches_head)
             EACH(i, 4) fetch_bytes(rows[r].next_head[i], a->cache.head_size * size_of(a->q.dtype));
-        float *own = sums + r * sums_stride;
-        if (pairs) weigh(BF16, &a->cache, rows + r, tops[r], keys, scores[r], weights + r, own);
-        else weigh(F32, &a->cache, rows + r, tops[r], keys, scores[r], weights + r, own);
+        float *row_sums = sums + r * sums_stride;
+        if (pairs) weigh(BF16, &a->cache, rows + r, tops[r], keys, scores[r], weights + r, row_sums);
+        else weigh(F32, &a->cache, rows + r, tops[r], keys, scores[r], weights + r, row_sums);
     }
     gather(&a->cache, block, pages, count, weights, sums, sums_stride);
 }

@@ -78,8 +78,9 @@ static void run_latent_task(const void *arguments, int64_t item) {
     const Queries *q = &a->queries;
     const LatentTask *task = plan->tasks + plan->count - 1 - item;  // later queries see more, so go first
     const int64_t width = q->rows.width, columns = value_columns(a), bytes = width * size_of(q->rows.dtype);
-    vec queries[width + LANES], own[result_size(a)], weights[BLOCK], top = splat(NO_KEYS), total = splat(0);
-    vec *result = task->parts > 1 ? task->partial : own;
+    vec queries[width + LANES], local_result[result_size(a)], weights[BLOCK];
+    vec top = splat(NO_KEYS), total = splat(0);
+    vec *result = task->parts > 1 ? task->partial : local_result;
     float keys[BLOCK][KEY_STRIDE] ALIGNED;
     ivec first = {0}, end = {0};
     for (int i = 0; i < task->rows; i++) {
@@ -130,8 +131,10 @@ static void join_parts(const void *arguments, int64_t item) {
     vec *result = task->partial;
     for (const LatentTask *other = task + 1; other < task + task->parts; other++) {
         const vec *part = other->partial, top = larger(result[columns], part[columns]);
-        const vec own = exp_negative(result[columns] - top), added = exp_negative(part[columns] - top);
-        for (int64_t at = 0; at < columns + 2; at++) result[at] = result[at] * own + part[at] * added;
+        const vec result_decay = exp_negative(result[columns] - top);
+        const vec part_decay = exp_negative(part[columns] - top);
+        for (int64_t at = 0; at < columns + 2; at++)
+            result[at] = result[at] * result_decay + part[at] * part_decay;
         result[columns] = top;
     }
     finish(plan->attention, task, result);

@@ -30,15 +30,15 @@ static void score_part(const void *arguments, int64_t item) {
     const Round *round = arguments;
     const Selection *a = round->selection;
     const Queries *q = &a->queries;
-    const int64_t own = item / round->parts, token = round->first_token + own;
-    const int64_t count = entry_count(round, own);
+    const int64_t query = item / round->parts, token = round->first_token + query;
+    const int64_t count = entry_count(round, query);
     const int64_t first = item % round->parts * PART, end = MIN(first + PART, count), width = q->rows.width;
     if (count <= a->budget || first >= end) return;
     vec queries[width + LANES], scores[PART] = {0};
     float keys[SUMS][KEY_STRIDE] ALIGNED;
     const char *latents[PART];
     for (int64_t entry = first; entry < end; entry++)
-        latents[entry - first] = latent_at(&q->rows, row_number(q, round->sequences[own], entry));
+        latents[entry - first] = latent_at(&q->rows, row_number(q, round->sequences[query], entry));
     for (int64_t head = 0; head < q->heads; head += LANES) {
         read_queries(q, token * q->heads + head, MIN(LANES, q->heads - head), 1, queries);
         const vec weights = load_until(F32, a->weights + token * q->heads, head, q->heads);
@@ -54,20 +54,20 @@ static void score_part(const void *arguments, int64_t item) {
 }
 
 static int64_t count_above(const int32_t *ranks, int64_t count, int32_t bar) {
-    ivec found = {0};
+    ivec lane_counts = {0};
     int64_t at = 0, total = 0;
-    for (; at + LANES <= count; at += LANES) found -= READ(ivec, ranks + at) > bar;
+    for (; at + LANES <= count; at += LANES) lane_counts -= READ(ivec, ranks + at) > bar;
     for (; at < count; at++) total += ranks[at] > bar;
-    EACH(i, LANES) total += found[i];
+    EACH(i, LANES) total += lane_counts[i];
     return total;
 }
 
 // In the order of the entries. Among equal scores, the earliest win.
-static void choose_entries(const void *arguments, int64_t own) {
+static void choose_entries(const void *arguments, int64_t query) {
     const Round *round = arguments;
-    const int64_t budget = round->selection->budget, count = entry_count(round, own);
-    const int32_t *ranks = round->ranks + own * round->parts * PART;
-    int32_t *chosen = round->selection->chosen + (round->first_token + own) * budget;
+    const int64_t budget = round->selection->budget, count = entry_count(round, query);
+    const int32_t *ranks = round->ranks + query * round->parts * PART;
+    int32_t *chosen = round->selection->chosen + (round->first_token + query) * budget;
     if (count <= budget) {
         for (int64_t at = 0; at < budget; at++) chosen[at] = at < count ? at : -1;
         return;

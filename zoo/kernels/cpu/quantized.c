@@ -13,9 +13,9 @@ static void read_slots(const Coded *a, const Block *block, int64_t row, int64_t 
     const char *x = block->inputs[row];
     int64_t from = a->product.x.dtype, inputs = a->product.weight.inputs;
     if (!a->order) {
-        int64_t given = MIN(count, inputs - first);
-        convert(dtype, target, from, x + first * size_of(from), given);
-        memset(target + given * size_of(dtype), 0, (count - given) * size_of(dtype));
+        int64_t present = MIN(count, inputs - first);
+        convert(dtype, target, from, x + first * size_of(from), present);
+        memset(target + present * size_of(dtype), 0, (count - present) * size_of(dtype));
         return;
     }
     const int32_t *order = a->order + block->expert * a->words * per_word(a->code) + first;
@@ -162,9 +162,11 @@ INLINE void pair_inputs(int code, const Coded *a, const Block *block, int64_t ro
     float x[a->words][per_word(code)], total = 0;
     read_slots(a, block, row, 0, a->words * per_word(code), F32, (char *)x);
     for (int64_t word = 0; word < a->words; word++) {
-        float own = 0;
-        EACH(k, per_word(code)) own += x[word][k];
-        inputs[word].total = total = word && groups[word] == groups[word - 1] ? total + own : own;
+        float word_sum = 0;
+        EACH(k, per_word(code)) word_sum += x[word][k];
+        bool continues_group = word && groups[word] == groups[word - 1];
+        total = continues_group ? total + word_sum : word_sum;
+        inputs[word].total = total;
         EACH(n, 8) {
             float value = code == INT4 ? x[word][n] : x[word][n / 2] * (n % 2 ? 16 : 1);
             inputs[word].pairs[n % 4][n / 4] = READ(uint32_t, &value) >> 16;

@@ -7,18 +7,19 @@ typedef struct {
     const int32_t *starts, *lengths;
     char *slots;  // or null
     int64_t slot_count, slot_bytes;
-    const int64_t *seats;
+    const int64_t *slot_rows;  // the slot of each sequence
 } Sequences;
 
 // The place `offset` bytes into a sequence's slot. A padding row has none.
 INLINE char *slot_of(const Sequences *s, int64_t sequence, int64_t offset) {
-    return s->slots && s->lengths[sequence] ? s->slots + s->seats[sequence] * s->slot_bytes + offset : NULL;
+    if (!s->slots || !s->lengths[sequence]) return NULL;
+    return s->slots + s->slot_rows[sequence] * s->slot_bytes + offset;
 }
 
 INLINE bool sequences_fit(const Sequences *s, int64_t tokens) {
     for (int64_t i = 0; i < s->count; i++) {
         if (s->starts[i] > s->starts[i + 1]) return false;
-        if (s->slots && (s->seats[i] < 0 || s->seats[i] >= s->slot_count)) return false;
+        if (s->slots && (s->slot_rows[i] < 0 || s->slot_rows[i] >= s->slot_count)) return false;
     }
     return s->starts[0] == 0 && s->starts[s->count] == tokens;
 }

@@ -83,8 +83,8 @@ static void gradient_row(const void *arguments, int64_t outer, int64_t number) {
         // Anything lower is lost in any sum, and would lead to slow denormals.
         vec logprobs = larger(splat(-50), smaller(splat(0), logits - top) - log_total);
         vec others = exp_negative(logprobs) * (grad + grad_entropy * (logprobs + entropy));
-        vec own = choose(lane_numbers() + (int)at == target, splat(grad), splat(0));
-        store_until(to, out, at, width, (own - others) * slope);
+        vec at_target = choose(lane_numbers() + (int)at == target, splat(grad), splat(0));
+        store_until(to, out, at, width, (at_target - others) * slope);
     }
 }
 

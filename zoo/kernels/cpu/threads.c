@@ -1,4 +1,4 @@
-// Deals work out to OpenMP's threads, which are as many as torch's.
+// Divides work among OpenMP's threads, which are as many as torch's.
 #include <sched.h>
 #include <stdatomic.h>
 #include <unistd.h>
@@ -13,12 +13,14 @@
 typedef struct {
     Work *work;
     const void *arguments;
-    int64_t first;  // the ticket of the current work's item 0. Tickets count up over the team's life.
-    _Atomic int64_t offered, taken, finished;
+    // Items are numbered over the team's whole life, so that a late thread cannot mistake an item of new
+    // work for one of old. `first` is the serial number of the current work's item 0.
+    int64_t first;
+    _Atomic int64_t offered, taken, finished;  // counts of items
     atomic_bool dismissed;
 } Team;
 
-static _Thread_local Team *led;  // by this thread
+static _Thread_local Team *current_team;  // the one that this thread leads, if any
 
 static void rest(int64_t attempt) {
     if (attempt >= 2 * SPINS) usleep(50);
@@ -28,11 +30,11 @@ static void rest(int64_t attempt) {
 #endif
 }
 
-// Runs an item, if one is left. The work cannot change while a ticket of it is held.
+// Runs an item, if one is left. The work cannot change until all its items have finished.
 static bool run_item(Team *team) {
-    for (int64_t ticket = team->taken; ticket < team->offered;) {
-        if (atomic_compare_exchange_weak(&team->taken, &ticket, ticket + 1)) {
-            team->work(team->arguments, ticket - team->first);
+    for (int64_t serial = team->taken; serial < team->offered;) {
+        if (atomic_compare_exchange_weak(&team->taken, &serial, serial + 1)) {
+            team->work(team->arguments, serial - team->first);
             team->finished++;
             return true;
         }
@@ -45,9 +47,9 @@ int with_team(int (*lead)(const void *arguments), const void *arguments) {
     int status = OK;
 #pragma omp parallel
     if (omp_get_thread_num() == 0) {
-        led = &team;
+        current_team = &team;
         status = lead(arguments);
-        led = NULL;
+        current_team = NULL;
         team.dismissed = true;
     } else {
         for (int64_t attempt = 0; !team.dismissed; attempt++) {
@@ -59,11 +61,13 @@ int with_team(int (*lead)(const void *arguments), const void *arguments) {
 }
 
 void share(Work *work, const void *arguments, int64_t count, int64_t cost) {
-    Team *team = led;
+    Team *team = current_team;
     if (count < 2 || cost < WORTH_THREADS || omp_get_max_threads() == 1) {
         for (int64_t item = 0; item < count; item++) work(arguments, item);
     } else if (team) {
-        team->work = work, team->arguments = arguments, team->first = team->offered;
+        team->work = work;
+        team->arguments = arguments;
+        team->first = team->offered;
         team->offered += count;
         while (run_item(team)) continue;
         for (int64_t attempt = 0; team->finished < team->offered; attempt++) rest(attempt);

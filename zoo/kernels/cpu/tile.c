@@ -1,3 +1,7 @@
+// The micro-kernel of every product. tile.h has a diagram of the memory that it reads and writes.
+//
+// A tile's sums stay in registers from its first step to its last. So there is a copy of the loop for each
+// type and shape, in which both are constants.
 #include "tile.h"
 
 // Hides a running value from the compiler, which would work out each address beforehand and run out of

@@ -2,7 +2,39 @@
 //
 // The right side is read a step at a time. In a step each column holds one value of float32 or float16, or
 // two successive values of bfloat16. A sum is always made in the order of the steps, whatever the tile's
-// shape.
+// shape. This tile has 3 rows, 2 vectors and 2 runs of 3 steps:
+//
+//                                            right
+//                                            vector 0          vector 1
+//                                            |<- LANES cols ->||<- LANES cols ->|
+//                                runs[0].at: v [0]             v [1]
+//                                            +----------------++----------------+
+//                                     step 0 | c0 c1 c2 ...   ||                |  |
+//                                     step 1 |                ||                |  v `stride` bytes
+//                                     step 2 |                ||                |
+//                                            +----------------++----------------+
+//                                runs[1].at: v [0]             v [1]
+//                                            +----------------++----------------+
+//                                     step 3 |                ||                |
+//                                     step 4 |                ||                |
+//   left                              step 5 |                ||                |
+//   step:     0   1   2   3   4   5          +----------------++----------------+
+//           +---+---+---+---+---+---+--      +----------------------------------+
+//   left[0] |   |   |   |   |   |   | ...    | sums                             |  |
+//   left[1] |   |   |   |   |   |   | ...    |                                  |  v `sums_stride` floats
+//   left[2] |   |   |   |   |   |   | ...    |                                  |
+//           +---+---+---+---+---+---+--      +----------------------------------+
+//           |<-- sizeof(LeftRow) ---->|
+//
+// Each vector of each run may start anywhere: in a panel of a packed weight, or in a page of the KV cache.
+// The left side and the sums are plain rows. At each step, the row's value is broadcast to all lanes,
+// multiplied by each vector, and added to that row's sums. In memory, step s is:
+//
+//   right's type   a vector of the right side                         a row of the left side
+//   float32        c0[s] c1[s] ...                  4 bytes a column  float32 x[s]
+//   float16        c0[s] c1[s] ...                  2 bytes a column  float32 x[s]
+//   bfloat16       c0[2s] c0[2s+1] c1[2s] ...       4 bytes a column  x[2s] x[2s+1], as bfloat16 if the
+//                                                                     processor multiplies it, else float32
 #pragma once
 #include "vector.h"
 
@@ -25,7 +57,7 @@ typedef struct {
     int dtype;  // of the right side
     int rows, vectors;
     const LeftRow *left;  // in left_dtype(dtype)
-    const Run *runs;      // taken in turn, as the left side reads on
+    const Run *runs;      // taken one after another, while the left side reads straight on
     int64_t run_count, steps;
     int64_t stride, ahead_stride;  // bytes from a step to the next
     float *sums;                   // [rows, vectors * LANES]

@@ -1,5 +1,5 @@
 // Makes pages of keys and values that no cache holds, as a task comes to them.
-#include "attention_call.h"
+#include "uncached.h"
 
 INLINE void interleave(const vec *from, vec *to) {
     const ivec lanes = (lane_numbers() >> 1) + (lane_numbers() & 1) * LANES;
