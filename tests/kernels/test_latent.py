@@ -45,10 +45,12 @@ def filled(kernels, target, step, ratio, window, width):
 def attended(q, seen, window, value_size, chosen):
     out, lse = q.new_zeros(*q.shape[:2], value_size), q.new_full(q.shape[:2], NO_KEYS)
     for token, entries in enumerate(seen):
-        own = list(range(len(entries)))[-(window or 0) :]
-        if own := own if chosen is None else [entry for entry in chosen[token].tolist() if entry in own]:
-            scores = q[token] @ entries[own].T * 0.3
-            out[token], lse[token] = scores.softmax(-1) @ entries[own, :value_size], scores.logsumexp(-1)
+        visible = list(range(len(entries)))[-(window or 0) :]
+        if chosen is not None:
+            visible = [entry for entry in chosen[token].tolist() if entry in visible]
+        if visible:
+            scores = q[token] @ entries[visible].T * 0.3
+            out[token], lse[token] = scores.softmax(-1) @ entries[visible, :value_size], scores.logsumexp(-1)
     return out, lse
 
 

@@ -18,7 +18,7 @@ from zoo.kernels.recurrent import Dynamics
 each_rule = pytest.mark.parametrize("delta", [True, False], ids=["delta", "mamba"])
 # Each step's tokens for three sequences. Steps of 2 are shorter than a convolution, and 70 is several chunks.
 STEPS = [(70, 1, 2), (1, 1, 1), (2, 5, 1)]
-SEATS = [3, 0, 2]
+SLOT_ROWS = [3, 0, 2]
 INTERPRETED = [pytest.param(*each.values, id=each.id, marks=pytest.mark.slow) for each in TRITON[: -len(GPU)]]
 EVERYWHERE = TORCH + INTERPRETED + GPU
 
@@ -97,12 +97,12 @@ def by_token(layer, counts, states, *tensors):
 def check_steps(layer, kernels, assert_close):
     """Sequences go on from any state, and touch no slot but their own."""
     memory = layer.randn(5, 2, *layer.slot).to(layer.slot_dtype)
-    before, slots = memory.clone(), SlotRows(memory[:, 1], torch.tensor(SEATS, device=memory.device))
+    before, slots = memory.clone(), SlotRows(memory[:, 1], torch.tensor(SLOT_ROWS, device=memory.device))
     for counts in STEPS:
         tensors = [*layer.inputs(sum(counts)), *layer.weights]
-        expected, ends = by_token(layer, counts, slots.values[SEATS], *tensors)
+        expected, ends = by_token(layer, counts, slots.values[SLOT_ROWS], *tensors)
         assert_close(layer.run(kernels, sequences_of(counts, memory.device), slots, *tensors), expected)
-        assert_close(slots.values[SEATS].to(tensors[0].dtype), ends)
+        assert_close(slots.values[SLOT_ROWS].to(tensors[0].dtype), ends)
     assert torch.equal(memory[:, 0], before[:, 0]) and torch.equal(memory[1::3], before[1::3])
     expected, _ = by_token(layer, counts, torch.zeros_like(ends), *tensors)
     assert_close(layer.run(kernels, sequences_of(counts, memory.device), None, *tensors), expected)
@@ -191,7 +191,7 @@ def test_the_c_recurrence_has_the_same_bits_however_a_sequence_is_cut(level, del
     def run(*cuts):
         slots = SlotRows(torch.zeros(1, *layer.slot), torch.zeros(1, dtype=torch.int64))
         parts = [[x[start:stop] for x in inputs] + layer.weights for start, stop in pairwise(cuts)]
-        results = [layer.run(kernels_at(level), sequences_of([len(own[0])]), slots, *own) for own in parts]
+        results = [layer.run(kernels_at(level), sequences_of([len(part[0])]), slots, *part) for part in parts]
         return torch.cat([*results, slots.values[0].transpose(0, 1)])
 
     assert torch.equal(run(0, 9), run(0, 1, 2, 6, 9))

@@ -59,7 +59,8 @@ def attend(
         reach = queries + (spec.window - 1 if spec.window else len(k))
     elif reach is None:
         reach = queries
-    k, v = k.float(), v.float()
+    k = k.float()
+    v = v.float()
     out = q.new_empty(q.shape)  # a list of blocks would keep `malloc` from reusing the scores' room
     lse = q.new_empty(q.shape[:2], dtype=torch.float32)
     for start in range(0, len(q), _QUERY_BLOCK):

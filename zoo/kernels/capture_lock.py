@@ -13,7 +13,7 @@ class CaptureLock:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._working: set[int] = set()
-        self._captures: list[int] = []  # the threads that wait to capture; the first has the turn
+        self._captures: list[int] = []  # the threads that wait to capture; the first goes next
 
     @contextmanager
     def working(self) -> Iterator[None]:

@@ -37,15 +37,15 @@ _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor
 
 
 class HostReads(TorchFunctionMode):
-    """A context, after which `found` says whether the code within it made such a read."""
+    """A context, after which `has_read` says whether the code within it made such a read."""
 
-    found = False
+    has_read = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         reads_list = func in _CONSTRUCTORS and any(map(_lists_tensors, (*args, *kwargs.values())))
         if func in _READS or reads_list:
-            self.found = True
+            self.has_read = True
         return func(*args, **kwargs)
 
 

@@ -55,13 +55,18 @@ class Kernels(RecurrentKernels):
         """Over the last axis of `[tokens, width]` or `[tokens, heads, width]`, times `offset + weight`."""
         wide = x.float()
         normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
-        return (normed if weight is None else normed * (weight.float() + offset)).to(x.dtype)
+        if weight is not None:
+            normed = normed * (weight.float() + offset)
+        return normed.to(x.dtype)
 
     def layer_norm(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
         """Shapes as for `rms_norm`, but the weight may also be `[heads, width]`."""
         y = F.layer_norm(x.float(), x.shape[-1:], eps=eps)
-        y = y if weight is None else y * weight
-        return (y if bias is None else y + bias).to(x.dtype)
+        if weight is not None:
+            y = y * weight
+        if bias is not None:
+            y = y + bias
+        return y.to(x.dtype)
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         """`x + scale * y`, where `y` has x's shape or is one row."""
@@ -96,9 +101,12 @@ class Kernels(RecurrentKernels):
         and 2j + 1 if `interleaved`.
         """
         width = 2 * cos.shape[-1]
-        rotated, cos, sin = x[..., :width].float(), cos[:, None], sin[:, None]
-        a, b = (rotated[..., ::2], rotated[..., 1::2]) if interleaved else rotated.chunk(2, -1)
-        rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).flatten(-2)
+        paired = x[..., :width].float()
+        cos = cos[:, None]
+        sin = sin[:, None]
+        a, b = (paired[..., ::2], paired[..., 1::2]) if interleaved else paired.chunk(2, -1)
+        pair_axis = -1 if interleaved else -2
+        rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], pair_axis).flatten(-2)
         return torch.cat([rotated.to(x.dtype), x[..., width:]], -1)
 
     def select_experts(
@@ -117,12 +125,14 @@ class Kernels(RecurrentKernels):
         """
         return select_experts(logits, routing, correction, scales, experts)
 
-    def local_experts(self, experts: Tensor, held: range) -> Tensor:
-        """Each expert's place in `held`, or -1 if it has none."""
-        return torch.where((experts >= held.start) & (experts < held.stop), experts - held.start, -1)
+    def local_experts(self, experts: Tensor, local_ids: range) -> Tensor:
+        """Each expert's index in `local_ids`, or -1 if it has none."""
+        return torch.where(
+            (experts >= local_ids.start) & (experts < local_ids.stop), experts - local_ids.start, -1
+        )
 
     def sort_choices(self, experts: Tensor, count: int) -> Tensor:
-        """The same choices, for several routed products that may then share one sort. Do not change them."""
+        """Equal choices, on which several routed products can share one sort. Do not modify the result."""
         return experts
 
     def add_expert_biases(self, x: Tensor, biases: Tensor, experts: Tensor) -> Tensor:
@@ -143,8 +153,10 @@ class Kernels(RecurrentKernels):
     def sinkhorn(self, logits: Tensor, eps: float, iterations: int) -> Tensor:
         """The softmax of float32 `[tokens, n, n]`, brought near to columns that sum to 1 as well."""
         x = logits.softmax(-1) + eps
-        for axis in [1, *(2, 1) * (iterations - 1)]:
-            x = x / (x.sum(axis, keepdim=True) + eps)
+        x = x / (x.sum(1, keepdim=True) + eps)
+        for _ in range(iterations - 1):
+            x = x / (x.sum(2, keepdim=True) + eps)
+            x = x / (x.sum(1, keepdim=True) + eps)
         return x
 
     def softmax(self, logits: Tensor, temperatures: Tensor | None = None, entropy: bool = False) -> Softmax:
@@ -153,8 +165,8 @@ class Kernels(RecurrentKernels):
 
     def greedy(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """For float32 `[rows, vocabulary]`: each row's first largest id (int64), and its log-prob."""
-        found = self.softmax(logits)
-        return found.ids, -found.log_total
+        summary = self.softmax(logits)
+        return summary.ids, -summary.log_total
 
     def logit_gradient(
         self,
@@ -192,13 +204,17 @@ class Kernels(RecurrentKernels):
         self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sequences: Sequences
     ) -> tuple[Tensor, Tensor]:
         """Also the natural log of each softmax's denominator, as float32 `[tokens, heads]`."""
-        reach = sequences.reach
-        spans = [slice(*pair) for pair in pairwise(sequences.starts.tolist())]
-        results = [attend(q[s], k[s], v[s], spec, None if reach is None else reach[s]) for s in spans]
-        return torch.cat([out for out, _ in results]), torch.cat([lse for _, lse in results])
+        outs = []
+        lses = []
+        for start, end in pairwise(sequences.starts.tolist()):
+            reach = None if sequences.reach is None else sequences.reach[start:end]
+            out, lse = attend(q[start:end], k[start:end], v[start:end], spec, reach)
+            outs.append(out)
+            lses.append(lse)
+        return torch.cat(outs), torch.cat(lses)
 
     def apply_sinks(self, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
-        """Attention's result, had each head's softmax one more logit, whose value is zero."""
+        """Rescale attention's result as if each head's softmax had one more logit, its sink."""
         return (out * torch.sigmoid(lse - sinks)[..., None]).to(out.dtype)
 
     def write_cache(self, k: Tensor, v: Tensor, cache: LayerCache, slots: Tensor) -> None:
@@ -223,18 +239,22 @@ class Kernels(RecurrentKernels):
         self, q: Tensor, cache: LayerCache, tables: Tensor, spec: AttentionSpec, sequences: Sequences
     ) -> tuple[Tensor, Tensor]:
         """Also the log-sum-exp, as in `packed_attention_lse`. That of a padding row is `NO_KEYS`."""
-        out, lse = q.new_zeros(q.shape), q.new_full(q.shape[:2], NO_KEYS, dtype=torch.float32)
+        out = q.new_zeros(q.shape)
+        lse = q.new_full(q.shape[:2], NO_KEYS, dtype=torch.float32)
         spans = pairwise(sequences.starts.tolist())
         for (start, end), length, table in zip(spans, sequences.lengths.tolist(), tables, strict=True):
-            if length:
-                first = first_key(spec, length - (end - start))
-                seen = torch.arange(first, length, device=q.device)
-                where = (table[seen // PAGE].long(), slice(None), seen % PAGE)
-                k, v = (pages.unflatten(2, (PAGE, -1))[where] for pages in (cache.keys, cache.values))
-                if k.dtype == FP8:
-                    k, v = k.float() * cache.scales[0], v.float() * cache.scales[1]
-                reach = None if sequences.reach is None else sequences.reach[start:end] - first
-                out[start:end], lse[start:end] = attend(q[start:end], k, v, spec, reach)
+            if not length:
+                continue
+            first = first_key(spec, length - (end - start))
+            seen = torch.arange(first, length, device=q.device)
+            cache_index = (table[seen // PAGE].long(), slice(None), seen % PAGE)
+            k = cache.keys.unflatten(2, (PAGE, -1))[cache_index]
+            v = cache.values.unflatten(2, (PAGE, -1))[cache_index]
+            if k.dtype == FP8:
+                k = k.float() * cache.scales[0]
+                v = v.float() * cache.scales[1]
+            reach = None if sequences.reach is None else sequences.reach[start:end] - first
+            out[start:end], lse[start:end] = attend(q[start:end], k, v, spec, reach)
         return out, lse
 
     def captured_rows(self, rows: int) -> int | None:

@@ -3,6 +3,7 @@
 This is the interface, `kernels.latent`, in its plain torch form.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -40,7 +41,8 @@ class Latents:
 
 def page_row(places: Tensor, ratio: int) -> Tensor:
     """The row of the entry that is complete at each of the cache's `places`."""
-    return places // PAGE * -(-PAGE // ratio) + places % PAGE // ratio
+    rows_per_page = math.ceil(PAGE / ratio)
+    return places // PAGE * rows_per_page + places % PAGE // ratio
 
 
 class LatentKernels:
@@ -63,8 +65,8 @@ class LatentKernels:
         """
         out = q.new_zeros(*q.shape[:2], value_size)
         lse = q.new_full(q.shape[:2], NO_KEYS, dtype=torch.float32)
-        for queries, own, seen in _blocks(latents, q.shape[1], chosen):
-            keys = latents.rows[own].float()
+        for queries, rows, seen in _blocks(latents, q.shape[1], chosen):
+            keys = latents.rows[rows].float()
             out[queries], lse[queries] = _attend(q[queries].float(), keys, seen, scale, value_size)
         return out, lse
 
@@ -94,34 +96,46 @@ def best_entries(scores: Tensor, budget: int, stable: bool = False) -> Tensor:
 def merged(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     """One attention from several over different keys, which are stacked on the first axis."""
     # Unlike torch's softmax, these steps give a value the same bits wherever it lies.
-    weights = (lses - (top := lses.detach().amax(0))).exp()
+    top = lses.detach().amax(0)
+    weights = (lses - top).exp()
     total = weights.sum(0)
     return (outs * (weights / total)[..., None]).sum(0), top + total.log()
 
 
 def _blocks(latents: Latents, heads: int, chosen: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Queries, their rows as `[keys]` or `[queries, keys]`, and which of these each sees."""
-    sequences, device, window = latents.sequences, latents.rows.device, latents.window
+    """Blocks of queries, each with its rows as `[keys]` or `[queries, keys]`, and which of them are seen."""
+    sequences = latents.sequences
+    device = latents.rows.device
+    window = latents.window
     spans = zip(pairwise(sequences.starts.tolist()), sequences.lengths.tolist(), strict=True)
     for sequence, ((start, stop), length) in enumerate(spans):
-        most = length // latents.ratio
-        if chosen is None:
-            values = min(most, (window or most) + _QUERY_BLOCK) * heads
-        else:
-            values = chosen.shape[1] * (heads + latents.rows.shape[1])
-        size = max(min(_BLOCK_VALUES // max(values, 1), _QUERY_BLOCK), 1)
-        for first in range(start, stop, size):
-            queries = slice(first, min(first + size, stop))
-            known = range(
-                length - stop + first + 1, length - stop + queries.stop + 1
-            )  # tokens, for each query
-            if (end := known[-1] // latents.ratio) <= 0:
+        block_size = _block_size(latents, length, heads, chosen)
+        for first in range(start, stop, block_size):
+            queries = slice(first, min(first + block_size, stop))
+            # For each query, the number of tokens up to and including it.
+            token_counts = range(length - stop + first + 1, length - stop + queries.stop + 1)
+            end = token_counts[-1] // latents.ratio
+            if end <= 0:
                 continue
-            ends = torch.arange(known.start, known.stop, device=device)[:, None] // latents.ratio
-            low = max(known[0] // latents.ratio - window, 0) if window else 0
+            ends = (
+                torch.arange(token_counts.start, token_counts.stop, device=device)[:, None] // latents.ratio
+            )
+            starts = (ends - window).clamp(min=0) if window else 0
+            low = max(token_counts[0] // latents.ratio - window, 0) if window else 0
             entries = torch.arange(low, end, device=device) if chosen is None else chosen[queries].long()
-            seen = (entries < ends) & (entries >= ((ends - window).clamp(min=0) if window else 0))
+            seen = (entries < ends) & (entries >= starts)
             yield queries, latents.row_numbers(sequence, entries.clamp(low, end - 1)), seen
+
+
+def _block_size(latents: Latents, length: int, heads: int, chosen: Tensor | None) -> int:
+    """How many queries of a sequence of `length` tokens fit in `_BLOCK_VALUES`."""
+    if chosen is None:
+        entries = length // latents.ratio
+        values_per_query = min(entries, (latents.window or entries) + _QUERY_BLOCK) * heads
+    else:
+        values_per_query = chosen.shape[1] * (heads + latents.rows.shape[1])
+    fitting = _BLOCK_VALUES // max(values_per_query, 1)
+    return max(min(fitting, _QUERY_BLOCK), 1)
 
 
 def _attend(q: Tensor, keys: Tensor, seen: Tensor, scale: float, value_size: int) -> tuple[Tensor, Tensor]:
@@ -138,15 +152,20 @@ def attention_gradients(
     value_size: int,
     chosen: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Those of `attend`'s queries and rows. No scores were kept, so each block is computed again."""
-    grad_q, grad_rows = torch.zeros_like(q), torch.zeros_like(latents.rows, dtype=torch.float32)
-    for queries, own, seen in _blocks(latents, q.shape[1], chosen):
-        inputs = [x.detach().float().requires_grad_() for x in (q[queries], latents.rows[own])]
+    """The gradients of `attend`'s queries and rows. No scores were kept, so each block is computed again."""
+    grad_q = torch.zeros_like(q)
+    grad_rows = torch.zeros_like(latents.rows, dtype=torch.float32)
+    for queries, rows, seen in _blocks(latents, q.shape[1], chosen):
+        block_q = q[queries].detach().float().requires_grad_()
+        keys = latents.rows[rows].detach().float().requires_grad_()
         with torch.enable_grad():
-            results = zip(
-                _attend(inputs[0], inputs[1], seen, scale, value_size), (grad, grad_lse), strict=True
-            )
-        used, given = zip(*((x, g[queries].float()) for x, g in results if g is not None), strict=True)
-        grad_q[queries], of_rows = torch.autograd.grad(used, inputs, given)
-        grad_rows.index_add_(0, own.flatten(), of_rows.flatten(0, -2))
+            results = _attend(block_q, keys, seen, scale, value_size)
+        used_results = []
+        result_grads = []
+        for result, result_grad in zip(results, (grad, grad_lse), strict=True):
+            if result_grad is not None:
+                used_results.append(result)
+                result_grads.append(result_grad[queries].float())
+        grad_q[queries], grad_keys = torch.autograd.grad(used_results, (block_q, keys), result_grads)
+        grad_rows.index_add_(0, rows.flatten(), grad_keys.flatten(0, -2))
     return grad_q, grad_rows

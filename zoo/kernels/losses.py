@@ -15,7 +15,8 @@ from zoo.kernels.products import matmul
 from zoo.kernels.softmax import Softmax, temperatures_for
 
 # Tokens whose logits are held at once. Every chunk costs a pass over the weight's gradient.
-_CPU_TOKENS, _GPU_TOKENS = 512, 2048
+_CPU_TOKENS = 512
+_GPU_TOKENS = 2048
 _CPU_WEIGHT_ROWS, _GPU_WEIGHT_ROWS = 2048, 16384  # rows of that gradient made at once
 _FAR_BELOW = -1e30  # finite, so that zero times it is not NaN
 
@@ -23,7 +24,9 @@ _FAR_BELOW = -1e30  # finite, so that zero times it is not NaN
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """Each token's float32 loss for `[tokens, vocabulary]`, with no float32 copy. Negative targets give 0."""
     _check_targets(targets, len(logits), logits.shape[1])
-    kernels, targets, logits = kernels_for(logits), targets.long().contiguous(), unit_stride(logits)
+    kernels = kernels_for(logits)
+    targets = targets.long().contiguous()
+    logits = unit_stride(logits)
 
     def forward(logits: Tensor) -> tuple[Tensor, Tensor]:
         softmax = kernels.softmax(logits)
@@ -31,7 +34,8 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
         return logprobs[:, 0].neg().masked_fill_(targets < 0, 0), _tempered(softmax, 1.0)
 
     def backward(grad: Tensor, _: None, logits: Tensor, softmax: Tensor) -> Inputs:
-        out, grad = logits.new_empty(logits.shape), grad.neg().masked_fill_(targets < 0, 0)
+        out = logits.new_empty(logits.shape)
+        grad = grad.neg().masked_fill_(targets < 0, 0)
         kernels.logit_gradient(logits, targets, 1.0, None, softmax, grad, None, out)
         return [out]
 
@@ -46,7 +50,7 @@ def _check_targets(targets: Tensor, tokens: int, vocabulary: int) -> None:
 
 
 def _tempered(softmax: Softmax, temperature: float) -> Tensor:
-    """As `Kernels.logit_gradient` takes it."""
+    """The `[3, rows]` form of a softmax that `Kernels.logit_gradient` takes."""
     entropy = softmax.log_total if softmax.entropy is None else softmax.entropy
     return torch.stack([softmax.top / temperature, softmax.log_total, entropy])
 
@@ -82,7 +86,8 @@ class Head:
     def logprobs(self, hidden: Tensor, targets: Tensor, entropy: bool) -> tuple[Tensor, Tensor]:
         """The log-probs of `[tokens, count]` targets, and each token's entropy if that is asked for."""
         kept = (targets[:, 0] >= 0).nonzero()[:, 0]
-        states, ids = hidden.index_select(0, kept), targets[kept].long()
+        states = hidden.index_select(0, kept)
+        ids = targets[kept].long()
         wanted = [x is not None and x.requires_grad for x in (hidden, self.weight, self.bias)]
 
         def forward(states: Tensor, *_: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -101,12 +106,15 @@ class Head:
                 sums.add(tokens, self._gradient(raw, ids[tokens], softmax[:, tokens], *grads, states.dtype))
             return sums.grads
 
+        def keep(_logprobs: Tensor, _entropies: Tensor, softmax: Tensor) -> Inputs:
+            return states, self.weight, softmax
+
+        def for_all_tokens(x: Tensor) -> Tensor:
+            return x.new_zeros(len(targets), *x.shape[1:]).index_copy(0, kept, x)
+
         inputs = states, self.weight, self.bias
-        *results, _ = with_backward(forward, inputs, backward, lambda *found: (*inputs[:2], found[2]))
-        logprobs, entropies = (
-            x.new_zeros(len(targets), *x.shape[1:]).index_copy(0, kept, x) for x in results
-        )
-        return logprobs, entropies
+        logprobs, entropies, _ = with_backward(forward, inputs, backward, keep)
+        return for_all_tokens(logprobs), for_all_tokens(entropies)
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Minus the sum of the targets' log-probs. It makes its gradients at once, which saves a product."""
@@ -117,34 +125,39 @@ class Head:
     def _chunks(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
         step = _CPU_TOKENS if hidden.is_cpu else _GPU_TOKENS
         for start in range(0, len(hidden), step):
-            yield (tokens := slice(start, start + step)), self.products(hidden[tokens])
+            tokens = slice(start, start + step)
+            yield tokens, self.products(hidden[tokens])
 
     def _softmax(self, raw: Tensor, targets: Tensor, entropy: bool) -> tuple[Tensor, Tensor]:
         """The targets' log-probs, and what their gradients need."""
-        kernels, tp, temperatures = self.kernels, self.tp, temperatures_for(raw, self.temperature)
+        kernels = self.kernels
+        tp = self.tp
+        temperatures = temperatures_for(raw, self.temperature)
         logits = raw if self.scale == 1 else kernels.scale(raw, self.scale)
-        logits = kernels.soft_cap(logits, self.soft_cap) if self.soft_cap else logits
+        if self.soft_cap:
+            logits = kernels.soft_cap(logits, self.soft_cap)
         if tp.size == 1 or self.sizes:
-            logits = tp.all_gather(logits, self.sizes) if self.sizes and tp.size > 1 else logits
+            if self.sizes and tp.size > 1:
+                logits = tp.all_gather(logits, self.sizes)
             softmax = kernels.softmax(logits, temperatures, entropy)
             picked = logits.gather(1, targets - (0 if self.sizes else self.first_row))
         else:
-            logits = logits if logits.shape[1] else logits.new_full((len(logits), 1), _FAR_BELOW)
-            columns, here = self._columns(targets)
-            picked = logits.gather(1, columns).masked_fill_(~here, -torch.inf)
+            if not logits.shape[1]:  # this rank holds none of the vocabulary
+                logits = logits.new_full((len(logits), 1), _FAR_BELOW)
+            columns, is_local = self._columns(targets)
+            picked = logits.gather(1, columns).masked_fill_(~is_local, -torch.inf)
             softmax, picked = self._joined(kernels.softmax(logits, temperatures, entropy), picked)
         return softmax.logprobs(picked), _tempered(softmax, self.temperature)
 
-    def _joined(self, own: Softmax, picked: Tensor) -> tuple[Softmax, Tensor]:
+    def _joined(self, local: Softmax, picked: Tensor) -> tuple[Softmax, Tensor]:
         """The softmax over all ranks, and the targets' logits from whichever has them."""
-        largest = self.tp.all_reduce(torch.cat([own.top[:, None], picked], 1), "max")
-        shift = ((own.top - largest[:, 0]) / self.temperature).clamp_(min=_FAR_BELOW)
-        mean = shift if own.entropy is None else own.log_total - own.entropy + shift
-        total, moment = self.tp.all_reduce(
-            torch.stack([torch.ones_like(mean), mean]) * (own.log_total + shift).exp()
-        )
+        largest = self.tp.all_reduce(torch.cat([local.top[:, None], picked], 1), "max")
+        shift = ((local.top - largest[:, 0]) / self.temperature).clamp_(min=_FAR_BELOW)
+        mean = shift if local.entropy is None else local.log_total - local.entropy + shift
+        local_total = (local.log_total + shift).exp()
+        total, moment = self.tp.all_reduce(torch.stack([torch.ones_like(mean), mean]) * local_total)
         log_total = total.log().clamp_(min=0)
-        joined = own._replace(top=largest[:, 0], log_total=log_total, entropy=log_total - moment / total)
+        joined = local._replace(top=largest[:, 0], log_total=log_total, entropy=log_total - moment / total)
         return joined, largest[:, 1:]
 
     def _columns(self, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -161,24 +174,28 @@ class Head:
         grad_entropy: Tensor | None,
         dtype: torch.dtype,
     ) -> Tensor:
-        scale, cap = self.scale / self.temperature, self.soft_cap and self.soft_cap / self.temperature
-        several = targets.shape[1] > 1
-        out = raw.new_empty(raw.shape, dtype=raw.dtype if several else dtype)
-        if raw.shape[1]:
-            first = torch.full_like(targets[:, 0], -1) if several else targets[:, 0] - self.first_row
-            self.kernels.logit_gradient(raw, first, scale, cap, softmax, grad.sum(1), grad_entropy, out)
-        if raw.shape[1] and several:
-            columns, here = self._columns(targets)
+        scale = self.scale / self.temperature
+        cap = self.soft_cap and self.soft_cap / self.temperature
+        has_several = targets.shape[1] > 1
+        out = raw.new_empty(raw.shape, dtype=raw.dtype if has_several else dtype)
+        if not raw.shape[1]:
+            return out.to(dtype)
+        # The kernel takes one target for each token. With several, it gets none, and they are added below.
+        target = torch.full_like(targets[:, 0], -1) if has_several else targets[:, 0] - self.first_row
+        self.kernels.logit_gradient(raw, target, scale, cap, softmax, grad.sum(1), grad_entropy, out)
+        if has_several:
+            columns, is_local = self._columns(targets)
             slopes = 1 - (raw.gather(1, columns) * (scale / cap)).tanh().square() if cap else 1
-            out.scatter_add_(1, columns, grad * here * slopes * scale)
+            out.scatter_add_(1, columns, grad * is_local * slopes * scale)
         return out.to(dtype)
 
 
 class _Gradients:
-    """Those that are `wanted` of the hidden states, the weight and the bias, a chunk of tokens at a time."""
+    """Sums the `wanted` gradients of the hidden states, the weight and the bias, a chunk at a time."""
 
     def __init__(self, hidden: Tensor, weight: Tensor, wanted: Sequence[bool]) -> None:
-        self.hidden, self.weight = hidden, weight.to(hidden.dtype)
+        self.hidden = hidden
+        self.weight = weight.to(hidden.dtype)
         self.grads = (
             hidden.new_empty(hidden.shape) if wanted[0] else None,
             weight.new_zeros(weight.shape, dtype=torch.float32) if wanted[1] else None,
@@ -205,7 +222,8 @@ class _SummedLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, _: Tensor | None, targets: Tensor, head: Head, learns: bool
     ) -> Tensor:
         wanted = [learns and needed for needed in ctx.needs_input_grad]
-        sums, loss = _Gradients(hidden, weight, wanted), hidden.new_zeros((), dtype=torch.float32)
+        sums = _Gradients(hidden, weight, wanted)
+        loss = hidden.new_zeros((), dtype=torch.float32)
         with torch.autocast(hidden.device.type, enabled=False):
             for tokens, raw in head._chunks(hidden):
                 logprobs, softmax = head._softmax(raw, targets[tokens], entropy=False)
@@ -220,4 +238,5 @@ class _SummedLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
         # With an axis, the factor keeps its float32 in the product.
-        return *(None if x is None else x * grad[None] for x in ctx.saved_tensors), None, None, None
+        grads = [None if x is None else x * grad[None] for x in ctx.saved_tensors]
+        return *grads, None, None, None

@@ -82,7 +82,8 @@ class RecurrentKernels:
         The delta rule first gives q and k a mean square of 1, and divides `q @ S` by the key size's root.
         """
         dt = F.softplus(steps.float() + dynamics.step_biases).clamp(*dynamics.step_limits)
-        log_decays, size = -dynamics.log_rates.exp() * dt, k.shape[-1]
+        log_decays = -dynamics.log_rates.exp() * dt
+        size = k.shape[-1]
         if betas is None:
             out = self.scan(q, k, v, log_decays, dt, False, sequences, slots)
         else:

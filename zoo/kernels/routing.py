@@ -33,7 +33,8 @@ class Routing:
             raise ValueError(f"a router cannot keep {self.kept_groups} of {self.groups} groups")
         if self.kept_groups < self.groups == count:
             raise ValueError(f"a group is ranked by its two best experts, but {count} groups have one each")
-        if self.chosen > (allowed := count // self.groups * self.kept_groups):
+        allowed = count // self.groups * self.kept_groups
+        if self.chosen > allowed:
             raise ValueError(f"a token cannot be routed to {self.chosen} of {allowed} experts")
 
 
@@ -47,7 +48,8 @@ def select_experts(
         merits = scores.detach() if correction is None else scores.detach() + correction
         if routing.kept_groups < routing.groups:
             grouped = merits.unflatten(1, (routing.groups, -1))
-            kept = grouped.topk(2).values.sum(-1).topk(routing.kept_groups).indices
+            group_merits = grouped.topk(2).values.sum(-1)
+            kept = group_merits.topk(routing.kept_groups).indices
             dropped = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter(1, kept, False)
             merits = grouped.masked_fill(dropped[..., None], -torch.inf).flatten(1)
         experts = merits.topk(routing.chosen).indices
@@ -56,7 +58,9 @@ def select_experts(
         weights = weights / (weights.sum(-1, keepdim=True) + routing.eps)
     if routing.scale != 1:
         weights = weights * routing.scale
-    return (weights if scales is None else weights * scales.float()[experts]), experts
+    if scales is not None:
+        weights = weights * scales.float()[experts]
+    return weights, experts
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,7 @@ class Gate:
         wide = gate_up.float()
         gate, up = wide.unflatten(-1, (-1, 2)).unbind(-1) if self.interleaved else wide.chunk(2, -1)
         if self.limit is not None:
-            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+            gate = gate.clamp(max=self.limit)
+            up = up.clamp(-self.limit, self.limit)
         active = FUNCTIONS[self.activation](gate) if self.slope == 1 else gate * (self.slope * gate).sigmoid()
         return (active * (up + self.shift)).to(gate_up.dtype)

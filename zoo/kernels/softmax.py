@@ -11,7 +11,10 @@ _FLOAT32 = torch.finfo(torch.float32)
 
 
 class Softmax(NamedTuple):
-    """What each row of logits comes to. With d as `(logit - top) / temperature`, the total sums `exp(d)`."""
+    """A summary of each row of logits, from which any of its log-probs follows.
+
+    `top` is the largest logit, and `log_total` the log of the sum of `exp((logit - top) / temperature)`.
+    """
 
     ids: Tensor  # int64: the first of the largest logits
     top: Tensor
@@ -20,15 +23,16 @@ class Softmax(NamedTuple):
     temperatures: Tensor | None
 
     def logprobs(self, logits: Tensor) -> Tensor:
-        """Of `[rows, count]` logits that were picked from the rows."""
+        """The log-probs of `[rows, count]` logits that were picked from the rows."""
         shifted = logits - self.top[:, None]
         if self.temperatures is not None:
             shifted /= self.temperatures[:, None]
         return shifted.sub_(self.log_total[:, None])
 
     def of_rows(self, rows: Tensor) -> "Softmax":
-        optional = (None if part is None else part[rows] for part in (self.entropy, self.temperatures))
-        return Softmax(self.ids[rows], self.top[rows], self.log_total[rows], *optional)
+        entropy = None if self.entropy is None else self.entropy[rows]
+        temperatures = None if self.temperatures is None else self.temperatures[rows]
+        return Softmax(self.ids[rows], self.top[rows], self.log_total[rows], entropy, temperatures)
 
 
 def temperatures_for(logits: Tensor, temperature: float) -> Tensor | None:

@@ -50,12 +50,14 @@ def _run(operation, args, kwargs):
     if place != HOST or any(tensor.dim() for tensor in inputs) and "lift" not in operation.__name__:
         thread.place = place
     name, writes = _described(operation)
-    own = place if thread.asked is None else thread.asked
-    if own == place == HOST:
+    destination = place if thread.asked is None else thread.asked
+    if destination == place == HOST:
         return operation(*args, **kwargs)
 
     if name == "copy_":
-        own = _copy(args[0], args[1], blocking=not (len(args) > 2 and args[2] or kwargs.get("non_blocking")))
+        destination = _copy(
+            args[0], args[1], blocking=not (len(args) > 2 and args[2] or kwargs.get("non_blocking"))
+        )
     elif name == "_foreach_copy_":
         for pair in zip(*args[:2], strict=True):
             _copy(*pair, blocking=True)
@@ -69,12 +71,12 @@ def _run(operation, args, kwargs):
     function = vendor.FUNCTIONS.get(operation, operation)
     result = function(*args, **kwargs)
     results = tensors_in([result])
-    given = {id(storage_of(tensor)) for tensor in inputs}
-    made = [tensor for tensor in results if id(storage_of(tensor)) not in given]
+    input_storages = {id(storage_of(tensor)) for tensor in inputs}
+    made = [tensor for tensor in results if id(storage_of(tensor)) not in input_storages]
     for tensor in results:
-        put(tensor, own if id(storage_of(tensor)) not in given else place_of(tensor))
+        put(tensor, destination if id(storage_of(tensor)) not in input_storages else place_of(tensor))
     if name in _UNINITIALISED:
-        if own != HOST and not result.is_meta:
+        if destination != HOST and not result.is_meta:
             spoil(result)
             if thread.graph is not None:
                 thread.graph.keep(made)
@@ -83,7 +85,7 @@ def _run(operation, args, kwargs):
             machine.note("launch")
         if thread.graph is not None:
             thread.graph.record(function, args, kwargs, results, made)
-        elif name == "copy_" and own == HOST and _is_pinned(args[0]) and len(args) > 2 and args[2]:
+        elif name == "copy_" and destination == HOST and _is_pinned(args[0]) and len(args) > 2 and args[2]:
             machine.deliver_later(args[0])
     return result
 

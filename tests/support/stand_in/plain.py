@@ -31,13 +31,13 @@ def kernels(patch):
 def _replace_methods(patch, kind, plain):
     """Those that `kind` overrides. What it inherits runs on a GPU as it is, and so does here."""
     for name, usual in inspect.getmembers(type(plain)):
-        own = getattr(kind, name)
-        if name.startswith("_") or name in _NOT_KERNELS or own is usual:
+        override = getattr(kind, name)
+        if name.startswith("_") or name in _NOT_KERNELS or override is usual:
             continue
         if inspect.isfunction(usual):
             patch.setattr(kind, name, staticmethod(_as_kernel(getattr(plain, name))))
-        elif type(own).__module__.startswith(triton_passes.__name__):  # a further set of kernels
-            _replace_methods(patch, type(own), usual)
+        elif type(override).__module__.startswith(triton_passes.__name__):  # a further set of kernels
+            _replace_methods(patch, type(override), usual)
 
 
 def _as_kernel(function):

@@ -33,7 +33,9 @@ class Differentiable(Kernels):
     """Runs the kernels that `kernels_for` gives for a tensor. Every sequence starts with no state."""
 
     def __init__(self, kernels_for: Callable[[Tensor], Kernels], exact: bool = False) -> None:
-        self.kernels_for, self.exact, self.latent = kernels_for, exact, _Latent(kernels_for)
+        self.kernels_for = kernels_for
+        self.exact = exact
+        self.latent = _Latent(kernels_for)
 
     def pack(self, weight: Tensor) -> Matrix:
         return TrainableMatrix(weight, self.kernels_for)
@@ -46,7 +48,8 @@ class Differentiable(Kernels):
         return _norm(partial(self.kernels_for(x).layer_norm, eps=eps), x, weight, bias, eps, 0.0, True)
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
-        kernel, shape = partial(self.kernels_for(x).add, scale=scale), y.shape
+        kernel = partial(self.kernels_for(x).add, scale=scale)
+        shape = y.shape
 
         def backward(grad: Tensor) -> Inputs:
             return grad, (grad if scale == 1 else grad * scale).sum_to_size(shape)
@@ -76,7 +79,8 @@ class Differentiable(Kernels):
                 return [passes.gated_backward(grad, *gate_up.tensor_split(2, -1), gate.activation)]
             return [passes.gated_by_backward(grad, gate_up, gate)]
 
-        kernel, rows = self.kernels_for(gate_up).gated_by, unit_stride(gate_up.flatten(0, -2))
+        kernel = self.kernels_for(gate_up).gated_by
+        rows = unit_stride(gate_up.flatten(0, -2))
         return with_backward(partial(kernel, gate=gate), [rows], backward).unflatten(0, gate_up.shape[:-1])
 
     def modulate(self, x: Tensor, gate: Tensor, name: str) -> Tensor:
@@ -93,8 +97,12 @@ class Differentiable(Kernels):
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
         """Differentiable in `x` alone."""
         kernel = partial(self.kernels_for(x).rotate, cos=cos.contiguous(), interleaved=interleaved)
-        turn, sin = partial(kernel, sin=sin.contiguous()), sin.contiguous()
-        return with_backward(turn, [unit_stride(x)], lambda grad: [kernel(grad, sin=-sin)], nothing)
+        sin = sin.contiguous()
+
+        def backward(grad: Tensor) -> Inputs:
+            return [kernel(grad, sin=-sin)]  # the rotation by the opposite angles
+
+        return with_backward(partial(kernel, sin=sin), [unit_stride(x)], backward, nothing)
 
     def select_experts(
         self,
@@ -122,7 +130,8 @@ class Differentiable(Kernels):
         return self._as_plain("add_expert_biases", x, biases, experts=experts)
 
     def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
-        kernel, backward = self.kernels_for(outputs).combine, backend.of(outputs).combine_backward
+        kernel = self.kernels_for(outputs).combine
+        backward = backend.of(outputs).combine_backward
         return with_backward(kernel, (unit_stride(outputs), weights), backward)
 
     def sinkhorn(self, logits: Tensor, eps: float, iterations: int) -> Tensor:
@@ -167,7 +176,8 @@ class Differentiable(Kernels):
         sequences: Sequences,
         slots: SlotRows | None = None,
     ) -> Tensor:
-        if not (kernels := self.kernels_for(q)).steps_prompts:
+        kernels = self.kernels_for(q)
+        if not kernels.steps_prompts:
             return super().recur(q, k, v, steps, betas, dynamics, sequences, slots)
 
         def run(recur: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
@@ -190,7 +200,9 @@ class Differentiable(Kernels):
     ) -> Tensor:
         """It keeps the state before each chunk, from which the backward pass works out the rest again."""
         assert slots is None
-        passes, inputs, keep = backend.of(q), (q, k, v, log_decays, gains), torch.is_grad_enabled()
+        passes = backend.of(q)
+        inputs = (q, k, v, log_decays, gains)
+        keep = torch.is_grad_enabled()
         return with_backward(
             lambda *inputs: passes.scan(*inputs, delta, sequences, keep=keep),
             inputs,
@@ -199,8 +211,10 @@ class Differentiable(Kernels):
         )[0]
 
     def _as_plain(self, operation: str, *inputs: Tensor, **options: object) -> Tensor:
-        plain, kernel = (getattr(each, operation) for each in (_PLAIN, self.kernels_for(inputs[0])))
-        return with_gradients_of(partial(plain, **options), partial(kernel, **options), *inputs)
+        """The back end's result of `operation`, with the gradients of its plain torch form."""
+        plain = partial(getattr(_PLAIN, operation), **options)
+        kernel = partial(getattr(self.kernels_for(inputs[0]), operation), **options)
+        return with_gradients_of(plain, kernel, *inputs)
 
 
 def _norm(
@@ -224,7 +238,8 @@ class _Latent(LatentKernels):
     def attend(
         self, q: Tensor, latents: Latents, scale: float, value_size: int, chosen: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        attend, layout = self.kernels_for(q).latent.attend, replace(latents, rows=q.new_empty(0))
+        attend = self.kernels_for(q).latent.attend
+        layout = replace(latents, rows=q.new_empty(0))
 
         def backward(grad: Tensor | None, grad_lse: Tensor | None, q: Tensor, rows: Tensor) -> Inputs:
             return attention_gradients(

@@ -18,34 +18,41 @@ class _Differentiable(Matrix):
     def product(self, x: Tensor, bias: Tensor | None = None, *, precise: bool = False) -> Tensor:
         if x.dim() != 2:
             return self.product(x.flatten(0, -2), bias, precise=precise).unflatten(0, x.shape[:-1])
-        dtype, for_x, for_bias = x.dtype, x.requires_grad, bias is not None and bias.requires_grad
+        dtype = x.dtype
+        needs_grad_x = x.requires_grad
+        needs_grad_bias = bias is not None and bias.requires_grad
 
         def kernel(x: Tensor, _: Tensor | None, bias: Tensor | None) -> Tensor:
-            return self.for_inference(dtype).product(
-                x, bias if bias is None else bias.to(dtype), precise=precise
-            )
+            if bias is not None:
+                bias = bias.to(dtype)
+            return self.for_inference(dtype).product(x, bias, precise=precise)
 
         def backward(grad: Tensor, x: Tensor | None, weight: Tensor | None) -> Inputs:
             grad = grad.to(dtype)
-            return (
-                matmul(grad, self._values(weight).to(dtype)) if for_x else None,
-                None if x is None else matmul(grad.T, x),
-                grad.sum(0, dtype=torch.float32) if for_bias else None,
-            )
+            grad_x = matmul(grad, self._values(weight).to(dtype)) if needs_grad_x else None
+            grad_weight = None if x is None else matmul(grad.T, x)
+            grad_bias = grad.sum(0, dtype=torch.float32) if needs_grad_bias else None
+            return grad_x, grad_weight, grad_bias
 
-        return with_backward(kernel, (x := unit_stride(x), self.weight, bias), backward, self._keeping(x))
+        x = unit_stride(x)
+        return with_backward(kernel, (x, self.weight, bias), backward, self._keeping(x))
 
     def routed_product(self, x: Tensor, experts: Tensor) -> Tensor:
-        dtype, for_x, is_shared = x.dtype, x.requires_grad, x.dim() == 2
+        dtype = x.dtype
+        needs_grad_x = x.requires_grad
+        is_shared = x.dim() == 2
 
         def kernel(x: Tensor, _: Tensor | None) -> Tensor:
             return self.for_inference(dtype).routed_product(x, experts)
 
         def backward(grad: Tensor, x: Tensor | None, weight: Tensor | None) -> Inputs:
-            passes, values, grad_x = backend.of(grad), self._values(weight), None
-            if for_x:
+            passes = backend.of(grad)
+            values = self._values(weight)
+            grad_x = None
+            if needs_grad_x:
                 grad_x = passes.routed_product(grad, values.mT, experts)
-                grad_x = grad_x.sum(1) if is_shared else grad_x
+                if is_shared:
+                    grad_x = grad_x.sum(1)
             return grad_x, None if x is None else passes.routed_weight_gradient(grad, x, experts, len(values))
 
         return with_backward(kernel, (x, self.weight), backward, self._keeping(x))
@@ -78,7 +85,8 @@ class TrainableMatrix(_Differentiable, DenseMatrix):
     weight: Tensor
 
     def __init__(self, weight: Tensor, kernels_for: Callable[[Tensor], Kernels]) -> None:
-        self.weight, self._kernels_for = weight, kernels_for
+        self.weight = weight
+        self._kernels_for = kernels_for
 
     def for_inference(self, dtype: torch.dtype) -> Matrix:
         weight = self.weight.detach().to(dtype)

@@ -39,8 +39,8 @@ def gradients_of(plain: Callable[..., Tensor], grad: Tensor, *inputs: Tensor | N
     leaves = [None if x is None else x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
     wanted = [x for x in leaves if x is not None and x.requires_grad]
     with torch.enable_grad():
-        found = iter(torch.autograd.grad(plain(*leaves), wanted, grad, allow_unused=True))
-    return [next(found) if x is not None and x.requires_grad else None for x in leaves]
+        grads = iter(torch.autograd.grad(plain(*leaves), wanted, grad, allow_unused=True))
+    return [next(grads) if x is not None and x.requires_grad else None for x in leaves]
 
 
 def unit_stride(x: Tensor) -> Tensor:
@@ -61,9 +61,10 @@ class _Operation(torch.autograd.Function):
     def forward(ctx: Any, kernel: Any, backward: Any, keep: Any, *inputs: Any) -> Any:
         with torch.autocast(inputs[0].device.type, enabled=False):
             results = kernel(*inputs)
-        several = results if isinstance(results, tuple) else (results,)
-        ctx.save_for_backward(*(inputs if keep is None else keep(*several)))
-        ctx.gradients, ctx.device = backward, inputs[0].device.type
+        result_tuple = results if isinstance(results, tuple) else (results,)
+        ctx.save_for_backward(*(inputs if keep is None else keep(*result_tuple)))
+        ctx.gradients = backward
+        ctx.device = inputs[0].device.type
         ctx.set_materialize_grads(False)
         return results
 
@@ -73,6 +74,8 @@ class _Operation(torch.autograd.Function):
         needed = ctx.needs_input_grad[3:]
         if all(grad is None for grad in grads):
             return (None,) * (3 + len(needed))
+        result_grads = [None if x is None else x.contiguous() for x in grads]
         with torch.autocast(ctx.device, enabled=False):
-            found = ctx.gradients(*(None if x is None else x.contiguous() for x in grads), *ctx.saved_tensors)
-        return None, None, None, *(x if wanted else None for x, wanted in zip(found, needed, strict=True))
+            input_grads = ctx.gradients(*result_grads, *ctx.saved_tensors)
+        needed_grads = [x if is_needed else None for x, is_needed in zip(input_grads, needed, strict=True)]
+        return None, None, None, *needed_grads

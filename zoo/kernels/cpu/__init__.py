@@ -11,14 +11,15 @@ from zoo.kernels.interface import Kernels
 
 def cpu_kernels(exact: bool = False) -> Kernels:
     """The best C kernels that build and agree with the portable ones, or else the plain torch ones."""
-    # It needs the quantised matrices, which need this folder.
+    # The check imports the quantised matrices, which import this folder.
     from zoo.kernels.cpu.checking import disagreement
 
-    levels, faults = supported_levels(), []
+    levels = supported_levels()
+    faults = []
     for level in reversed(levels[: levels.index(chosen_level()) + 1]):
         try:
             kernels = CpuKernels(level, exact)
-            fault = level != "portable" and disagreement(kernels)
+            fault = "" if level == "portable" else disagreement(kernels)
         except BuildError as error:
             faults.append(str(error))
             continue

@@ -8,6 +8,7 @@ import struct
 import weakref
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ Call = tuple[Any, Any]  # a C function, and the bytes of its words
 aten = torch.ops.aten
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _UNREPEATABLE = {Tag.data_dependent_output, Tag.dynamic_output_shape, Tag.inplace_view}
-# Their shapes, or the places of their views, depend on data too.
+# These lack such a tag, but their shapes, or the places of their views, depend on data too.
 _UNTAGGED = {
     aten.where.default,
     aten.nonzero_numpy.default,
@@ -44,7 +45,7 @@ def capture(step: Callable[[], Tensor], library: Library, buffers: Buffers) -> C
             result = step()
     finally:
         recording.listener = None
-    if reads.found or not recorder.repeatable:
+    if reads.has_read or not recorder.repeatable:
         return step
     recorder.end_stretch()
     actions = recorder.actions
@@ -63,8 +64,10 @@ class _Stretch:
     """Successive C calls, and the tensors that they need kept."""
 
     def __init__(self, library: Library, calls: list[Call], kept: list[Tensor]) -> None:
-        self._replay, self._calls, self._kept = library.functions.replay, calls, kept
-        addresses = [ctypes.cast(part, ctypes.c_void_p).value for call in calls for part in call]
+        self._replay = library.functions.replay
+        self._calls = calls
+        self._kept = kept
+        addresses = [ctypes.cast(part, ctypes.c_void_p).value for part in chain.from_iterable(calls)]
         self._table = (ctypes.c_void_p * len(addresses))(*addresses)
         self._failed = ctypes.c_int64()
         self._words = struct.pack(
@@ -82,7 +85,8 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.actions: list[Callable[[], object]] = []
         self.repeatable = True
-        self._library, self._buffers = library, buffers
+        self._library = library
+        self._buffers = buffers
         self._free = {size: list(reversed(blocks)) for size, blocks in buffers.items()}
         self._lent: set[int] = set()
         self._calls: list[Call] = []
@@ -99,7 +103,8 @@ class _Recorder(TorchDispatchMode):
     def end_stretch(self) -> None:
         if self._calls:
             self.actions.append(_Stretch(self._library, self._calls, self._kept))
-            self._calls, self._kept = [], []
+            self._calls = []
+            self._kept = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is aten.lift_fresh.default:  # a literal, which the step may go on to change

@@ -40,10 +40,10 @@ def compare(kernels: CpuKernels) -> str:
     portable = CpuKernels("portable")
     with torch.device("cpu"), torch.no_grad():
         for dtype, tolerance in _TOLERANCES.items():
-            for (name, found), (_, expected) in zip(
+            for (name, actual), (_, expected) in zip(
                 _results(kernels, dtype), _results(portable, dtype), strict=True
             ):
-                if not (found.float() - expected.float()).abs().max() <= tolerance * expected.abs().max():
+                if not (actual.float() - expected.float()).abs().max() <= tolerance * expected.abs().max():
                     return f"{name} of {dtype}"
     return ""
 
@@ -54,8 +54,10 @@ def _results(kernels: CpuKernels, dtype: torch.dtype) -> Iterator[tuple[str, Ten
     def values(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32).to(dtype)
 
-    tokens, width = 37, 160
-    x, heads = values(tokens, width), values(tokens, 4, 32)
+    tokens = 37
+    width = 160
+    x = values(tokens, width)
+    heads = values(tokens, 4, 32)
     matrices = [("the product", kernels.pack(values(70, width)))]
     for code in _CODES:
         codes = torch.randint(
@@ -77,7 +79,9 @@ def _results(kernels: CpuKernels, dtype: torch.dtype) -> Iterator[tuple[str, Ten
     whole, last = (
         Sequences(places.new_tensor([0, count]), places.new_tensor([tokens]), count) for count in (tokens, 1)
     )
-    spec, k, v = AttentionSpec(4, 2, 32, 0.2), values(tokens, 2, 32), values(tokens, 2, 32)
+    spec = AttentionSpec(4, 2, 32, 0.2)
+    k = values(tokens, 2, 32)
+    v = values(tokens, 2, 32)
     yield "attention", kernels.packed_attention(heads, k, v, spec, whole)
     cache = LayerCache(values(3, 2, PAGE * 32), values(3, 2, PAGE * 32), torch.ones(2, dtype=torch.float32))
     kernels.write_cache(k, v, cache, places)

@@ -33,7 +33,8 @@ class ExpertKernels(Kernels):
         tokens, count = logits.shape
         routing.check(count)
         shape = (tokens, routing.chosen)
-        ids, weights = torch.empty(shape, dtype=torch.int64), torch.empty(shape, dtype=torch.float32)
+        ids = torch.empty(shape, dtype=torch.int64)
+        weights = torch.empty(shape, dtype=torch.float32)
         self._run(
             "select_experts",
             *(1, tokens, count, *operand(logits, logits.shape)),
@@ -64,8 +65,8 @@ class ExpertKernels(Kernels):
         experts = array(experts, torch.int64, tokens, chosen)
         return self._by_row("add_expert_biases", x, *table, experts, len(biases))
 
-    def local_experts(self, experts: Tensor, held: range) -> Tensor:
+    def local_experts(self, experts: Tensor, local_ids: range) -> Tensor:
         out = torch.empty(experts.shape, dtype=torch.int64)
         experts = array(experts, torch.int64, *experts.shape)
-        self._run("local_experts", experts, out, experts.numel(), held.start, held.stop)
+        self._run("local_experts", experts, out, experts.numel(), local_ids.start, local_ids.stop)
         return out

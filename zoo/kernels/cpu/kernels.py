@@ -28,9 +28,11 @@ class CpuKernels(CpuRecurrentKernels, ExpertKernels, Kernels):
     """C kernels for one of `library.LEVELS`. Arguments go in the order of each entry point's struct."""
 
     def __init__(self, level: str, exact: bool = False) -> None:
-        self.library, self.exact = Library(level, exact), exact
+        self.library = Library(level, exact)
+        self.exact = exact
         self._run = self.library.run
-        self.memory, self.results = WeightMemory(), ResultMemory()
+        self.memory = WeightMemory()
+        self.results = ResultMemory()
         self._buffers: Buffers = {}
         self.latent = CpuLatentKernels(self.library, self.results)
 
@@ -74,10 +76,12 @@ class CpuKernels(CpuRecurrentKernels, ExpertKernels, Kernels):
         return self._by_row("map", gate_up, ACTIVATIONS[name], 0.0, True, width=gate_up.shape[-1] // 2)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
-        (tokens, _, width), pairs = x.shape, cos.shape[-1]
+        tokens, _, width = x.shape
+        pairs = cos.shape[-1]
         if 2 * pairs > width:
             raise ValueError(f"a head of size {width} does not hold {pairs} rotary pairs")
-        cos, sin = array(cos, torch.float32, tokens, pairs), array(sin, torch.float32, tokens, pairs)
+        cos = array(cos, torch.float32, tokens, pairs)
+        sin = array(sin, torch.float32, tokens, pairs)
         return self._by_row("rotate", x, cos, sin, pairs, interleaved)
 
     def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
@@ -91,15 +95,16 @@ class CpuKernels(CpuRecurrentKernels, ExpertKernels, Kernels):
     def sinkhorn(self, logits: Tensor, eps: float, iterations: int) -> Tensor:
         tokens, size, _ = logits.shape
         logits = array(logits, torch.float32, tokens, size, size)
-        self._run("sinkhorn", logits, out := torch.empty_like(logits), tokens, size, iterations, float(eps))
+        out = torch.empty_like(logits)
+        self._run("sinkhorn", logits, out, tokens, size, iterations, float(eps))
         return out
 
     def softmax(self, logits: Tensor, temperatures: Tensor | None = None, entropy: bool = False) -> Softmax:
         return self._softmax(logits, temperatures, entropy, negated=False)
 
     def greedy(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        found = self._softmax(logits, None, False, negated=True)
-        return found.ids, found.log_total
+        summary = self._softmax(logits, None, False, negated=True)
+        return summary.ids, summary.log_total
 
     def logit_gradient(
         self,
@@ -171,8 +176,10 @@ class CpuKernels(CpuRecurrentKernels, ExpertKernels, Kernels):
         rows, width = logits.shape
         top, log_total = (logits.new_empty(rows, dtype=torch.float32) for _ in range(2))
         results = logits.new_empty(rows, dtype=torch.int64), top, log_total, top.clone() if entropy else None
-        given = None if temperatures is None else array(temperatures, torch.float32, rows)
-        self._run("softmax", 1, rows, width, *operand(logits, logits.shape), given, *results, negated)
+        temperature_array = None if temperatures is None else array(temperatures, torch.float32, rows)
+        self._run(
+            "softmax", 1, rows, width, *operand(logits, logits.shape), temperature_array, *results, negated
+        )
         return Softmax(*results, temperatures)
 
     def _by_row(self, name: str, x: Tensor, *rest: Argument, width: int | None = None) -> Tensor:
@@ -224,7 +231,8 @@ class CpuKernels(CpuRecurrentKernels, ExpertKernels, Kernels):
             raise ValueError(
                 f"the CPU kernels take heads of up to {_LARGEST_HEAD} values, not {spec.head_size}"
             )
-        tokens, count = q.shape[0], sequences.starts.numel() - 1
+        tokens = q.shape[0]
+        count = sequences.starts.numel() - 1
         shape = (tokens, spec.heads, spec.head_size)
         out = self.results.empty(shape, q.dtype)
         self._run(
@@ -247,6 +255,7 @@ def _constant(values: tuple[float, ...]) -> Tensor:
 
 def _cache_arguments(cache: LayerCache, heads: int, head_size: int) -> tuple[Argument, ...]:
     """The `Cache` of cache.h."""
-    dtype, pages = cache.keys.dtype, cache.keys.shape[0]
+    dtype = cache.keys.dtype
+    pages = cache.keys.shape[0]
     keys, values = (array(part, dtype, pages, heads, PAGE * head_size) for part in (cache.keys, cache.values))
     return keys, values, array(cache.scales, torch.float32, 2), dtype_code(dtype), pages, heads, head_size

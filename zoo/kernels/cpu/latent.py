@@ -13,10 +13,12 @@ _WIDEST = 1024  # as in latent.h
 
 class CpuLatentKernels(LatentKernels):
     def __init__(self, library: Library, results: ResultMemory) -> None:
-        self._run, self._empty = library.run, results.empty
+        self._run = library.run
+        self._empty = results.empty
 
     def join(self, x: Tensor, y: Tensor) -> Tensor:
-        (tokens, heads, width), rest = x.shape, y.shape[2]
+        tokens, heads, width = x.shape
+        rest = y.shape[2]
         out = self._empty((tokens, heads, width + rest), x.dtype)
         parts = (*operand(x, x.shape), *operand(y.to(x.dtype), (tokens, heads, rest)))
         self._run("join", *out.shape, out, *parts, width)
@@ -58,10 +60,13 @@ def _rows(rows: Tensor, ratio: int) -> tuple[Argument, ...]:
 
 def _queries(q: Tensor, latents: Latents) -> tuple[Argument, ...]:
     """The `Queries` of latent.h."""
-    sequences, tables, width = latents.sequences, latents.tables, latents.rows.shape[1]
+    sequences = latents.sequences
+    tables = latents.tables
+    width = latents.rows.shape[1]
     if width > _WIDEST:
         raise ValueError(f"the CPU kernels take latents of up to {_WIDEST} values, not {width}")
-    count, pages = len(sequences.lengths), 0 if tables is None else tables.shape[1]
+    count = len(sequences.lengths)
+    pages = 0 if tables is None else tables.shape[1]
     return (
         *_rows(latents.rows, latents.ratio),
         *(*operand(q, (*q.shape[:2], width)), *q.shape[:2], latents.window),

@@ -34,7 +34,8 @@ ACTIVATIONS = {"silu": 2, "gelu": 3, "gelu_tanh": 4, "relu": 5, "quick_gelu": 6,
 
 _FLAGS = ("-O2", "-fopenmp", "-fvisibility=hidden", "-fno-math-errno")
 # A compiler may fuse a product into a sum in one copy of a loop and not in another.
-_EXACT, _FASTEST = ("-DEXACT=1", "-ffp-contract=off"), ("-DEXACT=0", "-ffp-contract=fast")
+_EXACT = ("-DEXACT=1", "-ffp-contract=off")
+_FASTEST = ("-DEXACT=0", "-ffp-contract=fast")
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, FP8: 3}
 _NO_MEMORY = 1
 

@@ -14,7 +14,8 @@ from zoo.kernels.cpu.memory import ResultMemory
 def packed_bytes(library: Library, shape: tuple[int, ...], dtype: torch.dtype) -> int:
     experts, outputs, inputs = (1, *shape)[-3:]
     outputs += -outputs % (2 * library.lanes)
-    inputs += inputs % 2 if dtype == torch.bfloat16 else 0
+    if dtype == torch.bfloat16:  # whose inputs go in pairs
+        inputs += inputs % 2
     return experts * outputs * inputs * dtype.itemsize
 
 
@@ -24,8 +25,10 @@ class PackedMatrix(Matrix):
     def __init__(
         self, library: Library, take: Callable[[int], Tensor], results: ResultMemory, weight: Tensor
     ) -> None:
-        self._run, self._empty = library.run, results.empty
-        self.shape, self.dtype = weight.shape, weight.dtype
+        self._run = library.run
+        self._empty = results.empty
+        self.shape = weight.shape
+        self.dtype = weight.dtype
         self._data = take(packed_bytes(library, self.shape, self.dtype))
         self._packed: tuple[Argument, ...] = (self._data, dtype_code(self.dtype), *(1, *self.shape)[-3:])
         self.assign(weight)

@@ -38,13 +38,17 @@ class WeightMemory:
             return torch.empty(nbytes, dtype=torch.uint8)
         if nbytes > len(self._rest):
             self._rest = huge_pages(max(nbytes, _CHUNK))
-        taken, self._rest = self._rest[:nbytes], self._rest[nbytes + -nbytes % 64 :]
+        taken = self._rest[:nbytes]
+        self._rest = self._rest[nbytes + -nbytes % 64 :]
         return torch.frombuffer(taken, dtype=torch.uint8)
 
 
 class ResultMemory:
-    """Reuses the memory of large results. `malloc` hands it back to the system, and each layer would then
-    fault it in again, which can take longer than the kernel that fills it."""
+    """Reuses the memory of large results.
+
+    `malloc` hands such memory back to the system, and each layer would then fault it in again, which can take
+    longer than the kernel that fills it.
+    """
 
     def __init__(self) -> None:
         self._idle: dict[int, deque[memoryview]] = defaultdict(lambda: deque(maxlen=_IDLE_BLOCKS))

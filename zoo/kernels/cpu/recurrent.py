@@ -37,7 +37,8 @@ class CpuRecurrentKernels(Kernels):
         sequences: Sequences,
         slots: SlotRows | None = None,
     ) -> Tensor:
-        (tokens, width), length = x.shape, weight.shape[1]
+        tokens, width = x.shape
+        length = weight.shape[1]
         if length > LONGEST_CONVOLUTION:
             return super().convolve(x, weight, bias, silu, sequences, slots)
         out = self.results.empty((tokens, width), x.dtype)
@@ -61,12 +62,14 @@ class CpuRecurrentKernels(Kernels):
         sequences: Sequences,
         slots: SlotRows | None = None,
     ) -> Tensor:
-        (tokens, heads, width), (_, groups, size) = v.shape, k.shape
+        tokens, heads, width = v.shape
+        _, groups, size = k.shape
         if size > _LARGEST_KEY:
             return super().recur(q, k, v, steps, betas, dynamics, sequences, slots)
         if heads % groups:
             raise ValueError(f"{heads} heads do not form {groups} equal groups")
-        out, keys = self.results.empty(v.shape, v.dtype), (tokens, groups, size)
+        out = self.results.empty(v.shape, v.dtype)
+        keys = (tokens, groups, size)
         weights = dynamics.log_rates, dynamics.step_biases, dynamics.skips
         self._run(
             "recur",
@@ -92,7 +95,8 @@ def _sequences(
     )
     if slots is None:
         return *spans, None, 0, 0, None
-    values, first = slots.values, slots.values[0]
+    values = slots.values
+    first = slots.values[0]
     if array(first, dtype, *shape) is not first:
         raise ValueError("each slot must be contiguous")
     return (

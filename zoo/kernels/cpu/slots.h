@@ -12,8 +12,8 @@ typedef struct {
 
 // The place `offset` bytes into a sequence's slot. A padding row has none.
 INLINE char *slot_of(const Sequences *s, int64_t sequence, int64_t offset) {
-    if (!s->slots || !s->lengths[sequence]) return NULL;
-    return s->slots + s->slot_rows[sequence] * s->slot_bytes + offset;
+    return s->slots && s->lengths[sequence] ? s->slots + s->slot_rows[sequence] * s->slot_bytes + offset
+                                            : NULL;
 }
 
 INLINE bool sequences_fit(const Sequences *s, int64_t tokens) {

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 
@@ -16,6 +17,14 @@ from zoo.kernels.interface import Kernels
 from zoo.kernels.quantized.cpu import CpuQuantizedMatrix, cpu_panel
 from zoo.kernels.quantized.integer import Blocks, IntegerMatrix
 from zoo.kernels.quantized.matrix import PANEL, BandedMatrix, QuantizedMatrix, Slots
+
+
+class _Layout(NamedTuple):
+    """Some `columns` of a stored weight that has `inputs` in all."""
+
+    scheme: Scheme
+    inputs: int
+    columns: range
 
 
 def quantized_matrix(
@@ -41,27 +50,42 @@ def planned_bytes(
 ) -> int | None:
     """What `quantized_matrix` holds for a weight, or None if the schemes of its keys leave it dense.
 
-    With act-order only the checkpoint knows each column's group, so they are taken to be dealt out in turn.
+    With act-order only the checkpoint knows each column's group, so this assumes the scheme's usual groups.
     """
-    groups = []
+    pieces = []
     for piece in placement.pieces:
         region = piece.forms[0]
-        if not (scheme := scheme_of(region.key)):
+        scheme = scheme_of(region.key)
+        if not scheme:
             return None
         rows, columns = used_sides(region)
         inputs = region.stored_shape[-2 if region.transposed else -1]
-        groups.append((len(rows), (scheme, inputs, columns)))
-    total, panel = 0, cpu_panel(kernels) if isinstance(kernels, CpuKernels) else PANEL
-    for layouts, run in groupby(banded(placement, groups), key=lambda band: [layout for _, layout in band]):
-        if len({scheme.field_bits for scheme, _, _ in layouts}) > 1:
+        pieces.append((len(rows), _Layout(scheme, inputs, columns)))
+    panel = cpu_panel(kernels) if isinstance(kernels, CpuKernels) else PANEL
+    uses_integers = integers and isinstance(kernels, CpuKernels)
+    total = 0
+    # A band has a piece for each expert. Successive bands with the same layouts become one matrix.
+    for layouts, bands in groupby(banded(placement, pieces), key=lambda band: [layout for _, layout in band]):
+        if len({layout.scheme.field_bits for layout in layouts}) > 1:
             return None
-        usual = {layout: layout[0].usual_groups(*layout[1:]) for layout in set(layouts)}
-        own, outputs = torch.stack([usual[layout] for layout in layouts]), sum(band[0][0] for band in run)
-        code, columns = layouts[0][0].code, layouts[0][2]
-        if integers and isinstance(kernels, CpuKernels):
-            blocks, outer = Blocks.arrange(code, own), code.nested
-            scales = columns[-1] // outer - columns[0] // outer + 1 if outer else blocks.slots.group_count
-            total += blocks.matrix_bytes(code, outputs, panel, scales)
-        else:
-            total += Slots.arrange(own, 32 // code.bits).matrix_bytes(outputs, panel, code.group_bytes)
+        outputs = sum(row_count for (row_count, _), *_ in bands)
+        total += _matrix_bytes(layouts, outputs, panel, uses_integers)
     return total
+
+
+def _matrix_bytes(layouts: list[_Layout], outputs: int, panel: int, uses_integers: bool) -> int:
+    """The size of one matrix, whose experts have these layouts."""
+    groups_by_layout = {
+        layout: layout.scheme.usual_groups(layout.inputs, layout.columns) for layout in set(layouts)
+    }
+    groups = torch.stack([groups_by_layout[layout] for layout in layouts])
+    code = layouts[0].scheme.code
+    if not uses_integers:
+        return Slots.arrange(groups, 32 // code.bits).matrix_bytes(outputs, panel, code.group_bytes)
+    blocks = Blocks.arrange(code, groups)
+    if code.nested:
+        columns = layouts[0].columns
+        scale_count = columns[-1] // code.nested - columns[0] // code.nested + 1
+    else:
+        scale_count = blocks.slots.group_count
+    return blocks.matrix_bytes(code, outputs, panel, scale_count)

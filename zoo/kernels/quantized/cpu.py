@@ -5,22 +5,30 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from loaders.quantized import Quantized
+from loaders.quantized import Code, Quantized
 from parallel.matrix import Matrix
 from parallel.native import Argument
 from zoo.kernels.cpu.kernels import CpuKernels
 from zoo.kernels.cpu.library import array, dtype_code, operand
 from zoo.kernels.quantized.matrix import QuantizedMatrix
 
-_INT4, _TABLE4, _INT8, _E4M3 = range(4)
+_INT4, _TABLE4, _INT8, _E4M3 = range(4)  # as in quantized.h
+
+
+def _kind_of(code: Code) -> int:
+    if code.fp8:
+        return _E4M3
+    if code.table:
+        return _TABLE4
+    return _INT4 if code.bits == 4 else _INT8
 
 
 def cpu_panel(kernels: CpuKernels) -> int:
     return 2 * kernels.library.lanes
 
 
-def on_huge_pages(kernels: CpuKernels, held: Tensor) -> Tensor:
-    return kernels.memory.take(held.nbytes).view(held.dtype).view_as(held).copy_(held)
+def on_huge_pages(kernels: CpuKernels, tensor: Tensor) -> Tensor:
+    return kernels.memory.take(tensor.nbytes).view(tensor.dtype).view_as(tensor).copy_(tensor)
 
 
 class NativeMatrix(Matrix):
@@ -53,7 +61,8 @@ class NativeMatrix(Matrix):
         return out if self.routed else out[0]
 
     def _written(self, entry: str, shape: tuple[int, ...], *rest: Argument) -> Tensor:
-        out, no_inputs = torch.empty(shape, dtype=self.dtype, device="cpu"), (None,) * 9
+        out = torch.empty(shape, dtype=self.dtype, device="cpu")
+        no_inputs = (None,) * 9
         self.kernels.library.run(
             f"{self._name}_{entry}", *self._weight, *no_inputs, out, 0, *self._coding, *rest
         )
@@ -83,10 +92,19 @@ class CpuQuantizedMatrix(NativeMatrix, QuantizedMatrix):
         kernels: CpuKernels,
     ) -> None:
         super().__init__(experts, routed, dtype, device, cpu_panel(kernels))
-        self.kernels, self.experts, code = kernels, len(experts), self.code
-        self.words, self.scales = (on_huge_pages(kernels, held) for held in (self.words, self.scales))
-        kind = _E4M3 if code.fp8 else _TABLE4 if code.table else _INT4 if code.bits == 4 else _INT8
+        self.kernels = kernels
+        self.experts = len(experts)
+        code = self.code
+        self.words, self.scales = (on_huge_pages(kernels, tensor) for tensor in (self.words, self.scales))
         self._weight = (self.words, dtype_code(dtype), len(experts), self.outputs, self.inputs)
         sizes = (self.words.shape[2], self.scales.shape[2], dtype_code(code.flat_dtype))
         offsets = (None, self.zeros) if code.has_mins else (self.zeros, None)
-        self._coding = (kind, *sizes, code.table_on(device), self.groups, self.order, self.scales, *offsets)
+        self._coding = (
+            _kind_of(code),
+            *sizes,
+            code.table_on(device),
+            self.groups,
+            self.order,
+            self.scales,
+            *offsets,
+        )

@@ -23,22 +23,23 @@ class Slots:
     """
 
     groups: Tensor  # int32 [experts, words]
-    order: Tensor | None  # int32 [experts, slots]: the column in each, or `inputs`. None if they are in turn
+    order: Tensor | None  # int32 [experts, slots]: the column in each, or `inputs`. None if unpermuted
     group_count: int
 
     @classmethod
     def arrange(cls, groups: Tensor, fields: int, multiple: int = 1) -> "Slots":
         """For each column's group, `[experts, inputs]`, in a `multiple` of words that have `fields` slots."""
-        (experts, inputs), count = groups.shape, int(groups.max()) + 1
+        experts, inputs = groups.shape
+        count = int(groups.max()) + 1
         sizes = groups.new_zeros(experts, count).scatter_add(1, groups, torch.ones_like(groups))
         padding = -sizes % fields
         ranked, columns = groups.sort(stable=True)
         slots = torch.arange(inputs) + (padding.cumsum(1) - padding).gather(1, ranked)
         words = ceil_div(int(slots.max()) + 1, fields * multiple) * multiple
         order = groups.new_full((experts, words * fields), inputs).scatter(1, slots, columns)
-        in_turn = bool((order[:, :inputs] == torch.arange(inputs)).all())
+        is_in_order = bool((order[:, :inputs] == torch.arange(inputs)).all())
         word_groups = groups.new_zeros(experts, words).scatter(1, slots // fields, ranked)
-        return cls(word_groups.int(), None if in_turn else order.int(), count)
+        return cls(word_groups.int(), None if is_in_order else order.int(), count)
 
     def filled(self, codes: Tensor, expert: int, fields: int) -> Tensor:
         """An expert's `[outputs, inputs]` as `[outputs, slots]`."""
@@ -60,6 +61,12 @@ def in_panels(parts: Sequence[Tensor], width: int, panel: int) -> Tensor:
     return torch.stack([part.reshape(-1, panel, width).mT for part in padded]).contiguous()
 
 
+def _offsets(weight: Quantized) -> Tensor:
+    """The groups' minimums if the code has those, and otherwise their zero points."""
+    mins = weight.mins
+    return weight.zeros if mins is None else mins
+
+
 class QuantizedMatrix(Matrix):
     """`words`, `scales` and `zeros` are `[experts, panels, words or groups, outputs of a panel]`.
 
@@ -75,7 +82,9 @@ class QuantizedMatrix(Matrix):
         device: torch.device,
         panel: int = PANEL,
     ) -> None:
-        self.code, self.dtype, self.routed = experts[0].code, dtype, routed
+        self.code = experts[0].code
+        self.dtype = dtype
+        self.routed = routed
         self.outputs, self.inputs = experts[0].codes.shape
         slots = Slots.arrange(torch.stack([expert.groups for expert in experts]), 32 // self.code.bits)
         self.groups = slots.groups.to(device)
@@ -89,7 +98,7 @@ class QuantizedMatrix(Matrix):
         self.scales = panels(
             [expert.scales.to(self.code.flat_dtype) for expert in experts], slots.group_count
         )
-        zeros = [each.zeros if (mins := each.mins) is None else mins for each in experts]
+        zeros = [_offsets(expert) for expert in experts]
         self.zeros = None if self.code.fp4 else panels(zeros, slots.group_count)
 
     def _words(self, codes: Tensor, slots: Slots, expert: int) -> Tensor:
@@ -99,12 +108,12 @@ class QuantizedMatrix(Matrix):
 
     @property
     def nbytes(self) -> int:
-        held = (self.words, self.scales, self.zeros, self.groups, self.order)
-        return sum(tensor.nbytes for tensor in held if tensor is not None)
+        tensors = (self.words, self.scales, self.zeros, self.groups, self.order)
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
     def dense(self) -> Tensor:
-        every = torch.arange(self.outputs, device=self.words.device)
-        experts = [self._dequantized(expert, every) for expert in range(len(self.words))]
+        all_rows = torch.arange(self.outputs, device=self.words.device)
+        experts = [self._dequantized(expert, all_rows) for expert in range(len(self.words))]
         return torch.stack(experts) if self.routed else experts[0]
 
     def assign(self, weight: Tensor) -> None:
@@ -115,9 +124,11 @@ class QuantizedMatrix(Matrix):
         return self._dequantized(0, local).masked_fill((local != ids - first)[:, None], 0)
 
     def _dequantized(self, expert: int, rows: Tensor) -> Tensor:
-        panel, groups = self.words.shape[-1], self.groups[expert]
+        panel = self.words.shape[-1]
+        groups = self.groups[expert]
         where = (rows // panel, slice(None), rows % panel)
-        words, scales = self.words[expert][where], self.scales[expert][where]
+        words = self.words[expert][where]
+        scales = self.scales[expert][where]
         levels = self.code.levels(unpack_fields(words, self.code.bits)).unflatten(1, (len(groups), -1))
         zeros = 0 if self.zeros is None else self.zeros[expert][where][:, groups, None]
         scales = scales[:, groups, None]
@@ -132,7 +143,8 @@ class BandedMatrix(Matrix):
     """Quantised matrices one below another, which could not be held as one."""
 
     def __init__(self, bands: Sequence[Matrix], sizes: Sequence[int], join: Callable[..., Tensor]) -> None:
-        self.bands, self.sizes = bands, sizes
+        self.bands = bands
+        self.sizes = sizes
         self._join = join  # `kernels.latent.join`, which unlike torch's does not interrupt a captured step
 
     @property
@@ -148,9 +160,9 @@ class BandedMatrix(Matrix):
     def product(self, x: Tensor, bias: Tensor | None = None, *, precise: bool = False) -> Tensor:
         biases = [None] * len(self.sizes) if bias is None else bias.split(list(self.sizes))
         pairs = zip(self.bands, biases, strict=True)
-        return reduce(self._join, [band.product(x, own, precise=precise)[:, None] for band, own in pairs])[
-            :, 0
-        ]
+        # The join takes `[tokens, heads, width]`.
+        parts = [band.product(x, band_bias, precise=precise)[:, None] for band, band_bias in pairs]
+        return reduce(self._join, parts)[:, 0]
 
     def routed_product(self, x: Tensor, experts: Tensor) -> Tensor:
         return reduce(self._join, [band.routed_product(x, experts) for band in self.bands])

@@ -36,8 +36,10 @@ def attention_backward(
             grad_q[span], grad_k[span], grad_v[span] = (x[..., : spec.head_size] for x in results)
             continue
         for queries, keys, bias in _blocks(span, reach, spec):
-            block_q, block_grad = _grouped(q[queries], spec), _grouped(grad[queries], spec)
-            block_k, block_v = _grouped(k[keys], spec), _grouped(v[keys], spec)
+            block_q = _grouped(q[queries], spec)
+            block_grad = _grouped(grad[queries], spec)
+            block_k = _grouped(k[keys], spec)
+            block_v = _grouped(v[keys], spec)
             scores = _scores(block_q, block_k, spec)
             slope = (1 - (scores / spec.soft_cap).square_()) * spec.scale if spec.soft_cap else spec.scale
             scores.view(spec.heads, *bias.shape[1:]).add_(bias)
@@ -56,7 +58,8 @@ def attention_backward(
 def _with_lse_column(inputs: list[Tensor], grad_lse: Tensor) -> list[Tensor]:
     """The flash kernel's inputs with one more column, which takes `grad_lse` off each row's `grad . out`."""
     grad, q, k, v, out, log_total = inputs
-    grad, out = torch.cat([grad, grad_lse[..., None]], -1), F.pad(out, (0, 1), value=-1)
+    grad = torch.cat([grad, grad_lse[..., None]], -1)
+    out = F.pad(out, (0, 1), value=-1)
     return [grad, *(F.pad(x, (0, 1)) for x in (q, k, v)), out, log_total]
 
 
@@ -83,7 +86,8 @@ def _blocks(span: slice, reach: Tensor, spec: AttentionSpec) -> Iterator[tuple[s
     positions = torch.arange(len(reach), device=reach.device)
     for start in range(0, len(reach), _QUERY_BLOCK):
         end = min(start + _QUERY_BLOCK, len(reach))
-        low, high = first_key(spec, start), min(int(reach[start:end].max()) + 1, len(reach))
+        low = first_key(spec, start)
+        high = min(int(reach[start:end].max()) + 1, len(reach))
         distance = positions[low:high] - positions[start:end, None]
         unseen = positions[low:high] > reach[start:end, None]
         if spec.window:

@@ -19,15 +19,18 @@ def convolve(
     sequences: Sequences,
     slots: SlotRows | None = None,
 ) -> Tensor:
-    out, taps = x.new_empty(x.shape), _by_delay(weight)
+    out = x.new_empty(x.shape)
+    taps = _by_delay(weight)
     for number, span in enumerate(_spans(sequences)):
-        own, earlier = x[span], 0
+        inputs = x[span]
+        carried_rows = 0
         if slots is not None:
             slot = slots.values[int(slots.seats[number])]
-            own, earlier = torch.cat([slot, own]), len(slot)
-            slot.copy_(own[len(own) - earlier :])
-        for rows in row_pieces(own[earlier:]):
-            y = _sums(own, earlier + rows.start, earlier + rows.stop, taps, bias)
+            inputs = torch.cat([slot, inputs])
+            carried_rows = len(slot)
+            slot.copy_(inputs[len(inputs) - carried_rows :])
+        for rows in row_pieces(inputs[carried_rows:]):
+            y = _sums(inputs, carried_rows + rows.start, carried_rows + rows.stop, taps, bias)
             out[span][rows] = torch.nn.functional.silu(y, inplace=True) if silu else y
     return out
 
@@ -36,22 +39,27 @@ def convolve_backward(
     grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, sequences: Sequences
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradient of `x`, and in float32 those of the weight and of a bias."""
-    grad_x, taps = x.new_empty(x.shape), _by_delay(weight)
-    grad_taps, grad_bias = torch.zeros_like(taps), torch.zeros_like(taps[0])
+    grad_x = x.new_empty(x.shape)
+    taps = _by_delay(weight)
+    grad_taps = torch.zeros_like(taps)
+    grad_bias = torch.zeros_like(taps[0])
     for span in _spans(sequences):
         for rows in row_pieces(x[span]):
             stop = rows.stop + len(taps) - 1  # the results that these rows reach
-            own, after = x[span][rows].float(), grad[span][rows.start : stop].float()
+            inputs = x[span][rows].float()
+            grad_sums = grad[span][rows.start : stop].float()
             if silu:
-                after = torch.ops.aten.silu_backward(after, _sums(x[span], rows.start, stop, taps, bias))
-            total = torch.zeros_like(own)
+                grad_sums = torch.ops.aten.silu_backward(
+                    grad_sums, _sums(x[span], rows.start, stop, taps, bias)
+                )
+            total = torch.zeros_like(inputs)
             for delay, tap in enumerate(taps):
-                later = after[delay : delay + len(own)]
+                later = grad_sums[delay : delay + len(inputs)]
                 total[: len(later)].addcmul_(later, tap)
-                grad_taps[delay] += (later * own[: len(later)]).sum(0)
+                grad_taps[delay] += (later * inputs[: len(later)]).sum(0)
             grad_x[span][rows] = total
             if bias is not None:
-                grad_bias += after[: len(own)].sum(0)
+                grad_bias += grad_sums[: len(inputs)].sum(0)
     return grad_x, grad_taps.flip(0).T.contiguous(), grad_bias
 
 

@@ -20,7 +20,8 @@ def routed_product(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
 
 def routed_weight_gradient(grad: Tensor, x: Tensor, experts: Tensor, count: int) -> Tensor:
     """The float32 gradient of the `[count, out, in]` weight of `routed_product`."""
-    grad, out = grad.flatten(0, 1), x.new_empty(count, grad.shape[-1], x.shape[-1], dtype=torch.float32)
+    grad = grad.flatten(0, 1)
+    out = x.new_empty(count, grad.shape[-1], x.shape[-1], dtype=torch.float32)
     for expert, group, inputs in _by_expert(x, experts, count):
         if x.dtype != out.dtype and is_native(x.dtype):
             out[expert] = grad[group].T @ inputs
@@ -32,10 +33,12 @@ def routed_weight_gradient(grad: Tensor, x: Tensor, experts: Tensor, count: int)
 def _by_expert(x: Tensor, experts: Tensor, count: int) -> Iterator[tuple[int, Tensor, Tensor]]:
     """Each expert, with the numbers of its choices and their inputs."""
     chosen = experts.flatten()
-    _, *groups = chosen.argsort(stable=True).split(torch.bincount(chosen + 1, minlength=count + 1).tolist())
-    sharing, x = experts.shape[1] if x.dim() == 2 else 1, x.flatten(0, -2)
+    sizes = torch.bincount(chosen + 1, minlength=count + 1).tolist()
+    _, *groups = chosen.argsort(stable=True).split(sizes)  # the first group is the expert -1's
+    choices_per_row = experts.shape[1] if x.dim() == 2 else 1
+    x = x.flatten(0, -2)
     for expert, group in enumerate(groups):
-        yield expert, group, x.index_select(0, group // sharing)
+        yield expert, group, x.index_select(0, group // choices_per_row)
 
 
 def gated_by_backward(grad: Tensor, gate_up: Tensor, gate: Gate) -> Tensor:

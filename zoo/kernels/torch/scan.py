@@ -28,7 +28,8 @@ class _Chunk:
         self.q, self.k, self.v, log_decays, self.gains = (_by_head(x[rows], groups) for x in inputs)
         # Float32 would round the small differences between large sums.
         sums = log_decays.double().cumsum(2)
-        self.since, self.until = _exp(sums), _exp(sums[:, :, -1:] - sums)
+        self.since = _exp(sums)
+        self.until = _exp(sums[:, :, -1:] - sums)
         self.decays = _exp(sums - sums.mT).tril_()
         self.scores = (self.q @ self.k.mT) * self.decays
         if delta:
@@ -41,7 +42,8 @@ class _Chunk:
             self.errors = torch.addcmul(self.v, self.since, self.k @ state, value=-1)
             self.written = self.solver @ (self.gains * self.errors)
         else:
-            self.errors, self.written = self.v, self.gains * self.v
+            self.errors = self.v
+            self.written = self.gains * self.v
 
 
 def scan(
@@ -56,21 +58,27 @@ def scan(
     keep: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The result, and with `keep` the states that `scan_backward` needs."""
-    inputs, out, spans = (q, k, v, log_decays, gains), v.new_empty(v.shape), _chunks(sequences)
-    (_, groups, size), (_, heads, width) = k.shape, v.shape
-    shape, scale = (groups, heads // groups, size, width), size**-0.5 if delta else 1.0
+    inputs = (q, k, v, log_decays, gains)
+    out = v.new_empty(v.shape)
+    spans = _chunks(sequences)
+    _, groups, size = k.shape
+    _, heads, width = v.shape
+    shape = (groups, heads // groups, size, width)
+    scale = size**-0.5 if delta else 1.0
     states = gains.new_empty(sum(map(len, spans)) if keep else 0, *shape)
     places = iter(states)
     for number, chunks in enumerate(spans):
-        slot = None if slots is None else slots.values[int(slots.seats[number])].view(shape)
-        state = gains.new_zeros(shape) if slot is None else slot
+        if slots is None:
+            state = gains.new_zeros(shape)
+        else:
+            state = slots.values[int(slots.seats[number])].view(shape)
         for rows in chunks:
             if keep:
                 next(places).copy_(state)
-            own = _Chunk(inputs, rows, delta, state)
-            result = (own.scores @ own.written).addcmul_(own.since, own.q @ state)
+            chunk = _Chunk(inputs, rows, delta, state)
+            result = (chunk.scores @ chunk.written).addcmul_(chunk.since, chunk.q @ state)
             out[rows] = _by_token(result.mul_(scale))
-            state.mul_(own.since[:, :, -1:]).add_(own.k.mT @ (own.until * own.written))
+            state.mul_(chunk.since[:, :, -1:]).add_(chunk.k.mT @ (chunk.until * chunk.written))
     return out, states
 
 
@@ -86,61 +94,72 @@ def scan_backward(
     sequences: Sequences,
 ) -> tuple[Tensor, ...]:
     """The gradients of q, k, v, the decays' logarithms and the gains."""
-    inputs, places = (q, k, v, log_decays, gains), reversed(states.unbind())
-    grads, scale = tuple(x.new_empty(x.shape) for x in inputs), k.shape[2] ** -0.5 if delta else 1.0
+    inputs = (q, k, v, log_decays, gains)
+    places = reversed(states.unbind())
+    grads = tuple(x.new_empty(x.shape) for x in inputs)
+    scale = k.shape[2] ** -0.5 if delta else 1.0
     for chunks in reversed(_chunks(sequences)):
         grad_state = states.new_zeros(states.shape[1:])
         for rows in reversed(chunks):
             state = next(places)
-            own, grad_out = _Chunk(inputs, rows, delta, state), _by_head(grad[rows], k.shape[1]) * scale
-            found = _chunk_backward(own, delta, state, grad_out, grad_state)
-            for whole, part in zip(grads, found, strict=True):
+            chunk = _Chunk(inputs, rows, delta, state)
+            grad_out = _by_head(grad[rows], k.shape[1]) * scale
+            chunk_grads = _chunk_backward(chunk, delta, state, grad_out, grad_state)
+            for whole, part in zip(grads, chunk_grads, strict=True):
                 whole[rows] = _by_token(part).view_as(whole[rows])
     return grads
 
 
 def _chunk_backward(
-    own: _Chunk, delta: bool, state: Tensor, grad_out: Tensor, grad_state: Tensor
+    chunk: _Chunk, delta: bool, state: Tensor, grad_out: Tensor, grad_state: Tensor
 ) -> tuple[Tensor, ...]:
     """Also moves `grad_state` from the chunk's end to its start."""
-    q, k, whole_decay = own.q, own.k, own.since[:, :, -1:]
-    grad_written = (own.scores.mT @ grad_out).addcmul_(own.until, k @ grad_state)
-    grad_scores = grad_out @ own.written.mT
-    grad_read = own.since * grad_out
-    grad_q, grad_k = grad_read @ state.mT, (own.until * own.written) @ grad_state.mT
+    q = chunk.q
+    k = chunk.k
+    whole_decay = chunk.since[:, :, -1:]
+    grad_written = (chunk.scores.mT @ grad_out).addcmul_(chunk.until, k @ grad_state)
+    grad_scores = grad_out @ chunk.written.mT
+    grad_read = chunk.since * grad_out
+    grad_q = grad_read @ state.mT
+    grad_k = (chunk.until * chunk.written) @ grad_state.mT
 
     # A decay from token j to token i gains from i's sum of logarithms, and loses from j's.
-    pairs, leaving = grad_scores * own.scores, _dots(grad_k, k)
+    pairs = grad_scores * chunk.scores
+    leaving = _dots(grad_k, k)
     grad_sums = _dots(grad_q, q) - leaving
     grad_sums[:, :, -1:] += leaving.sum(2, True) + whole_decay * (state * grad_state).sum((2, 3), True)
     grad_state.mul_(whole_decay).add_(q.mT @ grad_read)
 
-    grad_wanted = own.solver.mT @ grad_written if delta else grad_written
-    grad_v, grad_gains = own.gains * grad_wanted, _dots(grad_wanted, own.errors)
-    grad_products = grad_scores.mul_(own.decays).sum(1, True)
-    grad_own_k = grad_products.mT @ q
+    grad_wanted = chunk.solver.mT @ grad_written if delta else grad_written
+    grad_v = chunk.gains * grad_wanted
+    grad_gains = _dots(grad_wanted, chunk.errors)
+    grad_products = grad_scores.mul_(chunk.decays).sum(1, True)
+    grad_k_within = grad_products.mT @ q
     if delta:
-        grad_recalled = -own.since * grad_v
+        grad_recalled = -chunk.since * grad_v
         grad_state += k.mT @ grad_recalled
         through_state = grad_recalled @ state.mT
         grad_k += through_state
         grad_sums += _dots(through_state, k)
-        grad_system = (grad_wanted @ own.written.mT).mul_(own.decays).tril_(-1).neg_()
-        along = grad_system * own.likeness
+        grad_system = (grad_wanted @ chunk.written.mT).mul_(chunk.decays).tril_(-1).neg_()
+        along = grad_system * chunk.likeness
         grad_gains += along.sum(3, True)
-        pairs.addcmul_(along, own.gains)
-        grad_likeness = grad_system.mul_(own.gains).sum(1, True)
-        grad_own_k += (grad_likeness + grad_likeness.mT) @ k
+        pairs.addcmul_(along, chunk.gains)
+        grad_likeness = grad_system.mul_(chunk.gains).sum(1, True)
+        grad_k_within += (grad_likeness + grad_likeness.mT) @ k
     pairs.tril_(-1)
     grad_sums += pairs.sum(3, True) - pairs.sum(2, True).mT
-    grad_q, grad_k = grad_q.sum(1, True) + grad_products @ k, grad_k.sum(1, True) + grad_own_k
+    grad_q = grad_q.sum(1, True) + grad_products @ k
+    grad_k = grad_k.sum(1, True) + grad_k_within
     return grad_q, grad_k, grad_v, grad_sums.flip(2).cumsum(2).flip(2), grad_gains
 
 
 def _chunks(sequences: Sequences) -> list[list[slice]]:
     """The rows of each sequence's chunks."""
-    spans = pairwise(sequences.starts.tolist())
-    return [[slice(at, min(at + _CHUNK, stop)) for at in range(start, stop, _CHUNK)] for start, stop in spans]
+    chunks = []
+    for start, stop in pairwise(sequences.starts.tolist()):
+        chunks.append([slice(first, min(first + _CHUNK, stop)) for first in range(start, stop, _CHUNK)])
+    return chunks
 
 
 def _by_head(x: Tensor, groups: int) -> Tensor:

@@ -68,7 +68,8 @@ def _results(q: Tensor, value_size: int) -> tuple[Tensor, Tensor]:
 
 def _prefill_and_decode(whole: Sequences, tokens: int) -> Iterator[tuple[slice, int, Sequences]]:
     """The tokens, first sequence and sequences of each launch. Decoding would waste a prefill's tiles."""
-    count, cut = len(whole.lengths) - whole.decoding, tokens - whole.decoding
+    count = len(whole.lengths) - whole.decoding
+    cut = tokens - whole.decoding
     parts = (slice(0, cut), 0, count, whole.longest_query), (slice(cut, None), count, len(whole.lengths), 1)
     for rows, first, stop, longest in parts:
         if first < stop:
@@ -92,7 +93,9 @@ def _run(
     most_splits: int | None = None,
 ) -> None:
     """`most_splits` is given for the cache alone."""
-    group, size, value_size = spec.heads // spec.kv_heads, q.shape[2], out.shape[2]
+    group = spec.heads // spec.kv_heads
+    size = q.shape[2]
+    value_size = out.shape[2]
     short, long = (
         tile_for(name, q, max(size, value_size)) for name in ("decode", "exact" if exact else "forward")
     )
@@ -101,9 +104,11 @@ def _run(
     tiles, grid = token_grid(len(q), sequences, group, tile.rows)
     wanted = FULL_GRID * (2 if tile is short else 1)  # a multiprocessor runs several short tiles at once
     splits = 1 if exact else max(min(wanted // max(tiles * spec.kv_heads, 1), most_splits or 1), 1)
-    parts, log_totals = out, lse
+    parts = out
+    log_totals = lse
     if splits > 1:
-        parts, log_totals = lse.new_empty(*lse.shape, splits, value_size), lse.new_empty(*lse.shape, splits)
+        parts = lse.new_empty(*lse.shape, splits, value_size)
+        log_totals = lse.new_empty(*lse.shape, splits)
     arguments = q, *q.stride()[:2], *source, parts, log_totals, *grid, *scoring(spec, sequences)
     sizes = {"GROUP": group, "SIZE": size, "VALUE_SIZE": value_size, "ALIGN": align, "EXACT": exact}
     launch(
@@ -117,13 +122,18 @@ def _run(
 @triton.jit(do_not_specialize=[*VARYING, "tables", "table_stride", "lengths", "log_totals"])
 def _attend(
     q, q_token, q_head, k, v, scales, k_token, k_head, v_token, v_head, tables, table_stride, lengths,
-    out, log_totals, starts, count, each, reach, behind, ahead, scale, cap, slopes,
+    out, log_totals, starts, count, tiles_per_sequence, reach, behind, ahead, scale, cap, slopes,
     GROUP: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, ALIGN: tl.constexpr,
     EXACT: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    kv_head, split, kv_heads, splits = program(1), tl.program_id(2), tl.num_programs(1), tl.num_programs(2)
+    kv_head = program(1)
+    split = tl.program_id(2)
+    kv_heads = tl.num_programs(1)
+    splits = tl.num_programs(2)
     latest_first = tl.num_programs(0) - 1 - tl.program_id(0)  # late queries have the most work
-    sequence, start, queries, first_row = find_tile(latest_first, starts, count, each, GROUP, ROWS)
+    sequence, start, queries, first_row = find_tile(
+        latest_first, starts, count, tiles_per_sequence, GROUP, ROWS
+    )
     if first_row >= queries * GROUP:
         return
     length = queries
@@ -132,14 +142,18 @@ def _attend(
 
     row = first_row + tl.arange(0, ROWS)
     live = row < queries * GROUP
-    own = tl.minimum(row // GROUP, queries - 1)
-    token, head, position = (start + own).to(tl.int64), kv_head * GROUP + row % GROUP, length - queries + own
+    query_index = tl.minimum(row // GROUP, queries - 1)
+    token = (start + query_index).to(tl.int64)
+    head = kv_head * GROUP + row % GROUP
+    position = length - queries + query_index
     dtype: tl.constexpr = q.dtype.element_ty
     query = load_heads(q + token * aligned(q_token, ALIGN) + head * aligned(q_head, ALIGN), live, dtype, SIZE)
 
     first, last = seen_keys(position, token, length, reach, behind, ahead)
-    low, high = tl.min(first, 0), tl.max(last, 0) + 1
-    all_see_from, all_see_to = tl.max(first, 0), tl.min(last, 0)
+    low = tl.min(first, 0)
+    high = tl.max(last, 0) + 1
+    all_see_from = tl.max(first, 0)
+    all_see_to = tl.min(last, 0)
     share = tl.cdiv(tl.maximum(high - low, 0), splits * KEYS) * KEYS
     low += split * share
     high = tl.minimum(high, low + share)
@@ -151,24 +165,25 @@ def _attend(
     mixed = zero_heads(ROWS, VALUE_SIZE)
     for block in range(low // KEYS * KEYS if EXACT else low, high, KEYS):
         key = block + tl.arange(0, KEYS)
-        held = key < high
+        key_mask = key < high
         if EXACT:  # blocks lie at the same positions for all queries, so the first may start in a freed page
-            held &= key >= low
+            key_mask &= key >= low
         if tables is not None:
-            page = tl.load(tables + sequence.to(tl.int64) * table_stride + key // PAGE, held, other=0)
+            page = tl.load(tables + sequence.to(tl.int64) * table_stride + key // PAGE, key_mask, other=0)
             k_at = slot_offset(page, key, kv_head, kv_heads, SIZE)
             v_at = slot_offset(page, key, kv_head, kv_heads, VALUE_SIZE)
         else:
             k_at = (start + key).to(tl.int64) * aligned(k_token, ALIGN) + kv_head * aligned(k_head, ALIGN)
             v_at = (start + key).to(tl.int64) * aligned(v_token, ALIGN) + kv_head * aligned(v_head, ALIGN)
-        keys = load_heads(k + k_at, held, dtype, SIZE)
-        values = load_heads(v + v_at, held, dtype, VALUE_SIZE)
+        keys = load_heads(k + k_at, key_mask, dtype, SIZE)
+        values = load_heads(v + v_at, key_mask, dtype, VALUE_SIZE)
         products = all_pairs(query, keys)
         scores, _ = score(products, position[:, None], head[:, None], key[None, :], scale, cap, slopes)
         if (block < all_see_from) | (block + KEYS - 1 > all_see_to):
             scores = hide(scores, key[None, :], first[:, None], last[:, None])
         new_top = tl.maximum(top, tl.max(scores, 1))
-        decay, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
+        decay = tl.exp2(top - new_top)
+        weights = tl.exp2(scores - new_top[:, None])
         total = total * decay + tl.sum(weights, 1)
         mixed = add_mixture(scaled(mixed, decay[:, None]), weights, values)
         top = new_top
@@ -186,14 +201,17 @@ def _attend(
 @triton.jit(do_not_specialize=["lse", "splits"])
 def _merge(parts, log_totals, out, lse, splits, SIZE: tl.constexpr, WIDE: tl.constexpr):
     STEP: tl.constexpr = 8
-    row, every, column = program(0), indices(_MOST_SPLITS), indices(WIDE)
+    row = program(0)
+    every = indices(_MOST_SPLITS)
+    column = indices(WIDE)
     totals = tl.load(log_totals + row * splits + every, every < splits, other=float("-inf"))
     top = tl.max(totals, 0)
     total = tl.sum(tl.exp(totals - top), 0)
     merged = tl.zeros((STEP, WIDE), tl.float32)
     for first in range(0, splits, STEP):
         split = first + indices(STEP)
-        at, real = row * splits + split, split < splits
+        at = row * splits + split
+        real = split < splits
         weights = tl.exp(tl.load(log_totals + at, real, other=float("-inf")) - top)
         part = tl.load(parts + at[:, None] * SIZE + column, real[:, None] & (column < SIZE), other=0.0)
         merged += weights[:, None] * part

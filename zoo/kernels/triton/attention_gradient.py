@@ -38,7 +38,9 @@ def attention_backward(
     repeatable = torch.are_deterministic_algorithms_enabled()  # torch's kernel adds with atomics
     if grad_lse is None and not repeatable and varlen.fits(q, k, v, spec, sequences):
         return varlen.backward(grad, q, k, v, out, log_total, spec, sequences)
-    group, size, shared = spec.heads // spec.kv_heads, max(q.shape[2], v.shape[2]), scoring(spec, sequences)
+    group = spec.heads // spec.kv_heads
+    size = max(q.shape[2], v.shape[2])
+    shared = scoring(spec, sequences)
     sizes = {"GROUP": group, "SIZE": q.shape[2], "VALUE_SIZE": v.shape[2]}
     grad_q, grad_k, grad_v, baseline = (x.new_empty(x.shape) for x in (q, k, v, log_total))
     inputs = q, k, v, grad, log_total, baseline
@@ -60,7 +62,8 @@ def attention_backward(
 @triton.jit
 def _rows(row, start, length, GROUP: tl.constexpr):
     """For the (query, head) pairs `row`: the position, token, head and flat index, and whether it exists."""
-    position, head = tl.minimum(row // GROUP, length - 1), tl.program_id(1) * GROUP + row % GROUP
+    position = tl.minimum(row // GROUP, length - 1)
+    head = tl.program_id(1) * GROUP + row % GROUP
     token = (start + position).to(tl.int64)
     return position, token, head, token * (tl.num_programs(1) * GROUP) + head, row < length * GROUP
 
@@ -73,12 +76,12 @@ def _key_index(key, start):
 @triton.jit(do_not_specialize=VARYING)
 def _for_queries(
     q, k, v, grad, log_totals, baselines, out, grad_lse, grad_q,
-    starts, count, each, reach, behind, ahead, scale, cap, slopes,
+    starts, count, tiles_per_sequence, reach, behind, ahead, scale, cap, slopes,
     GROUP: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Also leaves in `baselines` each row's mean gradient of its weights, less that of its log-sum-exp."""
     latest_first = tl.num_programs(0) - 1 - tl.program_id(0)
-    _, start, length, first_row = find_tile(latest_first, starts, count, each, GROUP, ROWS)
+    _, start, length, first_row = find_tile(latest_first, starts, count, tiles_per_sequence, GROUP, ROWS)
     if first_row >= length * GROUP:
         return
     dtype: tl.constexpr = q.dtype.element_ty
@@ -95,7 +98,9 @@ def _for_queries(
     log_total = tl.load(log_totals + index, live, other=float("inf")) * LOG2_E
 
     first, last = seen_keys(position, token, length, reach, behind, ahead)
-    high, all_see_from, all_see_to = tl.max(last, 0) + 1, tl.max(first, 0), tl.min(last, 0)
+    high = tl.max(last, 0) + 1
+    all_see_from = tl.max(first, 0)
+    all_see_to = tl.min(last, 0)
     total = zero_heads(ROWS, SIZE)
     for block in range(tl.min(first, 0), high, KEYS):
         key = block + tl.arange(0, KEYS)
@@ -113,25 +118,28 @@ def _for_queries(
 @triton.jit(do_not_specialize=VARYING)
 def _for_keys(
     q, k, v, grad, log_totals, baselines, grad_k, grad_v,
-    starts, count, each, reach, behind, ahead, scale, cap, slopes,
+    starts, count, tiles_per_sequence, reach, behind, ahead, scale, cap, slopes,
     GROUP: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Scores are `[keys, rows]` here, so that they enter the next products from registers."""
-    _, start, length, block = find_tile(tl.program_id(0), starts, count, each, 1, KEYS)
+    _, start, length, block = find_tile(tl.program_id(0), starts, count, tiles_per_sequence, 1, KEYS)
     if block >= length:
         return
     dtype: tl.constexpr = q.dtype.element_ty
     key = block + tl.arange(0, KEYS)
-    at, real = _key_index(key, start), key < length
+    at = _key_index(key, start)
+    real = key < length
     keys = load_heads(k + at * SIZE, real, dtype, SIZE)
     values = load_heads(v + at * VALUE_SIZE, real, dtype, VALUE_SIZE)
 
     # The queries that may see these keys. With `reach`, that is any earlier one too.
-    low, high = tl.maximum(block - ahead, 0), tl.minimum(block + KEYS + behind, length)
+    low = tl.maximum(block - ahead, 0)
+    high = tl.minimum(block + KEYS + behind, length)
     if reach is not None:
         low *= 0
 
-    total_k, total_v = zero_heads(KEYS, SIZE), zero_heads(KEYS, VALUE_SIZE)
+    total_k = zero_heads(KEYS, SIZE)
+    total_v = zero_heads(KEYS, VALUE_SIZE)
     for row in range(low * GROUP, high * GROUP, ROWS):
         position, token, head, index, live = _rows(row + tl.arange(0, ROWS), start, length, GROUP)
         query = load_heads(q + index * SIZE, live, dtype, SIZE)
@@ -139,7 +147,8 @@ def _for_keys(
         log_total = tl.load(log_totals + index, live, other=float("inf")) * LOG2_E
         products = all_pairs(keys, query)
         scores, slope = score(products, position[None, :], head[None, :], key[:, None], scale, cap, slopes)
-        earliest, latest = row // GROUP, (row + ROWS - 1) // GROUP
+        earliest = row // GROUP
+        latest = (row + ROWS - 1) // GROUP
         if (block < latest - behind) | (block + KEYS > tl.minimum(earliest + ahead + 1, length)):
             first, last = seen_keys(position, token, length, reach, behind, ahead)
             scores = hide(scores, key[:, None], first[None, :], last[None, :])

@@ -17,7 +17,7 @@ from zoo.kernels.triton.hardware import on_hopper
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # These change from call to call, in value or in alignment, and each change would compile the kernel again.
-VARYING = ["starts", "count", "each", "reach", "behind", "ahead"]
+VARYING = ["starts", "count", "tiles_per_sequence", "reach", "behind", "ahead"]
 _UNLIMITED = 2**30
 
 
@@ -78,41 +78,50 @@ def _float32_tile(name: str, size: int) -> Tile:
     Wide heads fit in 99 KB of shared memory only if the other side, which a program holds, is shorter.
     """
     warps = 8 if size > 128 else 4
-    held = 4 if size > 256 else 16
+    resident = 4 if size > 256 else 16
     if name == "keys":
-        return Tile(rows=16, keys=held, warps=warps, stages=1)
-    return Tile(rows=held, keys=16, warps=warps, stages=1)
+        return Tile(rows=16, keys=resident, warps=warps, stages=1)
+    return Tile(rows=resident, keys=16, warps=warps, stages=1)
 
 
 def token_grid(tokens: int, sequences: Sequences, per_token: int, side: int) -> tuple[int, tuple[Any, ...]]:
     """The number of tiles of `side` rows to launch, and the arguments of `find_tile`.
 
     The host knows only the longest sequence. If they are all about that long, each gets that many tiles. If
-    not, tiles are dealt out by tokens, and each sequence may leave one idle.
+    not, tiles are allotted by tokens, and each sequence may leave one idle.
     """
-    count, each = len(sequences.starts) - 1, triton.cdiv(sequences.longest_query * per_token, side)
+    count = len(sequences.starts) - 1
+    tiles_per_sequence = triton.cdiv(sequences.longest_query * per_token, side)
     by_tokens = tokens * per_token // side + count
-    even = count * each <= by_tokens
-    return min(count * each, by_tokens), (sequences.starts.contiguous(), count, each if even else 0)
+    is_even = count * tiles_per_sequence <= by_tokens
+    return min(count * tiles_per_sequence, by_tokens), (
+        sequences.starts.contiguous(),
+        count,
+        tiles_per_sequence if is_even else 0,
+    )
 
 
 @triton.jit
-def find_tile(index, starts, count, each, PER_TOKEN: tl.constexpr, SIDE: tl.constexpr):
+def find_tile(index, starts, count, tiles_per_sequence, PER_TOKEN: tl.constexpr, SIDE: tl.constexpr):
     """The sequence of tile `index`, its first token and number of tokens, and the tile's first row in it.
 
-    Tokens count from the first sequence's. Sequence s has `each` tiles, or if that is 0, those from
+    Tokens count from the first sequence's. If `tiles_per_sequence` is 0, sequence s has the tiles from
     `start * PER_TOKEN // SIDE + s` on.
     """
     origin = tl.load(starts)
-    if each > 0:
-        sequence, tile = index // each, index % each
+    if tiles_per_sequence > 0:
+        sequence = index // tiles_per_sequence
+        tile = index % tiles_per_sequence
     else:
-        sequence, tile, beyond = index * 0, index, count
+        sequence = index * 0
+        tile = index
+        beyond = count
         while beyond - sequence > 1:
             middle = (sequence + beyond) // 2
-            own = index - (tl.load(starts + middle) - origin) * PER_TOKEN // SIDE - middle
-            if own >= 0:
-                sequence, tile = middle, own
+            candidate = index - (tl.load(starts + middle) - origin) * PER_TOKEN // SIDE - middle
+            if candidate >= 0:
+                sequence = middle
+                tile = candidate
             else:
                 beyond = middle
     start = tl.load(starts + sequence)
@@ -147,7 +156,8 @@ def seen_keys(position, token, length, reach, behind, ahead):
 def score(products, position, head, key, scale, cap, slopes):
     """Scores as powers of two, and the derivative of their cap."""
     if cap is None:
-        scores, slope = products * (scale * LOG2_E), 1.0
+        scores = products * (scale * LOG2_E)
+        slope = 1.0
     else:
         scores, slope = soft_cap(products * scale, cap)
         scores *= LOG2_E

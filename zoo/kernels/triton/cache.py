@@ -82,7 +82,8 @@ def _write(
     SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, ALIGN: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    token, head = program(0), program(1) * ROWS + indices(ROWS)[:, None]
+    token = program(0)
+    head = program(1) * ROWS + indices(ROWS)[:, None]
     slot = tl.load(slots + token)
     if slot < 0:
         return

@@ -33,8 +33,8 @@ def disagreement(device: torch.device, dtype: torch.dtype, exact: bool) -> str:
     """The first operation whose result on `device` is not that of plain torch in float32, or nothing."""
     ours = _Operations(triton_passes.TritonKernels(exact), triton_passes, device, dtype, dtype)
     plain = _Operations(Kernels(), torch_passes, torch.device("cpu"), dtype, torch.float32)
-    for (name, found), (_, expected) in zip(ours.results(), plain.results(), strict=True):
-        for actual, wanted in zip(found, expected, strict=True):
+    for (name, outputs), (_, expected) in zip(ours.results(), plain.results(), strict=True):
+        for actual, wanted in zip(outputs, expected, strict=True):
             error = (actual.cpu().float() - wanted).abs().max()
             if not error <= _TOLERANCES[dtype] * wanted.abs().max():  # which a NaN fails too
                 return name
@@ -82,7 +82,8 @@ class _Operations:
         yield from self.recurrence()
 
     def rows(self) -> Results:
-        kernels, passes = self.kernels, self.passes
+        kernels = self.kernels
+        passes = self.passes
         x, grad = self.values(2, 3, _WIDTH)
         weight = self.values(_WIDTH)
         yield "the norm", (kernels.rms_norm(x, weight, 1e-5),)
@@ -118,7 +119,8 @@ class _Operations:
             yield "the quantised product", (quantized_matrix(weight, self.kernels, self.dtype).product(x),)
 
     def experts(self) -> Results:
-        kernels, passes = self.kernels, self.passes
+        kernels = self.kernels
+        passes = self.passes
         x = self.values(5, _WIDTH)
         weights, experts = kernels.select_experts(self.floats(5, _EXPERTS), Routing(2))
         yield "the router", (weights, experts)

@@ -56,9 +56,11 @@ def _levels(pairs, zero, table, dtype: tl.constexpr, KIND: tl.constexpr, BITS: t
     factor = 1.0
     codes = pairs & ((1 << BITS) - 1) * 0x10001
     if KIND == "e4m3":
-        levels, factor = _small_floats(pairs, dtype, 4, 3), 256.0
+        levels = _small_floats(pairs, dtype, 4, 3)
+        factor = 256.0
     elif KIND == "e2m1":
-        levels, factor = _small_floats(pairs, dtype, 2, 1), 256.0
+        levels = _small_floats(pairs, dtype, 2, 1)
+        factor = 256.0
     elif KIND == "shifted e4m3":
         levels = _small_floats(pairs, tl.float16, 4, 3).to(tl.float32) * 256 - zero.to(tl.float32)
     elif KIND == "less mins":
@@ -105,7 +107,9 @@ def decoded(
     SIDE: tl.constexpr = output.shape[0]
     WORDS: tl.constexpr = DEPTH * BITS // 32
     RUNS: tl.constexpr = (WORDS + RUN - 1) // RUN
-    panel, lane, held = expert * panels + output // PANEL, output % PANEL, output < panels * PANEL
+    panel = expert * panels + output // PANEL
+    lane = output % PANEL
+    output_mask = output < panels * PANEL
 
     word = step * WORDS + tl.arange(0, RUNS)[None, :] * (WORDS // RUNS)
     if groups is None:
@@ -113,15 +117,15 @@ def decoded(
     else:
         group = tl.load(groups + expert * word_count + word, word < word_count, other=0)
     at = (panel * group_count * PANEL + lane)[:, None]
-    scale = _for_each_word(scales + at + group * PANEL, held[:, None], WORDS).to(tl.float32)
-    zero = None if zeros is None else _for_each_word(zeros + at + group * PANEL, held[:, None], WORDS)
+    scale = _for_each_word(scales + at + group * PANEL, output_mask[:, None], WORDS).to(tl.float32)
+    zero = None if zeros is None else _for_each_word(zeros + at + group * PANEL, output_mask[:, None], WORDS)
 
-    # With two axes, the compiler would turn this tile on its way to shared memory, a word at a time.
+    # With two axes, the compiler would transpose this tile on its way to shared memory, a word at a time.
     word = tl.arange(0, WORDS // 4)[None, :, None] * 4 + tl.arange(0, 4)[None, None, :]
     pointers = (
         words + (panel * word_count * PANEL + lane)[:, None, None] + word * PANEL + step * (WORDS * PANEL)
     )
-    fields = tl.load(pointers, held[:, None, None] & (word < word_count - step * WORDS), other=0)
+    fields = tl.load(pointers, output_mask[:, None, None] & (word < word_count - step * WORDS), other=0)
     shifts = tl.reshape(tl.arange(0, 16 // BITS) * BITS, (1, 1, 16 // BITS, 1))
     pairs = fields[:, :, None, :] >> shifts
     levels, factor = _levels(pairs, zero, table, tl.float16 if dtype == tl.float32 else dtype, KIND, BITS)

@@ -39,9 +39,10 @@ def dot_size(size: int, limit: int | None = None) -> int:
 
 
 def slot_arguments(sequences: Sequences, slots: SlotRows | None) -> tuple[Any, ...]:
-    """A kernel's `starts, lengths, slots, slot_stride, seats`."""
-    own = (None, 0, None) if slots is None else (slots.values, slots.values.stride(0), slots.seats)
-    return sequences.starts, sequences.lengths, *own
+    """A kernel's `starts, lengths, slots, slot_stride, slot_rows`."""
+    if slots is None:
+        return sequences.starts, sequences.lengths, None, 0, None
+    return sequences.starts, sequences.lengths, slots.values, slots.values.stride(0), slots.seats
 
 
 def indirect_stages(stages: int) -> int:

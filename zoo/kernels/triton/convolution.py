@@ -23,9 +23,11 @@ def convolve(
     grad: Tensor | None = None,
 ) -> Tensor:
     """Given the result's `grad`, it gives the gradient before SiLU."""
-    (tokens, width), out = x.shape, x.new_empty(x.shape)
+    tokens, width = x.shape
+    out = x.new_empty(x.shape)
     shared = x, x.stride(0), width, *slot_arguments(sequences, slots)
-    sizes, blocks = {"LENGTH": weight.shape[1], "BLOCK": _BLOCK}, triton.cdiv(width, _BLOCK)
+    sizes = {"LENGTH": weight.shape[1], "BLOCK": _BLOCK}
+    blocks = triton.cdiv(width, _BLOCK)
     owners = (
         None if sequences.longest_query == 1 and tokens == len(sequences.lengths) else _owners(x, sequences)
     )
@@ -40,9 +42,11 @@ def convolve_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if silu:
         grad = convolve(x, weight, bias, silu, sequences, grad=grad)
-    (tokens, width), length = x.shape, weight.shape[1]
+    tokens, width = x.shape
+    length = weight.shape[1]
     grid = (triton.cdiv(tokens, _TILE["ROWS"]), triton.cdiv(width, _TILE["BLOCK"]))
-    grad_x, partials = x.new_empty(x.shape), x.new_empty((grid[0], length, width), dtype=torch.float32)
+    grad_x = x.new_empty(x.shape)
+    partials = x.new_empty((grid[0], length, width), dtype=torch.float32)
     tensors = (
         x,
         x.stride(0),
@@ -65,11 +69,13 @@ def _owners(x: Tensor, sequences: Sequences) -> Tensor:
 
 @triton.jit
 def _convolve(
-    x, x_stride, width, starts, lengths, slots, slot_stride, seats, owners, weight, bias, grad, out,
+    x, x_stride, width, starts, lengths, slots, slot_stride, slot_rows, owners, weight, bias, grad, out,
     SILU: tl.constexpr, LENGTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    token, column = program(0), program(1) * BLOCK + indices(BLOCK)
-    mask, sequence = column < width, token
+    token = program(0)
+    column = program(1) * BLOCK + indices(BLOCK)
+    mask = column < width
+    sequence = token
     if owners is not None:
         sequence = tl.load(owners + token)
     position = token - tl.load(starts + sequence)
@@ -82,9 +88,9 @@ def _convolve(
             x + (token - delay) * x_stride + column, below_if(column, width, position >= delay)
         )
         if slots is not None:
-            kept = slots + tl.load(seats + sequence) * slot_stride + (position + tap) * width + column
-            seated = below_if(column, width, tl.load(lengths + sequence) > 0)
-            value += load_float(kept, seated & below_if(column, width, position < delay))
+            kept = slots + tl.load(slot_rows + sequence) * slot_stride + (position + tap) * width + column
+            slot_mask = below_if(column, width, tl.load(lengths + sequence) > 0)
+            value += load_float(kept, slot_mask & below_if(column, width, position < delay))
         y += value * load_float(weight + column * LENGTH + tap, mask)
     if SILU:
         share = tl.sigmoid(y)
@@ -97,12 +103,23 @@ def _convolve(
 
 @triton.jit
 def _keep_rows(
-    x, x_stride, width, starts, lengths, slots, slot_stride, seats, LENGTH: tl.constexpr, BLOCK: tl.constexpr
+    x,
+    x_stride,
+    width,
+    starts,
+    lengths,
+    slots,
+    slot_stride,
+    slot_rows,
+    LENGTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
-    sequence, column = program(0), program(1) * BLOCK + indices(BLOCK)
+    sequence = program(0)
+    column = program(1) * BLOCK + indices(BLOCK)
     mask = below_if(column, width, tl.load(lengths + sequence) > 0)
-    start, stop = tl.load(starts + sequence).to(tl.int64), tl.load(starts + sequence + 1).to(tl.int64)
-    slot = slots + tl.load(seats + sequence) * slot_stride + column
+    start = tl.load(starts + sequence).to(tl.int64)
+    stop = tl.load(starts + sequence + 1).to(tl.int64)
+    slot = slots + tl.load(slot_rows + sequence) * slot_stride + column
     for row in tl.static_range(LENGTH - 1):
         token = stop - (LENGTH - 1) + row
         value = load_float(x + token * x_stride + column, below_if(column, width, token >= start))
@@ -118,15 +135,17 @@ def _convolve_backward(
     x, x_stride, weight, grad, grad_x, partials, starts, owners, tokens, width,
     LENGTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    token, column = program(0) * ROWS + indices(ROWS), program(1) * BLOCK + indices(BLOCK)
+    token = program(0) * ROWS + indices(ROWS)
+    column = program(1) * BLOCK + indices(BLOCK)
     stop = tl.load(starts + tl.load(owners + token, token < tokens, other=0) + 1)[:, None]
-    token, wanted = token[:, None], column < width
+    token = token[:, None]
+    wanted = column < width
     mask = (token < tokens) & wanted[None, :]
-    own = load_float(x + token * x_stride + column[None, :], mask)
+    inputs = load_float(x + token * x_stride + column[None, :], mask)
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     for tap in tl.static_range(LENGTH):
         reached = token + (LENGTH - 1 - tap)
         later = load_float(grad + reached * width + column[None, :], mask & (reached < stop))
         total += later * load_float(weight + column * LENGTH + tap, wanted)[None, :]
-        tl.store(partials + (program(0) * LENGTH + tap) * width + column, tl.sum(later * own, 0), wanted)
+        tl.store(partials + (program(0) * LENGTH + tap) * width + column, tl.sum(later * inputs, 0), wanted)
     tl.store(grad_x + token * width + column[None, :], total, mask)

@@ -15,7 +15,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     tokens, heads, width = x.shape
     out = x.new_empty(x.shape)
     pairs = cos.shape[-1]
-    block, kept = triton.next_power_of_2(pairs), triton.next_power_of_2(width - 2 * pairs)
+    block = triton.next_power_of_2(pairs)
+    kept = triton.next_power_of_2(width - 2 * pairs)
     rows = min(max(_BLOCK // max(block, kept, 1), 1), triton.next_power_of_2(heads))
     sizes = {
         "WIDTH": width,
@@ -79,9 +80,11 @@ def _rotate(
     x, token_stride, head_stride, cos, sin, out, heads, INTERLEAVED: tl.constexpr, WIDTH: tl.constexpr,
     PAIRS: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, KEPT: tl.constexpr,
 ):  # fmt: skip
-    token, head = program(0), program(1) * ROWS + indices(ROWS)[:, None]
+    token = program(0)
+    head = program(1) * ROWS + indices(ROWS)[:, None]
     source = x + token * aligned(token_stride, ALIGN) + head * aligned(head_stride, ALIGN)
-    target, live = out + (token * heads + head) * WIDTH, head < heads
+    target = out + (token * heads + head) * WIDTH
+    live = head < heads
     if PAIRS > 0:
         pair = indices(BLOCK)[None, :]
         c = tl.load(cos + token * PAIRS + pair, pair < PAIRS, other=1.0)
@@ -95,7 +98,8 @@ def _rotate(
             )
         else:
             mask = live & (pair < PAIRS)
-            a, b = load_float(source + pair, mask), load_float(source + PAIRS + pair, mask)
+            a = load_float(source + pair, mask)
+            b = load_float(source + PAIRS + pair, mask)
             tl.store(target + pair, a * c - b * s, mask)
             tl.store(target + PAIRS + pair, b * c + a * s, mask)
     if WIDTH > 2 * PAIRS:
@@ -110,7 +114,8 @@ def _activation(x, slope, NAME: tl.constexpr):
         share = tl.sigmoid(slope * x)
         density = share * (1 - share) * slope
     elif NAME == "relu2":
-        share, density = tl.where(x < 0, 0.0, x), tl.where(x < 0, 0.0, 1.0)
+        share = tl.where(x < 0, 0.0, x)
+        density = tl.where(x < 0, 0.0, 1.0)
     elif NAME == "gelu":
         share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         density = 0.3989422804014327 * tl.exp(-0.5 * x * x)
@@ -126,27 +131,35 @@ def _gated(
     gate, gate_stride, up, up_stride, grad, out, width, limit, slope, shift,
     NAME: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    token, column = program(0), program(1) * BLOCK + indices(BLOCK)
-    mask, both = column < width, program(1) * 2 * BLOCK + indices(2 * BLOCK)
+    token = program(0)
+    column = program(1) * BLOCK + indices(BLOCK)
+    mask = column < width
+    both = program(1) * 2 * BLOCK + indices(2 * BLOCK)
     if INTERLEAVED:
         x, y = tl.split(
             tl.reshape(load_float(gate + token * gate_stride + both, both < 2 * width), (BLOCK, 2))
         )
     else:
-        x, y = load_float(gate + token * gate_stride + column, mask), 1.0
+        x = load_float(gate + token * gate_stride + column, mask)
+        y = 1.0
         if up is not None:
             y = load_float(up + token * up_stride + column, mask)
     if limit is not None:  # these comparisons keep a NaN
-        x_clamped, y_clamped = x > limit, tl.abs(y) > limit
-        x, y = tl.where(x_clamped, limit, x), tl.where(y_clamped, tl.where(y < 0, -limit, limit), y)
+        x_clamped = x > limit
+        y_clamped = tl.abs(y) > limit
+        x = tl.where(x_clamped, limit, x)
+        y = tl.where(y_clamped, tl.where(y < 0, -limit, limit), y)
     value, derivative = _activation(x, slope, NAME)
     if grad is None:
         tl.store(out + token * width + column, value * (y + shift), mask)
     else:
-        g, row = load_float(grad + token * width + column, mask), out + token * 2 * width
-        grad_x, grad_y = g * derivative * (y + shift), g * value
+        g = load_float(grad + token * width + column, mask)
+        row = out + token * 2 * width
+        grad_x = g * derivative * (y + shift)
+        grad_y = g * value
         if limit is not None:
-            grad_x, grad_y = tl.where(x_clamped, 0.0, grad_x), tl.where(y_clamped, 0.0, grad_y)
+            grad_x = tl.where(x_clamped, 0.0, grad_x)
+            grad_y = tl.where(y_clamped, 0.0, grad_y)
         if INTERLEAVED:
             tl.store(row + both, tl.reshape(tl.join(grad_x, grad_y), (2 * BLOCK,)), both < 2 * width)
         else:

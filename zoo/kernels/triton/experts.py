@@ -49,7 +49,8 @@ def routed_product(x: Tensor, weight: Tensor, experts: Tensor, exact: bool = Fal
 
 def exact_product(x: Tensor, weight: Tensor, bias: Tensor | None, precise: bool) -> Tensor:
     """As `Matrix.product`, with the tile and so the bits of an exact `routed_product`."""
-    (outputs, inputs), tile = weight.shape, _tile(x, _EXACT_ROWS)
+    outputs, inputs = weight.shape
+    tile = _tile(x, _EXACT_ROWS)
     out = x.new_empty(len(x), outputs, dtype=torch.float32 if precise else x.dtype)
     grid = (triton.cdiv(len(x), tile["ROWS"]) * triton.cdiv(outputs, tile["SIDE"]),)
     launch(
@@ -59,10 +60,12 @@ def exact_product(x: Tensor, weight: Tensor, bias: Tensor | None, precise: bool)
 
 
 def routed_weight_gradient(grad: Tensor, x: Tensor, experts: Tensor, count: int) -> Tensor:
-    outputs, inputs = grad.shape[-1], x.shape[-1]
+    outputs = grad.shape[-1]
+    inputs = x.shape[-1]
     if grouped.fits(x, experts, count, outputs):
         return grouped.weight_gradient(grad, x, experts, count)
-    out, side = x.new_empty(count, outputs, inputs), 32 if x.dtype == torch.float32 else 128
+    out = x.new_empty(count, outputs, inputs)
+    side = 32 if x.dtype == torch.float32 else 128
     grid = (triton.cdiv(inputs, side), triton.cdiv(outputs, side), count)
     tensors = *input_rows(x, experts), grad, out, *by_expert(experts, count)
     tile = {"SIDE": side, "DEPTH": 32, "num_warps": 8, "num_stages": indirect_stages(3)}
@@ -71,7 +74,8 @@ def routed_weight_gradient(grad: Tensor, x: Tensor, experts: Tensor, count: int)
 
 
 def add_expert_biases(x: Tensor, biases: Tensor, experts: Tensor) -> Tensor:
-    out, width = x.new_empty(x.shape), x.shape[-1]
+    out = x.new_empty(x.shape)
+    width = x.shape[-1]
     tensors = x.contiguous(), biases.contiguous(), experts.contiguous(), out
     launch(_add_biases, (experts.numel(), triton.cdiv(width, _BLOCK)), *tensors, width, BLOCK=_BLOCK)
     return out
@@ -79,7 +83,8 @@ def add_expert_biases(x: Tensor, biases: Tensor, experts: Tensor) -> Tensor:
 
 def combine(outputs: Tensor, weights: Tensor) -> Tensor:
     tokens, chosen, width = outputs.shape
-    out, grid = outputs.new_empty(tokens, width), (tokens, triton.cdiv(width, _BLOCK))
+    out = outputs.new_empty(tokens, width)
+    grid = (tokens, triton.cdiv(width, _BLOCK))
     tensors = outputs, *outputs.stride()[:2], weights.contiguous(), out
     launch(_combine, grid, *tensors, width, CHOSEN=chosen, ALIGN=alignment(outputs), BLOCK=_BLOCK)
     return out
@@ -116,7 +121,9 @@ def _product(
     if expert > count:
         return
     choice, live = tile_choices(order, bounds, expert, tile, ROWS)
-    choice, live, output = choice[:, None], live[:, None], output[None, :]
+    choice = choice[:, None]
+    live = live[:, None]
+    output = output[None, :]
     columns = weight + expert * expert_stride + output * output_stride
     depth = tl.where(expert < count, inputs, 0)
     total = _sums(
@@ -131,7 +138,8 @@ def _plain_product(
     ROWS: tl.constexpr, SIDE: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     index, output = tile_and_columns(outputs, SIDE)
-    row, output = index * ROWS + indices(ROWS)[:, None], output[None, :]
+    row = index * ROWS + indices(ROWS)[:, None]
+    output = output[None, :]
     columns = weight + output * output_stride
     total = _sums(
         x + row * x_stride, row < rows, columns, output < outputs, input_stride, inputs, inputs, DEPTH
@@ -142,14 +150,16 @@ def _plain_product(
 
 
 @triton.jit
-def _sums(rows, live, columns, held, input_stride, inputs, depth, DEPTH: tl.constexpr):
+def _sums(rows, live, columns, column_mask, input_stride, inputs, depth, DEPTH: tl.constexpr):
     """A tile's products over the first `depth` inputs, which are all or none."""
-    across, down = indices(DEPTH)[None, :], indices(DEPTH)[:, None]
-    a_at, b_at = rows + across, columns + down * input_stride
+    across = indices(DEPTH)[None, :]
+    down = indices(DEPTH)[:, None]
+    a_at = rows + across
+    b_at = columns + down * input_stride
     total = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
     for start in range(0, depth, DEPTH):
         a = tl.load(a_at, live & (across < inputs - start), other=0.0)
-        b = tl.load(b_at, (down < inputs - start) & held, other=0.0)
+        b = tl.load(b_at, (down < inputs - start) & column_mask, other=0.0)
         total = dot(a, b, total)
         a_at += DEPTH
         b_at += DEPTH * input_stride
@@ -161,7 +171,8 @@ def _weight_gradient(
     x, x_stride, sharing, grad, out, order, bounds, outputs, inputs, SIDE: tl.constexpr, DEPTH: tl.constexpr
 ):
     inner = program(0) * SIDE + indices(SIDE)[None, :]
-    output, expert = program(1) * SIDE + indices(SIDE)[:, None], program(2)
+    output = program(1) * SIDE + indices(SIDE)[:, None]
+    expert = program(2)
     end = tl.load(bounds + expert + 1)
     total = tl.zeros((SIDE, SIDE), tl.float32)
     for start in range(tl.load(bounds + expert), end, DEPTH):
@@ -176,8 +187,11 @@ def _weight_gradient(
 
 @triton.jit
 def _add_biases(x, biases, experts, out, width, BLOCK: tl.constexpr):
-    choice, column = program(0), program(1) * BLOCK + indices(BLOCK)
-    expert, at, mask = tl.load(experts + choice), choice * width + column, column < width
+    choice = program(0)
+    column = program(1) * BLOCK + indices(BLOCK)
+    expert = tl.load(experts + choice)
+    at = choice * width + column
+    mask = column < width
     bias = load_float(biases + expert * width + column, column < tl.where(expert < 0, 0, width))
     tl.store(out + at, load_float(x + at, mask) + bias, mask)
 
@@ -187,7 +201,8 @@ def _combine(
     outputs, token_stride, choice_stride, weights, out, width,
     CHOSEN: tl.constexpr, ALIGN: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    token, column = program(0), program(1) * BLOCK + indices(BLOCK)
+    token = program(0)
+    column = program(1) * BLOCK + indices(BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(CHOSEN):
         row = outputs + token * aligned(token_stride, ALIGN) + choice * aligned(choice_stride, ALIGN)
@@ -200,7 +215,8 @@ def _combine_backward(
     grad, outputs, weights, grad_outputs, grad_weights, width, CHOSEN: tl.constexpr, BLOCK: tl.constexpr
 ):
     choice = program(0)
-    weight, total = tl.load(weights + choice), tl.zeros((BLOCK,), tl.float32)
+    weight = tl.load(weights + choice)
+    total = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, width, BLOCK):
         column = start + indices(BLOCK)
         g = load_float(grad + choice // CHOSEN * width + column, column < width)

@@ -44,7 +44,8 @@ def product(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
     count, outputs, _ = weight.shape
     order, bounds = by_expert(experts, count)
     results = F.grouped_mm(_sorted_rows(x, experts, order), weight.mT, offs=bounds[1:-1])
-    out, grid = x.new_empty(*experts.shape, outputs), (len(order), triton.cdiv(outputs, _BLOCK))
+    out = x.new_empty(*experts.shape, outputs)
+    grid = (len(order), triton.cdiv(outputs, _BLOCK))
     launch(_unsort, grid, results, order, bounds[count:], out, outputs, BLOCK=_BLOCK)
     return out
 
@@ -64,7 +65,8 @@ def _sorted_rows(x: Tensor, experts: Tensor, order: Tensor) -> Tensor:
 @triton.jit(do_not_specialize=["written"])
 def _unsort(results, order, written, out, width, BLOCK: tl.constexpr):
     """torch writes no results past the last group."""
-    row, column = program(0), program(1) * BLOCK + indices(BLOCK)
+    row = program(0)
+    column = program(1) * BLOCK + indices(BLOCK)
     values = tl.load(
         results + row * width + column, column < tl.where(row < tl.load(written), width, 0), other=0.0
     )

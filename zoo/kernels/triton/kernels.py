@@ -55,8 +55,11 @@ class TritonKernels(TritonRecurrentKernels, Kernels):
     latent = TritonLatentKernels()
 
     def __init__(self, exact: bool = False) -> None:
-        self.exact, self.steps_prompts, self.fuses_add_and_norm = exact, exact, not exact
-        self.latent, self._graphs = TritonLatentKernels(exact), Graphs()
+        self.exact = exact
+        self.steps_prompts = exact
+        self.fuses_add_and_norm = not exact
+        self.latent = TritonLatentKernels(exact)
+        self._graphs = Graphs()
 
     def pack(self, weight: Tensor) -> Matrix:
         return ExactMatrix(weight) if self.exact else TritonMatrix(weight)
@@ -105,8 +108,8 @@ class TritonKernels(TritonRecurrentKernels, Kernels):
             return super().select_experts(logits, routing, correction, scales, experts)
         return router.select_experts(logits, routing, correction, scales)
 
-    def local_experts(self, experts: Tensor, held: range) -> Tensor:
-        return router.local_experts(experts, held)
+    def local_experts(self, experts: Tensor, local_ids: range) -> Tensor:
+        return router.local_experts(experts, local_ids)
 
     def add_expert_biases(self, x: Tensor, biases: Tensor, experts: Tensor) -> Tensor:
         return add_expert_biases(x, biases, experts)

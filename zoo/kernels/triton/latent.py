@@ -11,7 +11,8 @@ from zoo.kernels import attention
 from zoo.kernels.latent import LatentKernels, Latents, best_entries, merged
 from zoo.kernels.triton.common import FULL_GRID, SMALLEST_DOT, dot, dot_size, indices, launch, program
 
-_PAGE, _NO_KEYS = tl.constexpr(attention.PAGE), tl.constexpr(attention.NO_KEYS)
+_PAGE = tl.constexpr(attention.PAGE)
+_NO_KEYS = tl.constexpr(attention.NO_KEYS)
 _MOST_SPLITS = 32
 _KEYS_PER_SPLIT = 128  # at the least, in the longest sequence that the tables could hold
 _SCORES_AT_ONCE = 2**25
@@ -29,7 +30,8 @@ class TritonLatentKernels(LatentKernels):
     def attend(
         self, q: Tensor, latents: Latents, scale: float, value_size: int, chosen: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        (tokens, heads, width), count = q.shape, 0 if chosen is None else chosen.shape[1]
+        tokens, heads, width = q.shape
+        count = 0 if chosen is None else chosen.shape[1]
         tiles = triton.cdiv(heads, SMALLEST_DOT)
         most = triton.cdiv(count or min(_capacity(latents), latents.window or 2**31), _KEYS_PER_SPLIT)
         splits = max(min(2 * FULL_GRID // max(tokens * tiles, 1), most, 1 if self.exact else _MOST_SPLITS), 1)
@@ -55,7 +57,8 @@ class TritonLatentKernels(LatentKernels):
         return out.to(q.dtype), lse
 
     def select(self, q: Tensor, weights: Tensor, latents: Latents, budget: int) -> Tensor:
-        (tokens, heads, width), capacity = q.shape, max(_capacity(latents), 1)
+        tokens, heads, width = q.shape
+        capacity = max(_capacity(latents), 1)
         chosen = q.new_full((tokens, budget), -1, dtype=torch.int32)
         arguments = (*_arguments(q, latents), weights.contiguous())
         keys = SMALLEST_DOT if q.dtype == torch.float32 else _SCORED_KEYS
@@ -79,7 +82,8 @@ def _capacity(latents: Latents) -> int:
 
 def _arguments(q: Tensor, latents: Latents) -> tuple[Any, ...]:
     """Those with which both kernels over queries begin."""
-    starts, tables = latents.sequences.starts.contiguous(), latents.tables
+    starts = latents.sequences.starts.contiguous()
+    tables = latents.tables
     tokens = torch.arange(len(q), dtype=torch.int32, device=q.device)
     owners = torch.searchsorted(starts, tokens, right=True) - 1
     where = (
@@ -116,7 +120,8 @@ def _row_numbers(entry, seen, sequence, starts, tables, table_stride, RATIO: tl.
 
 @triton.jit
 def _write_rows(x, x_stride, rows, places, RATIO: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    token, column = program(0), indices(BLOCK)
+    token = program(0)
+    column = indices(BLOCK)
     place = tl.load(places + token)
     if place < 0:
         return
@@ -131,21 +136,26 @@ def _attend_rows(
     RATIO: tl.constexpr, WIDTH: tl.constexpr, VALUES: tl.constexpr, WIDE: tl.constexpr, REST: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    token, head, split = program(0), program(1) * ROWS + indices(ROWS), program(2)
+    token = program(0)
+    head = program(1) * ROWS + indices(ROWS)
+    split = program(2)
     sequence = tl.load(owners + token)
     end = _entry_count(token, sequence, starts, lengths, RATIO)
     first = end * 0
     if window is not None:
         first = tl.maximum(end - window, 0)
-    low, high = first, end
+    low = first
+    high = end
     if chosen is not None:
-        low, high = end * 0, end * 0 + choices
+        low = end * 0
+        high = end * 0 + choices
     share = tl.cdiv(high - low, tl.num_programs(2) * KEYS) * KEYS
     low += split * share
     high = tl.minimum(high, low + share)
 
     # The columns past the values are a product of their own, which spares padding 576 to 1024.
-    column, live = indices(WIDE)[None, :], (head < heads)[:, None]
+    column = indices(WIDE)[None, :]
+    live = (head < heads)[:, None]
     q_rows = q + token * q_token + head[:, None] * q_head
     query = tl.load(q_rows + column, live & (column < VALUES), other=0.0)
     if REST > 0:
@@ -167,7 +177,8 @@ def _attend_rows(
             scores += dot(query_rest, tl.trans(tl.load(at + rest, seen[:, None] & (rest < WIDTH), other=0.0)))
         scores = tl.where(seen[None, :], scores * scale, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
-        decay, weights = tl.exp(top - new_top), tl.exp(scores - new_top[:, None])
+        decay = tl.exp(top - new_top)
+        weights = tl.exp(scores - new_top[:, None])
         total = total * decay + tl.sum(weights, 1)
         mixed = mixed * decay[:, None] + dot(weights.to(values.dtype), values)
         top = new_top
@@ -184,8 +195,11 @@ def _score_rows(
     weights, scores, first_token, capacity, blocks,
     RATIO: tl.constexpr, WIDTH: tl.constexpr, WIDE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    own, first = program(0) // blocks, program(0) % blocks * KEYS
-    token, entry, column = first_token + own, first + indices(KEYS), indices(WIDE)[None, :]
+    score_row = program(0) // blocks
+    first = program(0) % blocks * KEYS
+    token = first_token + score_row
+    entry = first + indices(KEYS)
+    column = indices(WIDE)[None, :]
     sequence = tl.load(owners + token)
     end = _entry_count(token, sequence, starts, lengths, RATIO)
     seen = entry < end
@@ -200,4 +214,4 @@ def _score_rows(
             )
             weight = tl.load(weights + token * heads + head, head < heads, other=0.0)
             total += tl.sum(tl.maximum(dot(query, tl.trans(keys)), 0.0) * weight, 0)
-    tl.store(scores + own * capacity + entry, tl.where(seen, total, float("-inf")), entry < capacity)
+    tl.store(scores + score_row * capacity + entry, tl.where(seen, total, float("-inf")), entry < capacity)

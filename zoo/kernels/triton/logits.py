@@ -15,8 +15,8 @@ def softmax(logits: Tensor, temperatures: Tensor | None, entropy: bool) -> Softm
     rows, width = logits.shape
     top, log_total, *entropies = (logits.new_empty(rows, dtype=torch.float32) for _ in range(2 + entropy))
     results = logits.new_empty(rows, dtype=torch.int64), top, log_total, entropies[0] if entropy else None
-    given = None if temperatures is None else temperatures.contiguous()
-    launch(_softmax, (rows,), logits, logits.stride(0), width, given, *results, BLOCK=_BLOCK, num_warps=8)
+    divisors = None if temperatures is None else temperatures.contiguous()
+    launch(_softmax, (rows,), logits, logits.stride(0), width, divisors, *results, BLOCK=_BLOCK, num_warps=8)
     return Softmax(*results, temperatures)
 
 
@@ -54,7 +54,9 @@ def _softmax(logits, stride, width, temperatures, ids, tops, log_totals, entropi
         if largest > top:
             best = tl.min(tl.where(x == largest, column, width - 1), 0)
             shift = tl.maximum((top - largest) * gain, -1e30)
-            moment, total, top = (moment + shift * total) * tl.exp(shift), total * tl.exp(shift), largest
+            moment = (moment + shift * total) * tl.exp(shift)
+            total = total * tl.exp(shift)
+            top = largest
         shifted = (x - top) * gain
         weights = tl.exp(shifted)
         total += tl.sum(weights, 0)
@@ -72,7 +74,8 @@ def _gradient(
     raw, stride, width, targets, scale, cap, tops, log_totals, entropies, grad_logprob, grad_entropy, out,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
-    token, column = program(0), program(1) * BLOCK + indices(BLOCK)
+    token = program(0)
+    column = program(1) * BLOCK + indices(BLOCK)
     mask = column < width
     logits, slope = soft_cap(load_float(raw + token * stride + column, mask) * scale, cap)
     logprobs = tl.where(mask, logits - tl.load(tops + token), 0.0) - tl.load(log_totals + token)

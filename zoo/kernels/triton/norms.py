@@ -23,7 +23,9 @@ def norm(
 def add_and_norm(
     x: Tensor, y: Tensor, scale: float, weight: Tensor | None, eps: float, offset: float
 ) -> tuple[Tensor, Tensor]:
-    total, out, tile = x.new_empty(x.shape), x.new_empty(x.shape), _tile(x.shape[1])
+    total = x.new_empty(x.shape)
+    out = x.new_empty(x.shape)
+    tile = _tile(x.shape[1])
     inputs = x, x.stride(0), y, y.stride(0), float(scale), _by_head(weight)[0], float(eps), float(offset)
     launch(_add_and_norm, (triton.cdiv(len(x), tile["ROWS"]),), *inputs, total, out, *x.shape, **tile)
     return total, out
@@ -32,7 +34,8 @@ def add_and_norm(
 def norm_backward(
     grad: Tensor, x: Tensor, weight: Tensor | None, eps: float, offset: float, center: bool
 ) -> tuple[Tensor, Tensor]:
-    shape, x = x.shape, with_heads(x)
+    shape = x.shape
+    x = with_heads(x)
     tile = _tile(x.shape[-1])
     grid = (min(triton.cdiv(len(x), tile["ROWS"]), triton.cdiv(2 * FULL_GRID, x.shape[1])), x.shape[1])
     grad_x = x.new_empty(shape)
@@ -68,7 +71,8 @@ def _norm(
     weight, weight_stride, bias, bias_stride, eps, offset,
     CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    token, head = program(0) * ROWS + indices(ROWS)[:, None], program(1)
+    token = program(0) * ROWS + indices(ROWS)[:, None]
+    head = program(1)
     column = indices(BLOCK)[None, :]
     mask = (token < tokens) & (column < width)
     source = x + token * token_stride + head * head_stride + column
@@ -85,7 +89,8 @@ def _add_and_norm(
     x, x_stride, y, y_stride, scale, weight, eps, offset, totals, out, tokens, width,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    token, column = program(0) * ROWS + indices(ROWS)[:, None], indices(BLOCK)[None, :]
+    token = program(0) * ROWS + indices(ROWS)[:, None]
+    column = indices(BLOCK)[None, :]
     mask = (token < tokens) & (column < width)
     term = load_float(y + token * y_stride + column, mask)
     total = (load_float(x + token * x_stride + column, mask) + scale * term).to(totals.dtype.element_ty)
@@ -102,7 +107,8 @@ def _norm_backward(
     weight, weight_stride, eps, offset,
     CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    head, column = program(1), indices(BLOCK)[None, :]
+    head = program(1)
+    column = indices(BLOCK)[None, :]
     grad_weight = tl.zeros((ROWS, BLOCK), tl.float32)
     for start in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
         token = start + indices(ROWS)[:, None]

@@ -59,7 +59,8 @@ class TritonQuantizedMatrix(QuantizedMatrix):
         return out
 
     def routed_product(self, x: Tensor, experts: Tensor) -> Tensor:
-        out, count = x.new_empty(*experts.shape, self.outputs), len(self.words)
+        out = x.new_empty(*experts.shape, self.outputs)
+        count = len(self.words)
         mean = 64 if self.exact else experts.numel() / count
         tile = _tile(x.dtype, 16 if mean <= 8 else 64 if mean <= 64 else 128)
         operands = *input_rows(x, experts), *by_expert(experts, count), count
@@ -99,9 +100,11 @@ class TritonQuantizedMatrix(QuantizedMatrix):
     def _unpacked_product(self, x: Tensor, bias: Tensor | None, precise: bool) -> Tensor:
         if self.order is not None:
             x = F.pad(x, (0, 1)).index_select(1, self.order[0])
-        side, depth = 64, 128
+        side = 64
+        depth = 128
         step = max(_MOST_UNPACKED // self._slots // side, 1) * side
-        room, results = x.new_empty(min(step, self.outputs), self._slots), []
+        room = x.new_empty(min(step, self.outputs), self._slots)
+        results = []
         for first in range(0, self.outputs, step):
             weight = room[: self.outputs - first]
             grid = (triton.cdiv(self._slots, depth), triton.cdiv(len(weight), side))
@@ -118,13 +121,14 @@ class TritonQuantizedMatrix(QuantizedMatrix):
     @property
     def _weight(self) -> tuple[Any, ...]:
         groups = None if self._in_turn else self.groups
-        held = self.words, self.scales, self.zeros, groups, self.code.table_on(self.words.device)
-        return *held, *self.words.shape[1:3], self.scales.shape[2]
+        tensors = self.words, self.scales, self.zeros, groups, self.code.table_on(self.words.device)
+        return *tensors, *self.words.shape[1:3], self.scales.shape[2]
 
 
 def _runs(groups: Tensor, count: int) -> tuple[int, bool]:
     """The longest runs of words that each lie in one group, and whether each has the next group."""
-    run, word = _LONGEST_RUN, torch.arange(groups.shape[1])
+    run = _LONGEST_RUN
+    word = torch.arange(groups.shape[1])
     while run > 1 and not torch.equal(groups, groups[:, word // run * run]):
         run //= 2
     return run, bool((groups == (word // run).clamp(max=count - 1)).all())
@@ -182,7 +186,8 @@ def _quantized_product(
 @triton.jit(do_not_specialize=["splits"])
 def _sum_splits(parts, splits, bias, out, outputs, BLOCK: tl.constexpr):
     """In a fixed order, which atomics would not keep."""
-    row, column = program(0), program(1) * BLOCK + indices(BLOCK)
+    row = program(0)
+    column = program(1) * BLOCK + indices(BLOCK)
     mask = column < outputs
     total = tl.zeros((BLOCK,), tl.float32)
     for split in tl.range(splits, loop_unroll_factor=4):
@@ -199,7 +204,8 @@ def _unpack(
     SIDE: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """`count` outputs from `first` on, with their columns in the order of the slots."""
-    row, step = program(1) * SIDE + indices(SIDE), tl.program_id(0)
+    row = program(1) * SIDE + indices(SIDE)
+    step = tl.program_id(0)
     weight = decoded(
         0, first // SIDE * SIDE + row, step, words, scales, zeros, groups, table, panels, word_count,
         group_count, out.dtype.element_ty, KIND, BITS, PANEL, RUN, DEPTH,

@@ -50,11 +50,13 @@ class TritonRecurrentKernels(RecurrentKernels):
         sequences: Sequences,
         slots: SlotRows | None = None,
     ) -> Tensor:
-        (tokens, heads, width), (_, groups, size) = v.shape, k.shape
+        tokens, heads, width = v.shape
+        _, groups, size = k.shape
         is_decoding = slots is not None and sequences.longest_query == 1 and tokens == len(sequences.lengths)
         if not (is_decoding or self.steps_prompts):
             return super().recur(q, k, v, steps, betas, dynamics, sequences, slots)
-        out, columns = v.new_empty(v.shape), min(triton.next_power_of_2(width), _COLUMNS)
+        out = v.new_empty(v.shape)
+        columns = min(triton.next_power_of_2(width), _COLUMNS)
         has_slots = int(slots is not None)
         if slots is None:
             slots = _unread_slots(v)
@@ -100,25 +102,28 @@ def _softplus(x):
     return tl.maximum(x, 0.0) + tl.where(small < 0.06, series, tl.log(1 + small))
 
 
-@triton.jit(do_not_specialize=["slot_stride", "seats", "has_slots"])
+@triton.jit(do_not_specialize=["slot_stride", "slot_rows", "has_slots"])
 def _step(
     q, q_stride, q_head_stride, k, k_stride, k_head_stride, v, v_stride, v_head_stride, steps, steps_stride,
-    betas, betas_stride, out, starts, lengths, slots, slot_stride, seats, has_slots, log_rates, step_biases,
-    skips, least, most, EPS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    betas, betas_stride, out, starts, lengths, slots, slot_stride, slot_rows, has_slots,
+    log_rates, step_biases, skips, least, most,
+    EPS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
     KEYS: tl.constexpr, COLUMNS: tl.constexpr, SLOT_ALIGN: tl.constexpr,
 ):  # fmt: skip
     """Some columns of one head's state stay in registers while a sequence's tokens pass."""
-    sequence, head = program(0), program(1)
-    key, column = indices(KEYS), program(2) * COLUMNS + indices(COLUMNS)
-    seat = tl.load(seats + sequence, has_slots != 0, other=0)
-    slot = slots + seat * aligned(slot_stride, SLOT_ALIGN)
+    sequence = program(0)
+    head = program(1)
+    key = indices(KEYS)
+    column = program(2) * COLUMNS + indices(COLUMNS)
+    slot_row = tl.load(slot_rows + sequence, has_slots != 0, other=0)
+    slot = slots + slot_row * aligned(slot_stride, SLOT_ALIGN)
     slot += (head * SIZE + key[:, None]) * WIDTH + column[None, :]
-    is_seated = has_slots * tl.load(lengths + sequence) > 0  # a padding row has length 0
-    seated = below_if(key[:, None], SIZE, is_seated) & (column[None, :] < WIDTH)
-    state = load_float(slot, seated)
+    has_slot = has_slots * tl.load(lengths + sequence) > 0  # a padding row has length 0
+    slot_mask = below_if(key[:, None], SIZE, has_slot) & (column[None, :] < WIDTH)
+    state = load_float(slot, slot_mask)
     for token in range(tl.load(starts + sequence).to(tl.int64), tl.load(starts + sequence + 1)):
-        own_q = load_float(q + token * q_stride + head // GROUP * q_head_stride + key, key < SIZE)
-        own_k = load_float(k + token * k_stride + head // GROUP * k_head_stride + key, key < SIZE)
+        query = load_float(q + token * q_stride + head // GROUP * q_head_stride + key, key < SIZE)
+        token_key = load_float(k + token * k_stride + head // GROUP * k_head_stride + key, key < SIZE)
         value = load_float(v + token * v_stride + head * v_head_stride + column, column < WIDTH)
         step = tl.load(steps + token * steps_stride + head).to(tl.float32) + tl.load(step_biases + head)
         step = tl.minimum(tl.maximum(_softplus(step), least), most)
@@ -126,13 +131,13 @@ def _step(
         if betas is None:
             written = step * value
         else:
-            own_q /= tl.sqrt(tl.sum(own_q * own_q, 0) + EPS)
-            own_k *= tl.sqrt(SIZE / (tl.sum(own_k * own_k, 0) + EPS))
+            query /= tl.sqrt(tl.sum(query * query, 0) + EPS)
+            token_key *= tl.sqrt(SIZE / (tl.sum(token_key * token_key, 0) + EPS))
             gain = tl.sigmoid(tl.load(betas + token * betas_stride + head).to(tl.float32)) / SIZE
-            written = gain * (value - tl.sum(state * own_k[:, None], 0))
-        state += own_k[:, None] * written[None, :]
-        result = tl.sum(state * own_q[:, None], 0)
+            written = gain * (value - tl.sum(state * token_key[:, None], 0))
+        state += token_key[:, None] * written[None, :]
+        result = tl.sum(state * query[:, None], 0)
         if skips is not None:
             result += tl.load(skips + head) * value
         tl.store(out + (token * tl.num_programs(1) + head) * WIDTH + column, result, column < WIDTH)
-    tl.store(slot, state, seated)
+    tl.store(slot, state, slot_mask)

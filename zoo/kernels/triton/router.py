@@ -19,20 +19,30 @@ def select_experts(
     weights = logits.new_empty((tokens, routing.chosen), dtype=torch.float32)
     experts = torch.empty_like(weights, dtype=torch.int64)
     groups, kept = (routing.groups, routing.kept_groups) if routing.kept_groups < routing.groups else (1, 1)
-    each = [None if x is None else x.contiguous() for x in (correction, scales)]
+    per_expert = [None if x is None else x.contiguous() for x in (correction, scales)]
     numbers = float(routing.eps) if routing.normalize else None, float(routing.scale)
     sizes = {"GROUPS": groups, "SIZE": count // groups, "CHOSEN": routing.chosen}
     sizes |= {f"{name}_BLOCK": triton.next_power_of_2(size) for name, size in sizes.items()}
     options = {"KEPT": kept, "SOFTMAX": routing.score == "softmax", "num_warps": 1}
     launch(
-        _select, (tokens,), logits, logits.stride(0), *each, *numbers, weights, experts, **sizes, **options
+        _select,
+        (tokens,),
+        logits,
+        logits.stride(0),
+        *per_expert,
+        *numbers,
+        weights,
+        experts,
+        **sizes,
+        **options,
     )
     return weights, experts
 
 
-def local_experts(experts: Tensor, held: range) -> Tensor:
-    out, count = experts.new_empty(experts.shape), experts.numel()
-    arguments = experts.contiguous(), out, count, held.start, len(held)
+def local_experts(experts: Tensor, local_ids: range) -> Tensor:
+    out = experts.new_empty(experts.shape)
+    count = experts.numel()
+    arguments = experts.contiguous(), out, count, local_ids.start, len(local_ids)
     launch(_localize, (triton.cdiv(count, _BLOCK),), *arguments, BLOCK=_BLOCK)
     return out
 
@@ -56,8 +66,11 @@ def _select(
     GROUPS: tl.constexpr, SIZE: tl.constexpr, CHOSEN: tl.constexpr, GROUPS_BLOCK: tl.constexpr,
     SIZE_BLOCK: tl.constexpr, CHOSEN_BLOCK: tl.constexpr, KEPT: tl.constexpr, SOFTMAX: tl.constexpr,
 ):  # fmt: skip
-    token, group, member = program(0), tl.arange(0, GROUPS_BLOCK)[:, None], tl.arange(0, SIZE_BLOCK)[None, :]
-    ids, allowed = group * SIZE + member, (group < GROUPS) & (member < SIZE)
+    token = program(0)
+    group = tl.arange(0, GROUPS_BLOCK)[:, None]
+    member = tl.arange(0, SIZE_BLOCK)[None, :]
+    ids = group * SIZE + member
+    allowed = (group < GROUPS) & (member < SIZE)
     x = tl.load(logits + token * stride + ids, allowed, other=float("-inf")).to(tl.float32)
     if SOFTMAX:
         scores = tl.exp(x - tl.max(x))
@@ -71,19 +84,21 @@ def _select(
     if GROUPS > 1:
         first, its_id = _best(merits, ids, allowed, 1)
         second, _ = _best(merits, ids, allowed & (ids != its_id), 1)
-        worth, left = _ordered(first + second), group < GROUPS
-        for _turn in range(KEPT):
+        worth = _ordered(first + second)
+        left = group < GROUPS
+        for _round in range(KEPT):
             left &= group != _best(worth, group, left, 0)[1]
         allowed &= ~left
 
     place = tl.arange(0, CHOSEN_BLOCK)
-    chosen, weight = tl.zeros_like(place), tl.zeros((CHOSEN_BLOCK,), tl.float32)
-    for turn in range(CHOSEN):
+    chosen = tl.zeros_like(place)
+    weight = tl.zeros((CHOSEN_BLOCK,), tl.float32)
+    for choice in range(CHOSEN):
         top = tl.max(tl.where(allowed, merits, float("-inf")))
         expert = tl.min(tl.where(allowed & (merits == top), ids, 2**30))
         taken = allowed & (ids == expert)
-        chosen = tl.where(place == turn, expert, chosen)
-        weight = tl.where(place == turn, tl.sum(tl.where(taken, scores, 0.0)), weight)
+        chosen = tl.where(place == choice, expert, chosen)
+        weight = tl.where(place == choice, tl.sum(tl.where(taken, scores, 0.0)), weight)
         allowed &= ~taken
     if eps is not None:
         weight /= tl.sum(weight, 0) + eps
@@ -94,8 +109,8 @@ def _select(
     tl.store(experts + token * CHOSEN + place, chosen, place < CHOSEN)
 
 
-@triton.jit(do_not_specialize=["count", "first", "held"])
-def _localize(experts, out, count, first, held, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["count", "first", "local_count"])
+def _localize(experts, out, count, first, local_count, BLOCK: tl.constexpr):
     at = program(0) * BLOCK + tl.arange(0, BLOCK)
-    own = tl.load(experts + at, at < count) - first
-    tl.store(out + at, tl.where((own >= 0) & (own < held), own, -1), at < count)
+    local_id = tl.load(experts + at, at < count) - first
+    tl.store(out + at, tl.where((local_id >= 0) & (local_id < local_count), local_id, -1), at < count)

@@ -16,25 +16,26 @@ _BAND = tl.constexpr(8)  # tiles of rows that run together, so that they find ea
 
 
 def input_rows(x: Tensor, experts: Tensor) -> tuple[Tensor, int, int]:
-    """The inputs as rows, their stride, and how many choices in turn share each."""
+    """The inputs as rows, their stride, and how many successive choices share each."""
     rows = x.flatten(0, -2)
     return rows, rows.stride(0), experts.shape[1] if x.dim() == 2 else 1
 
 
 def sort_choices(experts: Tensor, count: int) -> Tensor:
-    own = experts.view(
-        experts.shape
-    )  # the caller's tensor may be filled again, and must then be sorted again
-    _SORTED[own] = by_expert(experts, count)
-    return own
+    # The order is remembered for a new view, since the caller's tensor may be filled with other choices.
+    view = experts.view(experts.shape)
+    _SORTED[view] = by_expert(experts, count)
+    return view
 
 
 def by_expert(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The choices in the order of their experts, and int32 `[count + 2]`: where each expert's begin."""
-    if (known := _SORTED.get(experts)) and len(known[1]) == count + 2:
+    known = _SORTED.get(experts)
+    if known and len(known[1]) == count + 2:
         return known
     chosen = experts.contiguous().flatten()
-    order, bounds = torch.empty_like(chosen), chosen.new_empty(count + 2, dtype=torch.int32)
+    order = torch.empty_like(chosen)
+    bounds = chosen.new_empty(count + 2, dtype=torch.int32)
     launch(_sort, (count + 1,), chosen, len(chosen), order, bounds, BLOCK=1024)
     return order, bounds
 
@@ -62,9 +63,9 @@ def _sort(chosen, choices, order, bounds, BLOCK: tl.constexpr):
     tl.store(bounds + expert, place)
     for start in range(0, choices, BLOCK):
         at = start + tl.arange(0, BLOCK)
-        own = (_choices(chosen, at, choices) == expert).to(tl.int32)
-        tl.store(order + place + tl.cumsum(own, 0) - 1, at, own == 1)
-        place += tl.sum(own, 0)
+        is_chosen = (_choices(chosen, at, choices) == expert).to(tl.int32)
+        tl.store(order + place + tl.cumsum(is_chosen, 0) - 1, at, is_chosen == 1)
+        place += tl.sum(is_chosen, 0)
     tl.store(bounds + expert + 1, place, expert == tl.num_programs(0) - 1)
 
 
@@ -81,10 +82,9 @@ def tile_and_columns(outputs, SIDE: tl.constexpr):
 @triton.jit
 def find_tile(index, bounds, count, EXPERTS: tl.constexpr, ROWS: tl.constexpr):
     """The expert of tile `index`, which is more than `count` if it has none, and which of its tiles it is."""
-    each = tl.arange(0, EXPERTS)
-    sizes = tl.load(bounds + each + 1, each <= count, other=0) - tl.load(
-        bounds + each, each <= count, other=0
-    )
+    experts = tl.arange(0, EXPERTS)
+    ends = tl.load(bounds + experts + 1, experts <= count, other=0)
+    sizes = ends - tl.load(bounds + experts, experts <= count, other=0)
     tiles = tl.cdiv(sizes, ROWS)
     earlier = tl.cumsum(tiles, 0) <= index
     return tl.sum(earlier.to(tl.int32), 0).to(tl.int64), index - tl.sum(tl.where(earlier, tiles, 0), 0)

@@ -42,7 +42,8 @@ def scan(
     grid, options = _plan(k, v, delta, sequences)
     # A sequence's states begin at `start // _CHUNK + its number`, which needs no length from the device.
     count = len(v) // _CHUNK + len(sequences.lengths) if keep else 0
-    out, states = v.new_empty(v.shape), v.new_empty(count, v.shape[1], k.shape[2], v.shape[2])
+    out = v.new_empty(v.shape)
+    states = v.new_empty(count, v.shape[1], k.shape[2], v.shape[2])
     inputs = (x.contiguous() for x in (q, k, v, log_decays, gains))
     launch(_scan, grid, *inputs, out, states if keep else None, *slot_arguments(sequences, slots), **options)
     return out, states
@@ -60,7 +61,9 @@ def scan_backward(
     sequences: Sequences,
 ) -> tuple[Tensor, ...]:
     grid, options = _plan(k, v, delta, sequences)
-    (tokens, groups, size), heads, blocks = k.shape, v.shape[1], grid[2]
+    tokens, groups, size = k.shape
+    heads = v.shape[1]
+    blocks = grid[2]
     # Each head and each block of columns has a term of these.
     grad_q, grad_k = (gains.new_empty(tokens, groups, heads // groups * blocks, size) for _ in range(2))
     grad_decays, grad_gains = (gains.new_empty(tokens, heads, blocks) for _ in range(2))
@@ -77,7 +80,8 @@ def scan_backward(
 
 
 def _plan(k: Tensor, v: Tensor, delta: bool, sequences: Sequences) -> tuple[tuple[int, ...], dict[str, Any]]:
-    (_, groups, size), (_, heads, width) = k.shape, v.shape
+    _, groups, size = k.shape
+    _, heads, width = v.shape
     columns = dot_size(width, _COLUMNS // 2 if v.dtype == torch.float32 else _COLUMNS)
     options = {"DELTA": delta, "SCALE": size**-0.5 if delta else 1.0, "GROUPS": groups, "HEADS": heads}
     options |= {"SIZE": size, "WIDTH": width, "KEYS": dot_size(size), "COLUMNS": columns, "CHUNK": _CHUNK}
@@ -93,7 +97,8 @@ def _times(a, b, like):
 @triton.jit
 def _inverse(system, CHUNK: tl.constexpr):
     """Of the identity plus the part below the diagonal, from diagonal blocks that double in size."""
-    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    i = tl.arange(0, CHUNK)[:, None]
+    j = tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(i == j, 1.0, tl.where((i > j) & ((i ^ j) == 1), -system, 0.0))
     level = 1
     while (1 << level) < CHUNK:
@@ -110,15 +115,20 @@ def _read_chunk(
     CHUNK: tl.constexpr,
 ):  # fmt: skip
     """Rows past the sequence's end neither decay nor write."""
-    head, key, column = program(1), indices(KEYS)[None, :], program(2) * COLUMNS + indices(COLUMNS)[None, :]
+    head = program(1)
+    key = indices(KEYS)[None, :]
+    column = program(2) * COLUMNS + indices(COLUMNS)[None, :]
     keys = (token[:, None] * GROUPS + head // (HEADS // GROUPS)) * SIZE + key
     q = tl.load(q + keys, real[:, None] & (key < SIZE), other=0.0)
     k = tl.load(k + keys, real[:, None] & (key < SIZE), other=0.0)
-    own = token * HEADS + head
-    errors = load_float(v + own[:, None] * WIDTH + column, real[:, None] & (column < WIDTH))
-    steps, gains = load_float(log_decays + own, real), load_float(gains + own, real)[:, None]
-    sums, whole = tl.cumsum(steps, 0), tl.sum(steps, 0)
-    since, until = tl.exp(sums)[:, None], tl.exp(tl.minimum(whole - sums, 0.0))[:, None]
+    token_head = token * HEADS + head
+    errors = load_float(v + token_head[:, None] * WIDTH + column, real[:, None] & (column < WIDTH))
+    steps = load_float(log_decays + token_head, real)
+    gains = load_float(gains + token_head, real)[:, None]
+    sums = tl.cumsum(steps, 0)
+    whole = tl.sum(steps, 0)
+    since = tl.exp(sums)[:, None]
+    until = tl.exp(tl.minimum(whole - sums, 0.0))[:, None]
     decays = tl.exp(tl.minimum(sums[:, None] - sums[None, :], 0.0))
     decays = tl.where(token[:, None] >= token[None, :], decays, 0.0)
     likeness, solver = decays, decays  # which Mamba-2 does not use
@@ -135,22 +145,26 @@ def _read_chunk(
 
 @triton.jit
 def _scan(
-    q, k, v, log_decays, gains, out, states, starts, lengths, slots, slot_stride, seats,
+    q, k, v, log_decays, gains, out, states, starts, lengths, slots, slot_stride, slot_rows,
     DELTA: tl.constexpr, SCALE: tl.constexpr, GROUPS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
     WIDTH: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
-    sequence, head = program(0), program(1)
-    key, column = indices(KEYS)[:, None], program(2) * COLUMNS + indices(COLUMNS)[None, :]
-    cells, held = (head * SIZE + key) * WIDTH + column, (key < SIZE) & (column < WIDTH)
-    start, stop = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    sequence = program(0)
+    head = program(1)
+    key = indices(KEYS)[:, None]
+    column = program(2) * COLUMNS + indices(COLUMNS)[None, :]
+    cells = (head * SIZE + key) * WIDTH + column
+    cell_mask = (key < SIZE) & (column < WIDTH)
+    start = tl.load(starts + sequence)
+    stop = tl.load(starts + sequence + 1)
     state = tl.zeros((KEYS, COLUMNS), tl.float32)
     if slots is not None:
-        slot = slots + tl.load(seats + sequence) * slot_stride + cells
-        seated = held & below_if(key, SIZE, tl.load(lengths + sequence) > 0)
-        state = load_float(slot, seated)
+        slot = slots + tl.load(slot_rows + sequence) * slot_stride + cells
+        slot_mask = cell_mask & below_if(key, SIZE, tl.load(lengths + sequence) > 0)
+        state = load_float(slot, slot_mask)
     for first in range(start, stop, CHUNK):
         if states is not None:
-            tl.store(states + (first // CHUNK + sequence) * (HEADS * SIZE * WIDTH) + cells, state, held)
+            tl.store(states + (first // CHUNK + sequence) * (HEADS * SIZE * WIDTH) + cells, state, cell_mask)
         token = first + indices(CHUNK)
         own_q, own_k, since, until, whole, scores, written, _ = _read_chunk(
             q, k, v, log_decays, gains, state, token, token < stop,
@@ -161,7 +175,7 @@ def _scan(
         tl.store(out + places, result, (token[:, None] < stop) & (column < WIDTH))
         state = whole * state + _times(tl.trans(own_k), until * written, own_k)
     if slots is not None:
-        tl.store(slot, state, seated)
+        tl.store(slot, state, slot_mask)
 
 
 @triton.jit
@@ -170,15 +184,20 @@ def _scan_backward(
     DELTA: tl.constexpr, SCALE: tl.constexpr, GROUPS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
     WIDTH: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
-    sequence, head = program(0), program(1)
-    key, column = indices(KEYS), program(2) * COLUMNS + indices(COLUMNS)[None, :]
-    cells, held = (head * SIZE + key[:, None]) * WIDTH + column, (key[:, None] < SIZE) & (column < WIDTH)
+    sequence = program(0)
+    head = program(1)
+    key = indices(KEYS)
+    column = program(2) * COLUMNS + indices(COLUMNS)[None, :]
+    cells = (head * SIZE + key[:, None]) * WIDTH + column
+    cell_mask = (key[:, None] < SIZE) & (column < WIDTH)
     below = indices(CHUNK)[:, None] > indices(CHUNK)[None, :]
-    start, stop = tl.load(starts + sequence), tl.load(starts + sequence + 1)
-    chunks, grad_state = tl.cdiv(stop - start, CHUNK), tl.zeros((KEYS, COLUMNS), tl.float32)
+    start = tl.load(starts + sequence)
+    stop = tl.load(starts + sequence + 1)
+    chunks = tl.cdiv(stop - start, CHUNK)
+    grad_state = tl.zeros((KEYS, COLUMNS), tl.float32)
     for done in range(chunks):
         first = start + (chunks - 1 - done) * CHUNK
-        state = load_float(states + (first // CHUNK + sequence) * (HEADS * SIZE * WIDTH) + cells, held)
+        state = load_float(states + (first // CHUNK + sequence) * (HEADS * SIZE * WIDTH) + cells, cell_mask)
         token = first + indices(CHUNK)
         real = token < stop
         own_q, own_k, since, until, whole, scores, written, rest = _read_chunk(
@@ -186,13 +205,15 @@ def _scan_backward(
             DELTA, GROUPS, HEADS, SIZE, WIDTH, KEYS, COLUMNS, CHUNK,
         )  # fmt: skip
         gain, decays, likeness, solver, errors = rest
-        places, wanted = (token[:, None] * HEADS + head) * WIDTH + column, real[:, None] & (column < WIDTH)
+        places = (token[:, None] * HEADS + head) * WIDTH + column
+        wanted = real[:, None] & (column < WIDTH)
         grad_out = SCALE * load_float(grad + places, wanted)
         grad_wanted = _times(tl.trans(scores), grad_out, own_q) + until * _times(own_k, grad_state, own_q)
         grad_scores = _times(grad_out, tl.trans(written), own_q)
         grad_q = _times(since * grad_out, tl.trans(state), own_q)
         grad_k = _times(until * written, tl.trans(grad_state), own_q)
-        pairs, leaving = grad_scores * scores, tl.sum(grad_k * own_k, 1)
+        pairs = grad_scores * scores
+        leaving = tl.sum(grad_k * own_k, 1)
         grad_sums = tl.sum(grad_q * own_q, 1) - leaving
         grad_whole = tl.sum(leaving, 0) + whole * tl.sum(state * grad_state)
         grad_state = whole * grad_state + _times(tl.trans(own_q), since * grad_out, own_q)

@@ -17,7 +17,8 @@ _SHORTEST_MEAN = 32  # its backward pass pads each sequence's float32 gradient w
 
 
 def fits(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sequences: Sequences) -> bool:
-    count, size = len(sequences.starts) - 1, q.shape[2]
+    count = len(sequences.starts) - 1
+    size = q.shape[2]
     return (
         since_ampere(q)
         and not (spec.soft_cap or spec.slopes or (spec.causal and sequences.reach is not None))
@@ -57,8 +58,10 @@ def backward(
 
 
 def _arguments(spec: AttentionSpec, sequences: Sequences) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    starts, longest = sequences.starts.contiguous(), sequences.longest_query
+    starts = sequences.starts.contiguous()
+    longest = sequences.longest_query
     behind = spec.window - 1 if spec.window and spec.window < longest else -1  # -1 is no limit
     window = {"window_size_left": behind, "window_size_right": 0 if spec.causal else behind}
-    dropout, causal = 0.0, spec.causal and behind < 0
+    dropout = 0.0
+    causal = spec.causal and behind < 0
     return (starts, starts, longest, longest, dropout, causal), {"scale": float(spec.scale), **window}
