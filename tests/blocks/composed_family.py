@@ -134,12 +134,12 @@ class Composed(zoo.Family):
             both = blocks.SideBySide(at, attention, experts("experts", mlp("shared")))
             return blocks.Layer(both=residual(both), scaled=Scaled(at))
         queries = self.attention(at / "attention", OfQueries(), keys=("q",))
-        own = blocks.SideBySide(at, mlp("squashed", SquashedMLP), OwnBlock(at / "own"))
+        custom = blocks.SideBySide(at, mlp("squashed", SquashedMLP), OwnBlock(at / "own"))
         mixer = WithinTheBatch(at, blocks.attention_spec(at, self.heads))
         sinks = blocks.Sinks(at / "sinking", self.heads, mixer)
         return blocks.Layer(
             sinking=residual(self.attention(at / "sinking", sinks, keys=("q", "k", "v"))),
-            three=residual(blocks.SideBySide(at, own, queries)),
+            three=residual(blocks.SideBySide(at, custom, queries)),
             routed=residual(RoutedOnTanh(experts("experts"))),
         )
 

@@ -1,4 +1,4 @@
-"""Experts in each form that they are stored in, and dealt out whole."""
+"""Experts in each form that they are stored in, and whole on the ranks."""
 
 import pytest
 import torch

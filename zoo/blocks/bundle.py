@@ -19,8 +19,11 @@ class BundleWriter(nn.Module):
         self, at: Scope, name: str, width: int, *, of_images: bool = False, integers: bool = False
     ) -> None:
         super().__init__()
-        self.name, self.width, self.dtype = name, width, torch.int32 if integers else at.dtype
-        self.entry = Entry(width * self.dtype.itemsize // at.dtype.itemsize, of_images, integers)
+        self.name = name
+        self.width = width
+        self.dtype = torch.int32 if integers else at.dtype
+        width_in_model_dtype = width * self.dtype.itemsize // at.dtype.itemsize
+        self.entry = Entry(width_in_model_dtype, of_images, integers)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if x.shape[1:] != (self.width,) or x.is_floating_point() == self.entry.integers:

@@ -14,12 +14,15 @@ from zoo.core.bundle import DRAFTED_FROM
 
 @dataclass(frozen=True)
 class DraftLayers:
-    """Where they are stored. `layers` gives each key the index of a layer that is built alike."""
+    """Where a checkpoint stores its layers for multi-token prediction.
+
+    `layers` maps each draft layer's key to the index of an ordinary layer that is built the same way.
+    """
 
     layers: Mapping[str, int]
     norm: Callable[[Scope], nn.Module]
     final_norm: str
-    root: str  # of the other keys
+    root: str  # under which the three keys below lie
     embedding_norm: str = "enorm"
     hidden_norm: str = "hnorm"
     projection: str = "eh_proj"
@@ -30,10 +33,12 @@ class DraftEmbedding(nn.Module):
 
     def __init__(self, at: Scope, table: VocabularyTable, width: int, keys: DraftLayers) -> None:
         super().__init__()
-        self.table, self.project = table, Linear(at / keys.projection, 2 * width, width)
+        self.table = table
+        self.project = Linear(at / keys.projection, 2 * width, width)
         self.embedding_norm = keys.norm(at / keys.embedding_norm)
         self.hidden_norm = keys.norm(at / keys.hidden_norm)
 
     def forward(self, batch: Batch) -> Tensor:
-        embedded, hidden = self.table(batch.ids), batch.bundle.tensors[DRAFTED_FROM]
+        embedded = self.table(batch.ids)
+        hidden = batch.bundle.tensors[DRAFTED_FROM]
         return self.project(torch.cat([self.embedding_norm(embedded), self.hidden_norm(hidden)], 1))

@@ -10,7 +10,8 @@ from zoo.core.batch import Batch
 class Embedding(nn.Module):
     """`project(scale * table[ids]) + positions`.
 
-    A prompt's own embeddings replace the scaled rows, or with `scales_given` the rows before they are scaled.
+    Embeddings that come with a prompt take the place of the table's rows. They are multiplied by `scale` only
+    if `scales_given`.
     """
 
     def __init__(
@@ -24,21 +25,27 @@ class Embedding(nn.Module):
         positions: Table | None = None,
     ) -> None:
         super().__init__()
-        self.kernels, self.adapters, self.scale = at.kernels, at.adapters, scale
-        self.given_scale = scale if scales_given else 1.0
-        self.table, self.project, self.positions = table, project, positions
+        self.kernels = at.kernels
+        self.adapters = at.adapters
+        self.scale = scale
+        self.embeds_scale = scale if scales_given else 1.0
+        self.table = table
+        self.project = project
+        self.positions = positions
 
     def forward(self, batch: Batch) -> Tensor:
         x = self.table(batch.ids)
         if self.scale != 1:
             x = self.kernels.scale(x, self.scale)
         for rows, chunk in batch.placed_chunks():
-            if chunk.prompt.embeds is not None and len(
-                given := chunk.prompt.embeds[chunk.start : chunk.stop]
-            ):
-                x = x.slice_scatter(
-                    given.to(x) * self.given_scale, start=rows.start, end=rows.start + len(given)
-                )
+            if chunk.prompt.embeds is None:
+                continue
+            embeds = chunk.prompt.embeds[chunk.start : chunk.stop]
+            if len(embeds):
+                scaled = embeds.to(x) * self.embeds_scale
+                x = x.slice_scatter(scaled, start=rows.start, end=rows.start + len(embeds))
         if self.project is not None:
             x = self.project(x)
-        return x if self.positions is None else self.kernels.add(x, self.positions(batch.positions))
+        if self.positions is not None:
+            x = self.kernels.add(x, self.positions(batch.positions))
+        return x

@@ -37,8 +37,12 @@ class EncoderEmbedding(nn.Module):
         then: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.kernels, self.padding_id = at.kernels, padding_id
-        self.words, self.types, self.positions, self.norm = Embedding(at, table), types, positions, norm
+        self.kernels = at.kernels
+        self.padding_id = padding_id
+        self.words = Embedding(at, table)
+        self.types = types
+        self.positions = positions
+        self.norm = norm
         self.then = then
 
     def forward(self, batch: Batch) -> Tensor:
@@ -46,10 +50,10 @@ class EncoderEmbedding(nn.Module):
         if self.types is not None:
             x = self.kernels.add(x, self.types(_token_types(batch)))
         if self.positions is not None:
-            places = (
-                batch.positions if self.padding_id is None else _unpadded_positions(batch, self.padding_id)
-            )
-            x = self.kernels.add(x, self.positions(places))
+            positions = batch.positions
+            if self.padding_id is not None:
+                positions = _unpadded_positions(batch, self.padding_id)
+            x = self.kernels.add(x, self.positions(positions))
         x = self.norm(x)
         if batch.dropout:
             x = batch.dropped(x)
@@ -65,10 +69,12 @@ def _token_types(batch: Batch) -> Tensor:
 
 
 def _unpadded_positions(batch: Batch, padding_id: int) -> Tensor:
-    counted = batch.ids != padding_id
+    """RoBERTa's positions: `padding_id` for padding, and for other tokens their count on from there."""
+    is_counted = batch.ids != padding_id
     for rows, chunk in batch.placed_chunks():
-        if chunk.prompt.embeds is not None:  # its ids are placeholders
-            counted[rows] = True
-    total = counted.cumsum(0)
-    starts = torch.arange(len(total), device=total.device) - batch.positions
-    return (total - (total - counted.long())[starts]) * counted + padding_id
+        if chunk.prompt.embeds is not None:  # such a prompt's ids are placeholders, and never padding
+            is_counted[rows] = True
+    running_count = is_counted.cumsum(0)
+    sequence_starts = torch.arange(len(running_count), device=running_count.device) - batch.positions
+    count_before_sequence = (running_count - is_counted.long())[sequence_starts]
+    return (running_count - count_before_sequence) * is_counted + padding_id

@@ -12,7 +12,7 @@ from parallel.placement import Placement, Sharded
 from zoo.blocks.scope import Scope
 from zoo.core.prompt import Prompt
 
-_ROWS_AT_ONCE = 4096  # bounds the float32 copy that measuring them makes
+_ROWS_AT_ONCE = 4096  # measuring a head's rows copies them to float32, and this bounds the copy
 
 
 class LanguageHead(nn.Module):
@@ -22,22 +22,27 @@ class LanguageHead(nn.Module):
         self, at: Scope, table: VocabularyTable, *, scale: float = 1.0, soft_cap: float | None = None
     ) -> None:
         super().__init__()
-        self.kernels, self.table, self.scale, self.soft_cap = at.kernels, table, scale, soft_cap
+        self.kernels = at.kernels
+        self.table = table
+        self.scale = scale
+        self.soft_cap = soft_cap
 
     def matrix(self) -> Tensor:
         """This rank's rows as they are multiplied by, for a loss that never holds all the logits."""
         return self.table.matrix.dense()
 
     def bias(self) -> Tensor | None:
-        """What is added to the products with those rows."""
+        """What is added to this rank's logits, if anything."""
         return None
 
     def products(self) -> Callable[[Tensor], Tensor]:
-        """From hidden states to this rank's logits before `scale`, with no gradients, for such a loss."""
-        is_the_tables = type(self).matrix is LanguageHead.matrix
-        matrix = self.table.matrix if is_the_tables else self.kernels.pack(self.matrix())
-        dtype, bias = self.table.at.dtype, self.bias()
-        bias = None if bias is None else bias.detach().to(dtype)
+        """A function from hidden states to this rank's logits before `scale`. It has no gradients."""
+        overrides_matrix = type(self).matrix is not LanguageHead.matrix
+        matrix = self.kernels.pack(self.matrix()) if overrides_matrix else self.table.matrix
+        dtype = self.table.at.dtype
+        bias = self.bias()
+        if bias is not None:
+            bias = bias.detach().to(dtype)
         return partial(matrix.for_inference(dtype).product, bias=bias, precise=True)
 
     def forward(self, hidden: Tensor) -> Tensor:
@@ -52,17 +57,19 @@ class BiasedHead(LanguageHead):
 
     def __init__(self, at: Scope, table: VocabularyTable) -> None:
         super().__init__(at, table)
-        self.tp, self.offsets = at.tp, Sharded(at)
-        own = range(table.first_row, table.first_row + table.sizes[at.tp.rank])
-        self.offsets.declare("bias", Placement.of(at.region("bias", sum(table.sizes)).narrow(0, own)))
+        self.tp = at.tp
+        self.offsets = Sharded(at)
+        local_rows = range(table.first_row, table.first_row + table.sizes[at.tp.rank])
+        stored = at.region("bias", sum(table.sizes))
+        self.offsets.declare("bias", Placement.of(stored.narrow(0, local_rows)))
 
     def bias(self) -> Tensor:
         return self.offsets.used("bias")
 
     def forward(self, hidden: Tensor) -> Tensor:
         hidden = copy_to_tp(hidden, self.tp)
-        own = self.table.matrix.product(hidden, self.bias().to(hidden.dtype), precise=True)
-        return gather_from_tp(own, self.tp, self.table.sizes)
+        local_logits = self.table.matrix.product(hidden, self.bias().to(hidden.dtype), precise=True)
+        return gather_from_tp(local_logits, self.tp, self.table.sizes)
 
 
 class NormalizedHead(LanguageHead):
@@ -82,22 +89,27 @@ class NormalizedHead(LanguageHead):
 
 
 class _UnitRows(VocabularyTable):
+    """A table whose logits are divided by the length of each one's row."""
+
     stays_plain = True
-    gains: Tensor | None = None  # known ahead, unless the weight is being trained
+    gains: Tensor | None = None  # the rows' inverse lengths, unless training keeps changing them
 
     def write(self, name: str, value: Tensor) -> None:
         super().write(name, value)
-        if not self.at.trainable:
-            if self.gains is None:
-                self.gains = value.new_empty(len(value), dtype=torch.float32)
-            # In place, so that captured steps see the new values.
-            for gains, rows in zip(self.gains.split(_ROWS_AT_ONCE), value.split(_ROWS_AT_ONCE), strict=True):
-                gains.copy_(_inverse_lengths(rows))
+        if self.at.trainable:
+            return
+        if self.gains is None:
+            self.gains = value.new_empty(len(value), dtype=torch.float32)
+        # The gains are written in place, so that captured steps see the new values.
+        for gains, rows in zip(self.gains.split(_ROWS_AT_ONCE), value.split(_ROWS_AT_ONCE), strict=True):
+            gains.copy_(_inverse_lengths(rows))
 
     def logits(self, x: Tensor) -> Tensor:
-        tp, matrix = self.at.tp, self.matrix
+        tp = self.at.tp
+        matrix = self.matrix
         gains = _inverse_lengths(matrix.dense()) if self.gains is None else self.gains
-        return gather_from_tp(matrix.product(copy_to_tp(x, tp), precise=True) * gains, tp, self.sizes)
+        local_logits = matrix.product(copy_to_tp(x, tp), precise=True) * gains
+        return gather_from_tp(local_logits, tp, self.sizes)
 
 
 def _inverse_lengths(rows: Tensor) -> Tensor:
@@ -105,10 +117,10 @@ def _inverse_lengths(rows: Tensor) -> Tensor:
 
 
 class ValueHead(nn.Module):
-    """Float32 `[tokens, labels]`. A whole prompt's score is that of its token at `scored`.
+    """Float32 `[tokens, labels]`. A whole prompt's score is the value of its token at the index `scored`.
 
-    If that is None, the head takes one prompt at a time, and every token gets the value of their mean state.
-    If it is -1, the token is the last one that is not padding.
+    With `scored=-1`, that token is the last one that is not padding. With `scored=None`, the head takes one
+    prompt at a time, and every token gets the value of the prompt's mean state.
     """
 
     padding_id: int | None = None  # the network sets it from the config
@@ -124,13 +136,15 @@ class ValueHead(nn.Module):
         scored: int | None = -1,
     ) -> None:
         super().__init__()
-        self.before, self.scored = before, scored
+        self.before = before
+        self.scored = scored
         self.linear = Linear(at, width, labels, bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
         if self.scored is not None:
             return self.of_rows(hidden)
-        return self.of_rows(hidden.float().mean(0, keepdim=True).to(hidden.dtype)).repeat(len(hidden), 1)
+        mean_state = hidden.float().mean(0, keepdim=True).to(hidden.dtype)
+        return self.of_rows(mean_state).repeat(len(hidden), 1)
 
     def scored_place(self, prompt: Prompt) -> int:
         """The index of the token whose value is the prompt's score, as transformers chooses it."""
@@ -143,4 +157,6 @@ class ValueHead(nn.Module):
         return place
 
     def of_rows(self, rows: Tensor) -> Tensor:
-        return self.linear(rows if self.before is None else self.before(rows), precise=True)
+        if self.before is not None:
+            rows = self.before(rows)
+        return self.linear(rows, precise=True)

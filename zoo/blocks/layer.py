@@ -44,13 +44,18 @@ class Residual(nn.Module):
         scale: float = 1.0,
     ) -> None:
         super().__init__()
-        self.kernels, self.scale = at.kernels, scale
-        self.before, self.block, self.after, self.around = before, block, after, around
+        self.kernels = at.kernels
+        self.scale = scale
+        self.before = before
+        self.block = block
+        self.after = after
+        self.around = around
         self.next_norm: _NextNorm | None = None
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        summed, normed = batch.memo.pop(self.before, (None, None))
-        if summed is not x:
+        # The residual before this one may have made our norm already: see `fuse_adds_and_norms`.
+        previous_sum, normed = batch.memo.pop(self.before, (None, None))
+        if previous_sum is not x:
             normed = x if self.before is None else self.before(x)
         y = self.block(normed, batch)
         if self.after is not None:
@@ -59,10 +64,9 @@ class Residual(nn.Module):
             y = batch.dropped(y)
         if self.next_norm is not None and not self.next_norm.is_hooked():
             norm = self.next_norm.norm
-            batch.memo[norm] = self.kernels.add_and_rms_norm(
-                x, y, self.scale, norm.weight, norm.eps, norm.offset
-            )
-            return batch.memo[norm][0]
+            x, normed = self.kernels.add_and_rms_norm(x, y, self.scale, norm.weight, norm.eps, norm.offset)
+            batch.memo[norm] = (x, normed)
+            return x
         x = self.kernels.add(x, y, self.scale)
         return x if self.around is None else self.around(x)
 
@@ -72,7 +76,9 @@ class Normed(Summed):
 
     def __init__(self, at: Scope, norm: nn.Module, block: nn.Module) -> None:
         super().__init__()
-        self.tp, self.norm, self.block = at.tp, norm, block
+        self.tp = at.tp
+        self.norm = norm
+        self.block = block
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.block(self.norm(x), batch)
@@ -86,7 +92,10 @@ class SideBySide(Summed):
 
     def __init__(self, at: Scope, first: nn.Module, second: nn.Module) -> None:
         super().__init__()
-        self.kernels, self.tp, self.first, self.second = at.kernels, at.tp, first, second
+        self.kernels = at.kernels
+        self.tp = at.tp
+        self.first = first
+        self.second = second
         self.exact = at.exact
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -96,7 +105,8 @@ class SideBySide(Summed):
 
     def term(self, x: Tensor, batch: Batch) -> Tensor:
         x = with_one_gradient_sum(x, self.tp)
-        first, second = term_of(self.first, self.tp, x, batch), term_of(self.second, self.tp, x, batch)
+        first = term_of(self.first, self.tp, x, batch)
+        second = term_of(self.second, self.tp, x, batch)
         return self.kernels.add(first, second)
 
 
@@ -116,15 +126,14 @@ class Layer(nn.Module):
 
 def fuse_adds_and_norms(layers: Iterable[nn.Module]) -> None:
     """Let each `Residual` of these consecutive layers make the next one's norm together with its own sum."""
-    blocks = [
-        (layer, block)
-        for layer in layers
-        for block in (layer.children() if type(layer) is Layer else [layer])
-    ]
+    blocks: list[tuple[nn.Module, nn.Module]] = []
+    for layer in layers:
+        parts = layer.children() if type(layer) is Layer else [layer]
+        blocks += [(layer, block) for block in parts]
     for (layer, first), (next_layer, second) in pairwise(blocks):
-        if (
-            type(first) is type(second) is Residual
-            and first.around is None
-            and type(second.before) is RMSNorm
-        ):
-            first.next_norm = _NextNorm(second.before, (first, layer, next_layer, second, second.before))
+        # Subclasses are left alone, since they may compute something else.
+        if type(first) is not Residual or type(second) is not Residual:
+            continue
+        if first.around is None and type(second.before) is RMSNorm:
+            between = (first, layer, next_layer, second, second.before)
+            first.next_norm = _NextNorm(second.before, between)

@@ -14,18 +14,23 @@ from zoo.kernels.routing import Gate
 class Activation(nn.Module):
     def __init__(self, at: Scope, name: str) -> None:
         super().__init__()
-        self.kernels, self.name = at.kernels, activation_name(name)
+        self.kernels = at.kernels
+        self.name = activation_name(name)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.kernels.activate(x, self.name)
 
 
 class MLP(Summed):
+    """`down(activation(up(x)))`, where `up` and `down` are the keys of the two layers."""
+
     def __init__(
         self, at: Scope, width: int, inner: int, activation: str, *, up: str, down: str, bias: bool = True
     ) -> None:
         super().__init__()
-        self.kernels, self.tp, self.activation = at.kernels, at.tp, activation_name(activation)
+        self.kernels = at.kernels
+        self.tp = at.tp
+        self.activation = activation_name(activation)
         self.up = ColumnLinear(at / up, width, inner, bias)
         self.down = RowLinear(at / down, inner, width, bias)
 
@@ -37,7 +42,10 @@ class MLP(Summed):
 
 
 class GatedMLP(Summed):
-    """`gate_up` is the two layers' keys, or the one key under which they lie end to end."""
+    """`down(activation(gate(x)) * up(x))`.
+
+    `gate_up` is the keys of the first two layers, or the one key under which they lie end to end.
+    """
 
     def __init__(
         self,
@@ -51,7 +59,9 @@ class GatedMLP(Summed):
         bias: bool = False,
     ) -> None:
         super().__init__()
-        self.kernels, self.tp, self.gate = at.kernels, at.tp, Gate.of(activation)
+        self.kernels = at.kernels
+        self.tp = at.tp
+        self.gate = Gate.of(activation)
         self.activation = self.gate.activation
         if self.gate.interleaved:
             raise ValueError(f"{at.key} has interleaved gates, which only stacks of experts can hold")

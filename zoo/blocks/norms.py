@@ -28,15 +28,18 @@ class RMSNorm(Sharded):
         weight: bool = True,
     ) -> None:
         super().__init__(at)
-        self.kernels, self.eps, self.offset = at.kernels, eps, offset
-        self.declare("weight", Placement.of(at.region("weight", width), partial=per_head) if weight else None)
+        self.kernels = at.kernels
+        self.eps = eps
+        self.offset = offset
+        placement = Placement.of(at.region("weight", width), partial=per_head)
+        self.declare("weight", placement if weight else None)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.kernels.rms_norm(x, self.used("weight"), self.eps, self.offset)
 
 
 class LayerNorm(Sharded):
-    """`per_head` is as for `RMSNorm`."""
+    """A layer norm. `per_head` marks one that each rank applies to its own heads."""
 
     weight: Tensor | None
     bias: Tensor | None
@@ -51,9 +54,11 @@ class LayerNorm(Sharded):
         per_head: bool = False,
     ) -> None:
         super().__init__(at)
-        self.kernels, self.eps = at.kernels, eps
-        for name, stored in (("weight", weight), ("bias", bias)):
-            self.declare(name, Placement.of(at.region(name, width), partial=per_head) if stored else None)
+        self.kernels = at.kernels
+        self.eps = eps
+        for name, is_stored in (("weight", weight), ("bias", bias)):
+            placement = Placement.of(at.region(name, width), partial=per_head)
+            self.declare(name, placement if is_stored else None)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.kernels.layer_norm(x, self.used("weight"), self.used("bias"), self.eps)
@@ -66,19 +71,21 @@ class HeadLayerNorm(Sharded):
 
     def __init__(self, at: Scope, heads: Heads, eps: float, kv: bool = False) -> None:
         super().__init__(at)
-        self.kernels, self.eps = at.kernels, eps
+        self.kernels = at.kernels
+        self.eps = eps
         region = at.region("weight", heads.kv if kv else heads.query, heads.size)
-        own = heads.shard(at.tp.size, at.tp.rank)[kv]
-        self.declare("weight", Placement.of(region.narrow(0, own), partial=True))
+        local_heads = _rank_heads(heads, at.tp.size, at.tp.rank, kv)
+        self.declare("weight", Placement.of(region.narrow(0, local_heads), partial=True))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.kernels.layer_norm(x, self.used("weight"), None, self.eps)
 
 
 class SpanningRMSNorm(Sharded):
-    """Norms each of `groups` equal runs of `width` values, of which this rank has the `columns`.
+    """An RMS norm of each of `groups` equal runs of `width` values, of which this rank has the `columns`.
 
-    These are whole groups or lie within one. Of the ranks that have the same, only the first is `counted`.
+    The columns are whole groups, or lie within one group. Where several ranks have the same columns, only the
+    first is `counted` in the sum of squares.
     """
 
     weight: Tensor
@@ -87,36 +94,60 @@ class SpanningRMSNorm(Sharded):
         self, at: Scope, width: int, columns: range, eps: float, *, groups: int = 1, counted: bool = True
     ) -> None:
         super().__init__(at)
-        self.kernels, self.eps, self.counted = at.kernels, eps, counted
-        self.groups, self.group_width = groups, width // groups
-        self.columns, self.padding = columns, (columns.start, width - columns.stop)
+        self.kernels = at.kernels
+        self.eps = eps
+        self.counted = counted
+        self.groups = groups
+        self.group_width = width // groups
+        self.columns = columns
+        self.padding = (columns.start, width - columns.stop)
         self.declare("weight", Placement.of(at.region("weight", width).narrow(0, columns), partial=True))
 
     def forward(self, x: Tensor) -> Tensor:
-        tp, own, weight = self.at.tp, x.flatten(1), self.used("weight")
-        if tp.size <= self.groups:
-            return self._by_group(own, weight).view(x.shape)
-        if self.at.exact:  # all that the ranks add up is zeros
-            whole = self._summed(F.pad(own, self.padding))
-            normed = self._by_group(whole, F.pad(weight, self.padding))
-            return normed[:, self.columns.start : self.columns.stop].view(x.shape)
-        wide, group = own.float(), self.columns.start // self.group_width
+        local = x.flatten(1)
+        weight = self.used("weight")
+        if self.at.tp.size <= self.groups:
+            normed = self._by_group(local, weight)
+        elif self.at.exact:
+            normed = self._from_whole_rows(local, weight)
+        else:
+            normed = self._from_summed_squares(local, weight)
+        return normed.view(x.shape)
+
+    def _from_whole_rows(self, local: Tensor, weight: Tensor) -> Tensor:
+        """Gives the same bits at any tp, since each value is summed over the ranks with zeros only."""
+        whole = self._summed(F.pad(local, self.padding))
+        normed = self._by_group(whole, F.pad(weight, self.padding))
+        return normed[:, self.columns.start : self.columns.stop]
+
+    def _from_summed_squares(self, local: Tensor, weight: Tensor) -> Tensor:
+        """The ranks add up only one number for each token and group."""
+        wide = local.float()
+        group = self.columns.start // self.group_width
         squares = F.pad(wide.square().sum(1, keepdim=True), (group, self.groups - group - 1))
         mean_square = self._summed(squares)[:, group, None] / self.group_width
-        return (wide * torch.rsqrt(mean_square + self.eps) * weight).to(x.dtype).view(x.shape)
+        return (wide * torch.rsqrt(mean_square + self.eps) * weight).to(local.dtype)
 
     def _by_group(self, x: Tensor, weight: Tensor) -> Tensor:
         shape = (-1, self.group_width)
         return self.kernels.rms_norm(x.unflatten(1, shape), weight.view(shape), self.eps).flatten(1)
 
     def _summed(self, x: Tensor) -> Tensor:
-        return copy_to_tp(reduce_from_tp(x if self.counted else x * 0, self.at.tp), self.at.tp)
+        term = x if self.counted else x * 0
+        return copy_to_tp(reduce_from_tp(term, self.at.tp), self.at.tp)
 
 
 class AllHeadsRMSNorm(SpanningRMSNorm):
     """One norm over all query heads, or all KV heads if `kv`, whichever ranks hold them."""
 
     def __init__(self, at: Scope, heads: Heads, eps: float, kv: bool = False) -> None:
-        shares = [heads.shard(at.tp.size, rank)[kv] for rank in range(at.tp.size)]
-        own, width = shares[at.tp.rank], (heads.kv if kv else heads.query) * heads.size
-        super().__init__(at, width, heads.columns(own), eps, counted=shares.index(own) == at.tp.rank)
+        heads_by_rank = [_rank_heads(heads, at.tp.size, rank, kv) for rank in range(at.tp.size)]
+        local_heads = heads_by_rank[at.tp.rank]
+        is_first_holder = heads_by_rank.index(local_heads) == at.tp.rank
+        width = (heads.kv if kv else heads.query) * heads.size
+        super().__init__(at, width, heads.columns(local_heads), eps, counted=is_first_holder)
+
+
+def _rank_heads(heads: Heads, tp: int, rank: int, kv: bool) -> range:
+    query_heads, kv_heads = heads.shard(tp, rank)
+    return kv_heads if kv else query_heads

@@ -13,10 +13,11 @@ from zoo.kernels.activations import activation_name
 
 
 class PerLayerEmbedding(nn.Module):
-    """Gives what `embedding` does, and writes each layer's row: a table's, plus a projection of that result.
+    """Returns the result of `embedding`, and writes a row for each layer into the bundle.
 
-    Each layer has an entry of its own, so a stage sends on only those that are still needed. The table's row
-    for `padding` does not learn.
+    A layer's row is looked up in a table, and a projection of the embedding is added to it. Each layer has an
+    entry of its own, so a stage sends on only the entries that later layers need. The table's row for
+    `padding` does not learn.
     """
 
     def __init__(
@@ -32,7 +33,9 @@ class PerLayerEmbedding(nn.Module):
         padding: int | None,
     ) -> None:
         super().__init__()
-        self.kernels, self.embedding, self.size = at.kernels, embedding, size
+        self.kernels = at.kernels
+        self.embedding = embedding
+        self.size = size
         self.table_scale = torch.tensor(size**0.5, dtype=at.dtype, device="cpu").item()
         self.projection_scale = width**-0.5
         self.table = VocabularyTable(at / "embed_tokens_per_layer", rows, depth * size)
@@ -42,13 +45,13 @@ class PerLayerEmbedding(nn.Module):
         self.writers = nn.ModuleList(BundleWriter(at, _entry(index), size) for index in range(depth))
 
     def forward(self, batch: Batch) -> Tensor:
-        kernels, x = self.kernels, self.embedding(batch)
+        kernels = self.kernels
+        x = self.embedding(batch)
         projected = kernels.scale(self.projection(x), self.projection_scale).unflatten(1, (-1, self.size))
-        found = self.table(batch.ids)
-        summed = kernels.add(self.norm(projected).flatten(1), found, self.table_scale)
-        for write, rows in zip(
-            self.writers, kernels.scale(summed, 0.5**0.5).split(self.size, 1), strict=True
-        ):
+        looked_up = self.table(batch.ids)
+        summed = kernels.add(self.norm(projected).flatten(1), looked_up, self.table_scale)
+        rows_by_layer = kernels.scale(summed, 0.5**0.5).split(self.size, 1)
+        for write, rows in zip(self.writers, rows_by_layer, strict=True):
             write(rows, batch)
         return x
 
@@ -58,13 +61,15 @@ class PerLayerInput(nn.Module):
 
     def __init__(self, at: Scope, index: int, width: int, size: int, activation: str) -> None:
         super().__init__()
-        self.kernels, self.activation = at.kernels, activation_name(activation)
+        self.kernels = at.kernels
+        self.activation = activation_name(activation)
         self.rows = BundleReader(_entry(index))
         self.gate = Linear(at / "per_layer_input_gate", width, size)
         self.projection = Linear(at / "per_layer_projection", size, width)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.projection(self.kernels.activate(self.gate(x), self.activation) * self.rows(batch))
+        gate = self.kernels.activate(self.gate(x), self.activation)
+        return self.projection(gate * self.rows(batch))
 
 
 class LayerScalar(nn.Module):

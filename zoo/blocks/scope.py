@@ -14,7 +14,10 @@ from zoo.kernels.interface import Kernels
 
 @dataclass(frozen=True, kw_only=True)
 class Scope(Site):
-    """A site with the host's choices. `attend(at, spec)` builds a module called with `(q, k, v, batch)`."""
+    """Where a block is built, and the choices of its host, which is zoo's engine or another such as vLLM.
+
+    `attend(at, spec)` builds the host's attention: a module that is called with `(q, k, v, batch)`.
+    """
 
     kernels: Kernels
     attend: Callable[["Scope", AttentionSpec], nn.Module]

@@ -28,7 +28,8 @@ class IntoStreams(nn.Module):
 
     def __init__(self, streams: Streams, embedding: nn.Module) -> None:
         super().__init__()
-        self.count, self.embedding = streams.count, embedding
+        self.count = streams.count
+        self.embedding = embedding
 
     def forward(self, batch: Batch) -> Tensor:
         return self.embedding(batch).repeat(1, self.count)
@@ -37,16 +38,18 @@ class IntoStreams(nn.Module):
 class OutOfStreams(nn.Module):
     """A gated sum of the streams. Its float32 weights are `{name}_fn`, `{name}_base` and `{name}_scale`.
 
-    They may also give the logits of further gates, whose sizes are `more`.
+    The same weights may also give the logits of further gates, whose sizes are `more`.
     """
 
     def __init__(self, at: Scope, name: str, streams: Streams, more: tuple[int, ...] = ()) -> None:
         super().__init__()
-        self.kernels, self.streams, self.sizes = at.kernels, streams, (streams.count, *more)
-        at, outputs = at.in_float32(), sum(self.sizes)
-        self.matrix = Product(
-            at, Placement.of(at.region(f"{name}_fn", outputs, streams.count * streams.width))
-        )
+        self.kernels = at.kernels
+        self.streams = streams
+        self.sizes = (streams.count, *more)
+        at = at.in_float32()
+        outputs = sum(self.sizes)
+        stored = at.region(f"{name}_fn", outputs, streams.count * streams.width)
+        self.matrix = Product(at, Placement.of(stored))
         self.bias = Weight(at, f"{name}_base", outputs)
         self.scales = Weight(at, f"{name}_scale", len(self.sizes))
 
@@ -54,12 +57,15 @@ class OutOfStreams(nn.Module):
         return self.with_logits(x)[0]
 
     def with_logits(self, x: Tensor) -> tuple[Tensor, ...]:
+        """The gated sum, followed by the logits of each further gate."""
         streams = self.streams
-        raw = self.matrix(self.kernels.rms_norm(self.kernels.to_float32(x), None, streams.norm_eps))
-        parts = zip(self.bias().split(self.sizes), raw.split(self.sizes, 1), self.scales(), strict=True)
-        gates, *more = (bias + logits * scale for bias, logits, scale in parts)
-        gates = self.kernels.activate(gates, "sigmoid") + streams.eps
-        return self.kernels.combine(x.unflatten(1, (streams.count, -1)), gates), *more
+        normed = self.kernels.rms_norm(self.kernels.to_float32(x), None, streams.norm_eps)
+        products = self.matrix(normed).split(self.sizes, 1)
+        parts = zip(self.bias().split(self.sizes), products, self.scales(), strict=True)
+        gate_logits, *further_logits = (bias + product * scale for bias, product, scale in parts)
+        gates = self.kernels.activate(gate_logits, "sigmoid") + streams.eps
+        gated_sum = self.kernels.combine(x.unflatten(1, (streams.count, -1)), gates)
+        return gated_sum, *further_logits
 
 
 class HyperConnection(nn.Module):
@@ -69,18 +75,23 @@ class HyperConnection(nn.Module):
         self, at: Scope, name: str, streams: Streams, block: nn.Module, *, before: nn.Module
     ) -> None:
         super().__init__()
-        self.kernels, self.streams = at.kernels, streams
+        self.kernels = at.kernels
+        self.streams = streams
         self.gates = OutOfStreams(at, name, streams, (streams.count, streams.count**2))
-        self.before, self.block = before, block
+        self.before = before
+        self.block = block
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        streams, (single, shares, mixing) = self.streams, self.gates.with_logits(x)
-        y = self.block(self.before(single), batch)
+        streams = self.streams
+        gated_sum, share_logits, mixing_logits = self.gates.with_logits(x)
+        y = self.block(self.before(gated_sum), batch)
         if batch.dropout:
             y = batch.dropped(y)
-        mixing = self.kernels.sinkhorn(
-            mixing.unflatten(1, (streams.count, -1)), streams.eps, streams.iterations
-        )
-        weights = torch.cat([mixing, 2 * self.kernels.activate(shares, "sigmoid")[:, None]], 1)
+        mixing_logits = mixing_logits.unflatten(1, (streams.count, -1))
+        mixing = self.kernels.sinkhorn(mixing_logits, streams.eps, streams.iterations)
+        shares = 2 * self.kernels.activate(share_logits, "sigmoid")[:, None]
+        # Each new stream is a weighted sum of the old streams and the block's result.
+        weights = torch.cat([mixing, shares], 1)
         sources = torch.cat([x, y], 1).unflatten(1, (-1, streams.width))
-        return torch.cat([self.kernels.combine(sources, own) for own in weights.mT.contiguous().unbind(1)], 1)
+        weights_by_stream = weights.mT.contiguous().unbind(1)
+        return torch.cat([self.kernels.combine(sources, stream) for stream in weights_by_stream], 1)

@@ -14,19 +14,22 @@ from zoo.kernels.attention import AttentionSpec, LayerCache, to_fp8
 class CachedAttention(Stateful):
     """Attends through the cache if the batch has pages, and within the batch if not.
 
-    In a scope that shares or reads keys, these also pass through the bundle.
+    In a scope that shares or reads keys, the keys and values also pass through the bundle.
     """
 
     def __init__(self, at: Scope, spec: AttentionSpec) -> None:
         pages = Paged(spec.kv_heads, spec.head_size, spec.window, at.reads_keys or at.shares_keys)
         super().__init__(at.layer, Alias(pages) if at.reads_keys else pages)
-        self.kernels, self.spec = at.kernels, spec
+        self.kernels = at.kernels
+        self.spec = spec
         self.scales: Tensor | None = None  # for keys and values, if the cache is FP8
         self.cache: LayerCache | None = None
+        self.readers: nn.ModuleList | None = None
+        self.writers: nn.ModuleList | None = None
         names = [f"{pages.shared_as}.{part}" for part in ("keys", "values")]
-        self.readers = nn.ModuleList(map(BundleReader, names)) if at.reads_keys else None
-        self.writers = None
-        if at.shares_keys and not at.reads_keys:
+        if at.reads_keys:
+            self.readers = nn.ModuleList(BundleReader(name) for name in names)
+        elif at.shares_keys:
             self.writers = nn.ModuleList(BundleWriter(at, name, pages.width) for name in names)
 
     def bind(self, *memory: Tensor) -> None:
@@ -38,7 +41,8 @@ class CachedAttention(Stateful):
     def forward(self, q: Tensor, k: Any, v: Any, batch: Batch, lse: bool = False) -> Any:
         """With `lse`, also the log-sum-exp of each query's scores. A reader of keys gets no `k` or `v`."""
         assert batch.sequences is not None
-        kernels, index = self.kernels, batch.cache
+        kernels = self.kernels
+        index = batch.cache
         if self.readers is not None:
             k, v = (read(batch).unflatten(1, (self.spec.kv_heads, -1)) for read in self.readers)
         elif self.writers is not None:
@@ -47,8 +51,9 @@ class CachedAttention(Stateful):
         if index is None or self.cache is None:
             if self.scales is not None:
                 # Scoring sees what generation would read back from the cache.
-                pairs = zip((k, v), self.scales, strict=True)
-                k, v = ((to_fp8(x, scale).float() * scale).to(x.dtype) for x, scale in pairs)
+                key_scale, value_scale = self.scales
+                k = _rounded_to_fp8(k, key_scale)
+                v = _rounded_to_fp8(v, value_scale)
             packed = kernels.packed_attention_lse if lse else kernels.packed_attention
             return packed(q, k, v, self.spec, batch.sequences)
         if self.writes_pages:
@@ -58,6 +63,10 @@ class CachedAttention(Stateful):
         return paged(q, self.cache, index.tables[self.group], self.spec, batch.sequences)
 
 
+def _rounded_to_fp8(x: Tensor, scale: Tensor) -> Tensor:
+    return (to_fp8(x, scale).float() * scale).to(x.dtype)
+
+
 def cached_attentions(network: nn.Module) -> list[CachedAttention]:
-    """Those of the layers, in order."""
+    """The network's attentions, in the order of their layers."""
     return [block for block in stateful_blocks(network).values() if isinstance(block, CachedAttention)]

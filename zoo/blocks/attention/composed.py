@@ -19,7 +19,9 @@ class ComposedAttention(Summed):
     def __init__(self, at: Scope, projections: nn.Module, mixer: nn.Module, output: nn.Module) -> None:
         super().__init__()
         self.tp = at.tp
-        self.projections, self.attend, self.out = projections, mixer, output
+        self.projections = projections
+        self.attend = mixer
+        self.out = output
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.out(self._mixed(x, batch))
@@ -41,7 +43,10 @@ class AttentionKeys:
 
 
 class Attention(ComposedAttention):
-    """`norms` act on this rank's q and k, as `[tokens, heads, size]`. `slopes` are ALiBi's, for all heads."""
+    """The usual self-attention.
+
+    `norms` act on this rank's q and k, as `[tokens, heads, size]`. `slopes` are ALiBi's, for all heads.
+    """
 
     def __init__(
         self,
@@ -75,5 +80,7 @@ class Attention(ComposedAttention):
         spec = attention_spec(
             at, heads, slopes=slopes, scale=scale, window=window, soft_cap=soft_cap, causal=causal
         )
-        output = AttentionOutput(at / keys.out, width, heads, bias if out_bias is None else out_bias)
+        if out_bias is None:
+            out_bias = bias
+        output = AttentionOutput(at / keys.out, width, heads, out_bias)
         super().__init__(at, projections, at.attend(at, spec), output)

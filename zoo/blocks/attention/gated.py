@@ -26,12 +26,16 @@ class GatedAttention(Summed):
         causal: bool = True,
     ) -> None:
         super().__init__()
-        self.kernels, self.tp, self.rotary, self.head_size = at.kernels, at.tp, rotary, heads.size
+        self.kernels = at.kernels
+        self.tp = at.tp
+        self.rotary = rotary
+        self.head_size = heads.size
         query, kv = heads.shard(at.tp.size, at.tp.rank)
-        both = heads.columns(range(2 * query.start, 2 * query.stop))
-        parts = [(at / "q_proj", 2 * heads.query * heads.size, both)]
+        query_and_gate = heads.columns(range(2 * query.start, 2 * query.stop))
+        parts = [(at / "q_proj", 2 * heads.query * heads.size, query_and_gate)]
         parts += [(at / key, heads.kv * heads.size, heads.columns(kv)) for key in ("k_proj", "v_proj")]
-        self.qkv, self.counts = StackedLinear(at, width, parts, bias), (2 * len(query), len(kv), len(kv))
+        self.qkv = StackedLinear(at, width, parts, bias)
+        self.counts = (2 * len(query), len(kv), len(kv))
         self.q_norm, self.k_norm = norms
         self.attend = at.attend(at, attention_spec(at, heads, causal=causal))
         self.out = AttentionOutput(at / "o_proj", width, heads, bias)
@@ -43,9 +47,12 @@ class GatedAttention(Summed):
         return term_of(self.out, self.tp, self._mixed(x, batch))
 
     def _mixed(self, x: Tensor, batch: Batch) -> Tensor:
-        both, k, v = self.qkv(x).unflatten(1, (-1, self.head_size)).split_with_sizes(self.counts, 1)
-        q, gate = both.unflatten(1, (-1, 2)).unbind(2)
-        q, k = self.q_norm(q), self.k_norm(k)
+        heads = self.qkv(x).unflatten(1, (-1, self.head_size))
+        query_and_gate, k, v = heads.split_with_sizes(self.counts, 1)
+        q, gate = query_and_gate.unflatten(1, (-1, 2)).unbind(2)
+        q = self.q_norm(q)
+        k = self.k_norm(k)
         if self.rotary is not None:
             q, k = self.rotary(q, k, batch, self.kernels)
-        return self.kernels.modulate(self.attend(q, k, v, batch), gate, "sigmoid").flatten(1)
+        mixed = self.attend(q, k, v, batch)
+        return self.kernels.modulate(mixed, gate, "sigmoid").flatten(1)

@@ -21,20 +21,26 @@ def attention_spec(
 ) -> AttentionSpec:
     """What `at.attend` takes for this rank's part of `heads`. `slopes` are ALiBi's, for all heads."""
     query, kv = heads.shard(at.tp.size, at.tp.rank)
-    scale = heads.size**-0.5 if scale is None else scale
-    slopes = slopes and slopes[query.start : query.stop]
+    if scale is None:
+        scale = heads.size**-0.5
+    if slopes:
+        slopes = slopes[query.start : query.stop]
     return AttentionSpec(len(query), len(kv), heads.size, scale, window, soft_cap, causal, slopes)
 
 
 class Sinks(Sharded):
-    """A mixer whose softmax has one more logit for each head, stored under `key`, whose value is zero."""
+    """A mixer that adds a learned logit for each head, stored under `key`, to the softmax.
+
+    That logit takes its share of the attention, but contributes nothing to the result.
+    """
 
     host_need = "attention's log-sum-exp"
     weight: Tensor
 
     def __init__(self, at: Scope, heads: Heads, mixer: nn.Module, key: str = "sinks") -> None:
         super().__init__(at)
-        self.kernels, self.mixer = at.kernels, mixer
+        self.kernels = at.kernels
+        self.mixer = mixer
         query, _ = heads.shard(at.tp.size, at.tp.rank)
         self.declare("weight", Placement.of(at.region(key, heads.query).narrow(0, query)))
 

@@ -33,22 +33,28 @@ class Projections(nn.Module):
         rotary: Rotary | None = None,
     ) -> None:
         super().__init__()
-        self.kernels, self.rotary, self.head_size = at.kernels, rotary, heads.size
+        self.kernels = at.kernels
+        self.rotary = rotary
+        self.head_size = heads.size
         self.qkv = StackedQKV(at, keys, width, heads, bias, grouped)
         self.counts = self.qkv.counts
         if len(self.counts) == 1 and (k_norm is not None or v_norm is not None):
             raise ValueError(f"{at.key} projects only queries, so it cannot have a k_norm or a v_norm")
-        self.q_norm, self.k_norm, self.v_norm = q_norm, k_norm, v_norm
+        self.q_norm = q_norm
+        self.k_norm = k_norm
+        self.v_norm = v_norm
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        q, *kv = self.qkv(x).view(x.shape[0], -1, self.head_size).split_with_sizes(self.counts, 1)
+        heads = self.qkv(x).view(x.shape[0], -1, self.head_size)
+        q, *kv = heads.split_with_sizes(self.counts, 1)
         if self.q_norm is not None:
             q = self.q_norm(q)
         if not kv:
             if self.rotary is not None:
                 q, _ = self.rotary(q, q[:, :1], batch, self.kernels)  # a rotary always takes a key
             return q, None, None
-        k, v = kv[0], kv[-1]
+        k = kv[0]
+        v = kv[-1]  # the same tensor, if there is no layer for v
         if self.k_norm is not None:
             k = self.k_norm(k)
         if self.v_norm is not None:

@@ -28,7 +28,7 @@ class RelativeBias(Sharded):
         self.write_entry = BundleWriter(at, _ENTRY, buckets * len(query))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        # The bundle has a row for each token. These share their memory until they cross a stage.
+        # The bundle has a row for each token. The rows share their memory until they cross a stage.
         self.write_entry(self.weight.to(x.dtype).flatten().expand(len(x), -1), batch)
         return x
 
@@ -44,7 +44,9 @@ class RelativeAttention(nn.Module):
 
     def __init__(self, heads: Heads, buckets: int, max_distance: int) -> None:
         super().__init__()
-        self.scale, self.buckets, self.max_distance = heads.size**-0.5, buckets, max_distance
+        self.scale = heads.size**-0.5
+        self.buckets = buckets
+        self.max_distance = max_distance
         self.read_entry = BundleReader(_ENTRY)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
@@ -52,21 +54,24 @@ class RelativeAttention(nn.Module):
         dtype = torch.float32 if q.is_cpu else q.dtype  # 16-bit attention is slower on a CPU
         table = self.read_entry(batch)[0].view(self.buckets, -1).to(dtype)
         longest = batch.sequences.longest_query
-        by_distance = table[self._buckets(torch.arange(1 - longest, longest, device=q.device))].T.contiguous()
+        offsets = torch.arange(1 - longest, longest, device=q.device)
+        by_distance = table[self._buckets(offsets)].T.contiguous()
         bias = by_distance.unfold(1, longest, 1).flip(1)  # [heads, query, key]
         heads = [x.to(dtype).transpose(0, 1)[None] for x in (q, k, v)]
         outputs = []
         for start, end in pairwise(batch.sequences.starts.tolist()):
-            own = bias[None, :, : end - start, : end - start]
+            sequence_bias = bias[None, :, : end - start, : end - start]
             query, key, value = (x[:, :, start:end] for x in heads)
-            out = F.scaled_dot_product_attention(query, key, value, own, scale=self.scale)
+            out = F.scaled_dot_product_attention(query, key, value, sequence_bias, scale=self.scale)
             outputs.append(out[0].transpose(0, 1))
         return torch.cat(outputs).to(q.dtype)
 
     def _buckets(self, offsets: Tensor) -> Tensor:
-        """`offsets` are keys' positions less the query's."""
-        half, distances = self.buckets // 2, offsets.abs()
-        exact = half // 2
-        growth = (distances.clamp(min=exact).float() / exact).log() / math.log(self.max_distance / exact)
-        far = (exact + (growth * (half - exact)).long()).clamp(max=half - 1)
-        return torch.where(distances < exact, distances, far) + half * (offsets > 0)
+        """The bucket of each offset, which is a key's position less the query's."""
+        half = self.buckets // 2
+        near_count = half // 2
+        distances = offsets.abs()
+        ratios = distances.clamp(min=near_count).float() / near_count
+        growth = ratios.log() / math.log(self.max_distance / near_count)
+        far_buckets = (near_count + (growth * (half - near_count)).long()).clamp(max=half - 1)
+        return torch.where(distances < near_count, distances, far_buckets) + half * (offsets > 0)

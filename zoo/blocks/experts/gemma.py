@@ -17,7 +17,9 @@ class ScaledRouter(nn.Module):
 
     def __init__(self, at: Scope, width: int, eps: float, *, count: int, chosen: int) -> None:
         super().__init__()
-        self.kernels, self.eps, self.factor = at.kernels, eps, width**-0.5
+        self.kernels = at.kernels
+        self.eps = eps
+        self.factor = width**-0.5
         self.scale = Weight(at, "scale", width)
         self.router = Router(
             at / "proj", width, count=count, chosen=chosen, expert_scales=at / "per_expert_scale"
@@ -39,10 +41,13 @@ class ExpertsBesideMLP(nn.Module):
         width = config.size("hidden_size")
         eps = config.number("rms_norm_eps")
         count = config.size("num_experts")
-        inner, activation = config.size("moe_intermediate_size"), config.text("hidden_activation")
+        inner = config.size("moe_intermediate_size")
+        activation = config.text("hidden_activation")
         router = ScaledRouter(at / "router", width, eps, count=count, chosen=config.size("top_k_experts"))
         weights = ExpertWeights(at / "experts", width, inner, activation, count=count, keys=None)
-        self.kernels, self.mlp, self.experts = at.kernels, mlp, ComposedExperts(at, router, weights)
+        self.kernels = at.kernels
+        self.mlp = mlp
+        self.experts = ComposedExperts(at, router, weights)
         self.before_mlp = RMSNorm(at / "pre_feedforward_layernorm", width, eps)
         self.after_mlp = RMSNorm(at / "post_feedforward_layernorm_1", width, eps)
         self.before_experts = RMSNorm(at / "pre_feedforward_layernorm_2", width, eps)

@@ -15,9 +15,11 @@ class HashRouter(nn.Module):
 
     def __init__(self, at: Scope, vocabulary: int, router: Router) -> None:
         super().__init__()
-        self.router, self.count = router, router.count
-        self.table = table = Weight(at.in_float32(), "", vocabulary, router.chosen, trained=False)
-        table.placements["weight"] = replace(table.placements["weight"], indices_below=router.count)
+        self.router = router
+        self.count = router.count
+        self.table = Weight(at.in_float32(), "", vocabulary, router.chosen, trained=False)
+        placements = self.table.placements
+        placements["weight"] = replace(placements["weight"], indices_below=router.count)
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         experts = self.table().index_select(0, batch.ids).long()

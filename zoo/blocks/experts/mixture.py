@@ -41,8 +41,11 @@ class ComposedExperts(Summed):
                     f"the router of {at.key} has a {type(part).__name__}, which is split over tp"
                 )
         set_partial(router, True)  # each rank's copy sees only that rank's columns of the experts
-        self.kernels, self.tp = at.kernels, at.tp
-        self.router, self.weights, self.shared = router, weights, shared
+        self.kernels = at.kernels
+        self.tp = at.tp
+        self.router = router
+        self.weights = weights
+        self.shared = shared
         self.into = latent[0] if latent else None
         self.out_of = latent[1] if latent else None
         self.is_exact = at.splits_exactly
@@ -54,17 +57,22 @@ class ComposedExperts(Summed):
     def forward(self, x: Tensor, batch: Batch, router_input: Tensor | None = None) -> Tensor:
         if not self.is_exact:
             return reduce_from_tp(self.term(x, batch, router_input), self.tp)
-        x, sizes = with_one_gradient_sum(x, self.tp), column_counts(self.weights.width, self.tp.size)
+        # With exact sums, each rank computes some output columns whole, so they are gathered and not added.
+        x = with_one_gradient_sum(x, self.tp)
+        sizes = column_counts(self.weights.width, self.tp.size)
         routed = gather_from_tp(self._routed(x, batch, router_input), self.tp, sizes)
-        routed = routed if self.out_of is None else self.out_of(routed)
-        return routed if self.shared is None else self.kernels.add(routed, self.shared(x, batch))
+        if self.out_of is not None:
+            routed = self.out_of(routed)
+        if self.shared is None:
+            return routed
+        return self.kernels.add(routed, self.shared(x, batch))
 
     def term(self, x: Tensor, batch: Batch, router_input: Tensor | None = None) -> Tensor:
         if self.is_exact:
             return as_term(self(x, batch, router_input), self.tp)
         x = with_one_gradient_sum(x, self.tp)
         routed = self._routed(x, batch, router_input)
-        if self.out_of is not None:  # it is linear, so it may come before the sum over the ranks
+        if self.out_of is not None:  # this layer is linear, so it may come before the sum over the ranks
             bias = None if self.out_of.bias is None else as_term(self.out_of.bias, self.tp).to(x.dtype)
             routed = self.out_of.matrix.product(routed, bias)
         if self.shared is None:
@@ -72,12 +80,12 @@ class ComposedExperts(Summed):
         return self.kernels.add(routed, term_of(self.shared, self.tp, x, batch))
 
     def _routed(self, x: Tensor, batch: Batch, router_input: Tensor | None) -> Tensor:
-        own = copy_to_tp(x, self.tp)
-        weights, experts = self.router(
-            own if router_input is None else copy_to_tp(router_input, self.tp), batch
-        )
-        outputs = self.weights(own if self.into is None else self.into(own), experts)
-        return self.kernels.combine(outputs, weights.float())
+        x = copy_to_tp(x, self.tp)
+        router_input = x if router_input is None else copy_to_tp(router_input, self.tp)
+        weights, experts = self.router(router_input, batch)
+        if self.into is not None:
+            x = self.into(x)
+        return self.kernels.combine(self.weights(x, experts), weights.float())
 
 
 def mixtures(model: nn.Module) -> list[ComposedExperts]:
@@ -89,15 +97,20 @@ class SigmoidScaled(Summed):
 
     def __init__(self, at: Scope, width: int, block: nn.Module) -> None:
         super().__init__()
-        self.kernels, self.tp, self.block, self.gate = at.kernels, at.tp, block, Linear(at, width, 1)
+        self.kernels = at.kernels
+        self.tp = at.tp
+        self.block = block
+        self.gate = Linear(at, width, 1)
         set_partial(self.gate, True)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return reduce_from_tp(self.term(with_one_gradient_sum(x, self.tp), batch), self.tp)
 
     def term(self, x: Tensor, batch: Batch) -> Tensor:
-        weight, _ = self.kernels.select_experts(self.gate(copy_to_tp(x, self.tp)), _SIGMOID)
-        return self.kernels.combine(term_of(self.block, self.tp, x, batch)[:, None], weight)
+        logit = self.gate(copy_to_tp(x, self.tp))
+        weight, _ = self.kernels.select_experts(logit, _SIGMOID)  # as if the block were the only expert
+        term = term_of(self.block, self.tp, x, batch)
+        return self.kernels.combine(term[:, None], weight)
 
 
 class Experts(ComposedExperts):

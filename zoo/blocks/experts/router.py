@@ -37,10 +37,14 @@ class Router(nn.Module):
         expert_scales: Scope | None = None,
     ) -> None:
         super().__init__()
-        score = score if score == "softmax" else activation_name(score)
+        if score != "softmax":
+            score = activation_name(score)
         self.routing = Routing(chosen, normalize, score, groups, kept_groups, scale, eps)
         self.routing.check(count)
-        self.kernels, self.count, self.chosen, self.normalize = at.kernels, count, chosen, normalize
+        self.kernels = at.kernels
+        self.count = count
+        self.chosen = chosen
+        self.normalize = normalize
         self.linear = Linear(at, width, count, bias)
         # Corrections are large beside the gaps between scores, so 16 bits would change the choice.
         self.correction = Weight(correction.in_float32(), "", count, trained=False) if correction else None
@@ -48,10 +52,13 @@ class Router(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch, experts: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Float32 weights and int64 experts, both `[tokens, chosen]`. Given `experts`, it weighs those."""
-        logits = self.linear(self.kernels.to_float32(x) if self.linear.at.precise else x)
+        if self.linear.at.precise:
+            x = self.kernels.to_float32(x)
+        logits = self.linear(x)
         if batch.router_logits is not None and experts is None:
             batch.router_logits.append(logits)
-        correction, scales = (part() if part else None for part in (self.correction, self.expert_scales))
+        correction = self.correction() if self.correction else None
+        scales = self.expert_scales() if self.expert_scales else None
         return self.kernels.select_experts(logits, self.routing, correction, scales, experts)
 
 

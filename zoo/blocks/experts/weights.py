@@ -15,19 +15,23 @@ from zoo.kernels.routing import Gate
 
 @dataclass(frozen=True)
 class _Band:
-    """The `rows` that a rank takes of a stack. They are `own_rows` of an expert's own layer `key`."""
+    """The `rows` that a rank takes of each expert in a stack.
+
+    Where the checkpoint stores the experts singly, they are the `layer_rows` of each one's layer `key`.
+    """
 
     rows: range
     key: str | None
-    own_rows: range
+    layer_rows: range
 
 
 class ExpertWeights(nn.Module):
-    """`count` MLPs under `at`. A tp rank holds some columns of each, or with `at.expert_parallel` some whole.
+    """`count` MLPs under `at`. A tp rank holds a part of each, or with `at.expert_parallel` whole ones.
 
-    `keys` name the gate, up and down layers of expert N under `at / N`, or are None if there are none.
+    `keys` name the gate, up and down layers of expert N under `at / N`. None means stacks only.
     `stacked` names the tensors of all experts, `[count, 2 * inner, width]` and `[count, width, inner]`.
-    Unless `gated`, there is no gate. With `bias`, each stack has a `[count, outputs]` named with `_bias`.
+    With `gated=False`, an expert has only the up and down layers. With `bias`, each stack has biases of
+    `[count, outputs]`, under its name plus `_bias`.
     """
 
     def __init__(
@@ -44,97 +48,141 @@ class ExpertWeights(nn.Module):
         bias: bool = False,
     ) -> None:
         super().__init__()
-        self.kernels, self.tp, self.gate, self.gated = at.kernels, at.tp, Gate.of(activation), gated
+        self.kernels = at.kernels
+        self.tp = at.tp
+        self.gate = Gate.of(activation)
+        self.gated = gated
         if not (gated or self.gate.is_plain):
             raise ValueError(f"{at.key} has no gate, so its activation must be a name")
         if keys and self.gate.interleaved:
             raise ValueError(f"{at.key} has interleaved gates, which only stacks can hold: give keys=None")
-        first, second = stacked or ("gate_up_proj" if gated else "up_proj", "down_proj")
-        gate, up, down = (None, None, None, *(keys or ()))[-3:]
-        self.key, self.count = at.key, count
-        self.are_whole, whole = at.expert_parallel and at.tp.size > 1, range(width)
+        self.key = at.key
+        self.count = count
+        self.inner = inner
+        self.width = width
+        self.are_whole = at.expert_parallel and at.tp.size > 1
         if self.are_whole:
-            self.held, columns = split(count, at.tp.size, at.tp.rank), range(inner)
+            self.local_ids = split(count, at.tp.size, at.tp.rank)
+            inner_columns = range(inner)
         else:
-            self.held, columns = range(count), split_columns(inner, at.tp.size, at.tp.rank)
-        if self.gate.interleaved:
-            bands = [_Band(range(2 * columns.start, 2 * columns.stop), None, columns)]
-        elif gated:
-            bands = [_Band(columns, gate, columns), _Band(shifted(columns, inner), up, columns)]
-        else:
-            bands = [_Band(columns, up, columns)]
-        shape = (count, 2 * inner if gated else inner, width)
-        self.gate_up = self._stack(at, first, shape, bands, inner, whole, bias)
-        shape = (count, width, inner)
-        self.inner, self.width = inner, width
-        # With exact sums, the outputs that `forward` gives.
+            self.local_ids = range(count)
+            inner_columns = split_columns(inner, at.tp.size, at.tp.rank)
+        # With exact sums, `forward` gives these columns of the output whole, and not a term of them all.
         self.outputs = split_columns(width, at.tp.size, at.tp.rank) if at.splits_exactly else None
+
+        gate_up_name, down_name = stacked or ("gate_up_proj" if gated else "up_proj", "down_proj")
+        # `keys` may lack the gate's, or be None, so they are matched from the end.
+        *_, gate_key, up_key, down_key = (None, None, None, *(keys or ()))
+        self.gate_up = self._stack(
+            at,
+            gate_up_name,
+            shape=(count, 2 * inner if gated else inner, width),
+            bands=self._gate_up_bands(inner_columns, gate_key, up_key),
+            layer_outputs=inner,
+            columns=range(width),
+            bias=bias,
+        )
         if self.outputs and not self.are_whole:
-            whole, columns = self.outputs, range(inner)
-        self.down = self._stack(at, second, shape, [_Band(whole, down, whole)], width, columns, bias)
+            down_rows = self.outputs
+            down_columns = range(inner)
+        else:
+            down_rows = range(width)
+            down_columns = inner_columns
+        self.down = self._stack(
+            at,
+            down_name,
+            shape=(count, width, inner),
+            bands=[_Band(down_rows, down_key, down_rows)],
+            layer_outputs=width,
+            columns=down_columns,
+            bias=bias,
+        )
+
+    def _gate_up_bands(self, columns: range, gate_key: str | None, up_key: str | None) -> list[_Band]:
+        """The rows of the first stack that give this rank's `columns` of the inner activations."""
+        if self.gate.interleaved:
+            return [_Band(range(2 * columns.start, 2 * columns.stop), None, columns)]
+        if self.gated:
+            return [_Band(columns, gate_key, columns), _Band(shifted(columns, self.inner), up_key, columns)]
+        return [_Band(columns, up_key, columns)]
 
     def _stack(
         self,
         at: Scope,
         name: str,
+        *,
         shape: tuple[int, int, int],
         bands: Sequence[_Band],
-        own_outputs: int,
+        layer_outputs: int,
         columns: range,
         bias: bool,
     ) -> Product:
-        """This rank's part of the stack `name`: the bands' rows and `columns` of each of its experts."""
+        """This rank's part of the stack `name`: the bands' rows and `columns` of each of its experts.
+
+        `layer_outputs` counts the outputs of one expert's layer, where that is stored singly.
+        """
         count, outputs, inputs = shape
-        key, turn = (at / name).key, -1 if at.transposed else 1
-        stored = (count, *shape[1:][::turn])
-        weights, biases = [], []
-        for place, expert in enumerate(self.held):
-            start = 0
+        key = (at / name).key
+        stored_shape = (count, inputs, outputs) if at.transposed else shape
+        weights = []
+        biases = []
+        for local_index, expert in enumerate(self.local_ids):
+            first_row = 0
             for band in bands:
-                target = (place, range(start, start := start + len(band.rows)))
-                forms = [Region(key, stored, (expert, *(band.rows, columns)[::turn]), at.transposed)]
+                target = (local_index, range(first_row, first_row + len(band.rows)))
+                first_row += len(band.rows)
+                forms = []
                 if band.key:
-                    box = (band.own_rows, columns)
-                    forms.insert(
-                        0, Region(f"{at.key}.{expert}.{band.key}.weight", (own_outputs, inputs), box)
-                    )
+                    layer_key = f"{at.key}.{expert}.{band.key}.weight"
+                    forms.append(Region(layer_key, (layer_outputs, inputs), (band.layer_rows, columns)))
+                box = (expert, columns, band.rows) if at.transposed else (expert, band.rows, columns)
+                forms.append(Region(key, stored_shape, box, at.transposed))
                 weights.append(Piece(tuple(forms), target))
                 if bias:
-                    biases.append(
-                        Piece((Region(f"{key}_bias", (count, outputs), (expert, band.rows)),), target)
-                    )
-        local = (len(self.held), sum(len(band.rows) for band in bands))
-        trained = bool(self.held)  # FSDP2 cannot reduce an empty gradient
-        weight = Placement(
-            (*local, len(columns)), tuple(weights), trained=trained, reversible=not at.transposed
-        )
-        return Product(at, weight, Placement(local, tuple(biases), trained=trained) if bias else None)
+                    bias_region = Region(f"{key}_bias", (count, outputs), (expert, band.rows))
+                    biases.append(Piece((bias_region,), target))
+        bias_shape = (len(self.local_ids), sum(len(band.rows) for band in bands))
+        weight_shape = (*bias_shape, len(columns))
+        trained = bool(self.local_ids)  # FSDP2 cannot reduce an empty gradient
+        weight = Placement(weight_shape, tuple(weights), trained=trained, reversible=not at.transposed)
+        bias_placement = Placement(bias_shape, tuple(biases), trained=trained) if bias else None
+        return Product(at, weight, bias_placement)
 
     def forward(self, x: Tensor, experts: Tensor) -> Tensor:
         """This rank's term of each chosen expert's output, as `[tokens, chosen, width]`.
 
         With exact sums, it is the whole of the columns `outputs` instead.
         """
-        out = self._own(x, experts)
+        out = self._local_outputs(x, experts)
         if not (self.outputs and self.are_whole):
             return out
-        whole = copy_to_tp(reduce_from_tp(out.contiguous(), self.tp), self.tp)  # all terms but one are zeros
+        # This sum is exact, since all its terms but one are zeros.
+        whole = copy_to_tp(reduce_from_tp(out.contiguous(), self.tp), self.tp)
         return whole[..., self.outputs.start : self.outputs.stop]
 
-    def _own(self, x: Tensor, experts: Tensor) -> Tensor:
-        kernels, gate, tp = self.kernels, self.gate, self.tp
-        if not self.held:  # zeros that depend on x, for the backward pass must reach its sum over the ranks
+    def _local_outputs(self, x: Tensor, experts: Tensor) -> Tensor:
+        kernels = self.kernels
+        tp = self.tp
+        if not self.local_ids:
+            # These zeros depend on x, because the backward pass must reach x's sum over the ranks.
             return kernels.scale(x, 0.0)[:, None].expand(-1, experts.shape[1], -1)
         if self.are_whole:
-            experts = kernels.local_experts(experts, self.held)
-        experts = kernels.sort_choices(experts, len(self.held))
+            experts = kernels.local_experts(experts, self.local_ids)
+        experts = kernels.sort_choices(experts, len(self.local_ids))
+
         inner = self.gate_up.matrix.routed_product(x, experts)
         if self.gate_up.bias is not None:
             inner = kernels.add_expert_biases(inner, self.gate_up.used("bias"), experts)
-        inner = kernels.gated_by(inner, gate) if self.gated else kernels.activate(inner, gate.activation)
+        if self.gated:
+            inner = kernels.gated_by(inner, self.gate)
+        else:
+            inner = kernels.activate(inner, self.gate.activation)
         if self.outputs and not self.are_whole:
             inner = copy_to_tp(gather_from_tp(inner, tp, column_counts(self.inner, tp.size)), tp)
-        out, bias = self.down.matrix.routed_product(inner, experts), self.down.used("bias")
-        if bias is not None and not (self.are_whole or self.outputs):  # each rank has a copy; it counts once
+
+        out = self.down.matrix.routed_product(inner, experts)
+        bias = self.down.used("bias")
+        if bias is not None and not (self.are_whole or self.outputs):
+            # Every rank has a copy of this bias, but the sum over the ranks must count it once.
             bias = as_term(bias, tp) if tp.rank == 0 or bias.requires_grad else None
         return out if bias is None else kernels.add_expert_biases(out, bias, experts)

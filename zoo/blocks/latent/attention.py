@@ -24,7 +24,8 @@ class LatentAttention(ComposedAttention):
         bias: bool = False,
         indexer: Indexer | SharedChoice | None = None,
     ) -> None:
-        scale = (sizes.plain + sizes.rotary) ** -0.5 if scale is None else scale
+        if scale is None:
+            scale = (sizes.plain + sizes.rotary) ** -0.5
         super().__init__(
             at,
             LatentProjections(at, width, sizes, rotary, eps=eps, bias=bias, indexer=indexer),

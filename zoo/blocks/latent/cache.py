@@ -11,12 +11,16 @@ from zoo.kernels.latent import Latents
 class LatentCache(Stateful):
     """An entry of `width` values for every `ratio` tokens, of which a query sees all or the last `window`.
 
-    Every tp rank holds all of them.
+    Every tp rank holds all the entries.
     """
 
     def __init__(self, at: Scope, width: int, *, ratio: int = 1, window: int | None = None) -> None:
-        super().__init__(at.layer, Paged(1, width, window and window * ratio, parts=1, ratio=ratio))
-        self.kernels, self.width, self.ratio, self.window = at.kernels, width, ratio, window
+        window_tokens = window and window * ratio
+        super().__init__(at.layer, Paged(1, width, window_tokens, parts=1, ratio=ratio))
+        self.kernels = at.kernels
+        self.width = width
+        self.ratio = ratio
+        self.window = window
         self.rows: Tensor | None = None
 
     def bind(self, *memory: Tensor) -> None:
@@ -28,7 +32,8 @@ class LatentCache(Stateful):
         `x` has a row for each token, or for each of the tokens `ends`. A row is dropped unless an entry is
         complete at its token.
         """
-        sequences, index = batch.sequences, batch.cache
+        sequences = batch.sequences
+        index = batch.cache
         assert sequences is not None
         if sequences.reach is not None:
             raise ValueError("latent attention is causal, but a prompt has tokens that see later ones")
@@ -40,6 +45,7 @@ class LatentCache(Stateful):
         self.claim(batch.memo)
         places = index.places[self.group]
         if ends is not None:
-            places = places[ends].masked_fill((batch.positions[ends] + 1) % self.ratio != 0, -1)
+            is_incomplete = (batch.positions[ends] + 1) % self.ratio != 0
+            places = places[ends].masked_fill(is_incomplete, -1)
         self.kernels.latent.write(x, self.rows, places, self.ratio)
         return Latents(self.rows, sequences, index.tables[self.group], self.ratio, self.window)

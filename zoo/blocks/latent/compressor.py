@@ -24,14 +24,14 @@ class _Groups(NamedTuple):
     ends: Tensor  # the last token of each, on the flat axis
     sequences: Tensor  # [groups, 1]
     positions: Tensor  # [groups, span], which are negative before a sequence's start
-    firsts: Batch  # for rotary, which turns an entry as its group's first token
+    firsts: Batch  # for rotary, which rotates an entry as its group's first token
 
 
 class Compressor(nn.Module):
-    """Pools every `ratio` tokens into an entry of `size`, each column by a softmax of its own gates.
+    """Pools every `ratio` tokens into an entry of `size`. Each column is weighted by a softmax of its gates.
 
-    With `overlap`, a token has a second set of values and gates, for the next group's entry. Those of the
-    last tokens wait in a window of pages, so a prefix can be reused wherever its pages end.
+    With `overlap`, a token has a second set of values and gates, for the next group's entry. The last tokens'
+    values and gates wait in a window of pages, so a prefix can be reused wherever its pages end.
     """
 
     def __init__(
@@ -46,7 +46,10 @@ class Compressor(nn.Module):
         overlap: bool = False,
     ) -> None:
         super().__init__()
-        self.kernels, self.rotary, self.size, self.ratio = at.kernels, rotary, size, ratio
+        self.kernels = at.kernels
+        self.rotary = rotary
+        self.size = size
+        self.ratio = ratio
         self.sets = 2 if overlap else 1
         self.project = whole_layers(at, width, dict.fromkeys(["wkv", "wgate"], self.sets * size))
         self.gate_bias = Weight(at.in_float32(), "ape", ratio, self.sets * size)
@@ -56,45 +59,50 @@ class Compressor(nn.Module):
         set_partial(self, True)
 
     def forward(self, x: Tensor, batch: Batch) -> Latents:
-        if (key := (Compressor, self.ratio, self.sets)) not in batch.memo:
-            batch.memo[key] = self._groups(batch)
-        groups, recent = batch.memo[key], self.recent(self.project(x), batch)
+        memo_key = (Compressor, self.ratio, self.sets)
+        if memo_key not in batch.memo:
+            batch.memo[memo_key] = self._groups(batch)
+        groups = batch.memo[memo_key]
+        recent = self.recent(self.project(x), batch)
         rows = recent.rows[recent.row_numbers(groups.sequences, groups.positions.clamp(min=0))]
         values, gates = rows.float().chunk(2, -1)
-        gates = self._own_set(gates + self.gate_bias().repeat(self.sets, 1))
+        gates = self._sets_for_entry(gates + self.gate_bias().repeat(self.sets, 1))
         gates = gates.masked_fill(groups.positions[..., None] < 0, -torch.inf)
-        entries = self.norm(self._pooled(self._own_set(values), gates).to(x.dtype))
-        entries = self.rotary.turn(entries[:, None], groups.firsts, self.kernels)
+        pooled = self._pooled(self._sets_for_entry(values), gates)
+        entries = self.norm(pooled.to(x.dtype))
+        entries = self.rotary.rotate(entries[:, None], groups.firsts, self.kernels)
         return self.cache(entries.flatten(1), batch, groups.ends)
 
     def _pooled(self, values: Tensor, gates: Tensor) -> Tensor:
         if not self.kernels.exact:
             return (values * gates.softmax(1)).sum(1)
-        # torch's own sums choose their order by the number of groups.
+        # torch chooses the order of a sum by the number of groups, so this adds halves in a fixed order.
         weights = (gates - gates.detach().amax(1, keepdim=True)).exp()
         terms = torch.stack([values * weights, weights])
-        while (count := terms.shape[2]) > 1:
-            first, second = F.pad(terms, (0, 0, 0, count % 2)).chunk(2, 2)
+        while terms.shape[2] > 1:
+            first, second = F.pad(terms, (0, 0, 0, terms.shape[2] % 2)).chunk(2, 2)
             terms = first + second
         return terms[0, :, 0] / terms[1, :, 0]
 
-    def _own_set(self, x: Tensor) -> Tensor:
+    def _sets_for_entry(self, x: Tensor) -> Tensor:
         """The first set of the earlier group's tokens, and the second of the group's own."""
         if self.sets == 1:
             return x
         return torch.cat([x[:, : self.ratio, : self.size], x[:, self.ratio :, self.size :]], 1)
 
     def _groups(self, batch: Batch) -> _Groups:
-        """Only the device knows where a decoding row is, so each is taken to end a group."""
+        """Only the device knows a decoding row's position, so every such row is taken to end a group."""
         assert batch.sequences is not None
-        ratio, device = self.ratio, batch.ids.device
-        known = [
-            np.arange(rows.start + ratio - 1 - chunk.start % ratio, rows.stop, ratio)
-            for rows, chunk in batch.placed_chunks()
-        ]
-        ends = torch.arange(sum(len(chunk.ids) for chunk in batch.chunks), len(batch.ids), device=device)
-        if known:
-            ends = torch.cat([upload(np.concatenate(known), device), ends])
+        ratio = self.ratio
+        device = batch.ids.device
+        ends_by_chunk = []
+        for rows, chunk in batch.placed_chunks():
+            first_end = rows.start + ratio - 1 - chunk.start % ratio
+            ends_by_chunk.append(np.arange(first_end, rows.stop, ratio))
+        first_decoding_row = sum(len(chunk.ids) for chunk in batch.chunks)
+        ends = torch.arange(first_decoding_row, len(batch.ids), device=device)
+        if ends_by_chunk:
+            ends = torch.cat([upload(np.concatenate(ends_by_chunk), device), ends])
         sequences = torch.searchsorted(batch.sequences.starts.long(), ends, right=True) - 1
         last = batch.positions[ends]
         positions = last[:, None] + torch.arange(1 - self.sets * ratio, 1, device=device)

@@ -8,26 +8,34 @@ from zoo.blocks.positions.trailing import TrailingRotary
 from zoo.blocks.scope import Scope
 from zoo.core.config import Config
 
-_WINDOW, _SPARSE, _HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
+_WINDOW = "sliding_attention"
+_SPARSE = "compressed_sparse_attention"
+_HEAVY = "heavily_compressed_attention"
 
-# Our keys are those that transformers saves. The makers' differ in the first three, and the rest are the
-# names that transformers has in memory.
-_WORDS = {"embed": "embed_tokens", "kv_norm": "norm", "hc_head_": "hc_head.hc_", "lm_head": "head"}
-_WORDS |= {"self_attn": "attn", "input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
-_WORDS |= {
+# From other spellings to our keys, which are those that transformers saves.
+RENAMES = {
+    # As DeepSeek's checkpoints spell them.
+    "embed": "embed_tokens",
+    "kv_norm": "norm",
+    "hc_head_": "hc_head.hc_",
+    # As transformers names them in memory.
+    "lm_head": "head",
+    "self_attn": "attn",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
     "q_a_proj": "wq_a",
     "q_a_norm": "q_norm",
     "q_b_proj": "wq_b",
     "kv_proj": "wkv",
     "gate_proj": "wgate",
-}
-_WORDS |= {"o_a_proj": "wo_a", "o_b_proj": "wo_b", "sinks": "attn_sink", "position_bias": "ape", "mlp": "ffn"}
-_WORDS |= {
+    "o_a_proj": "wo_a",
+    "o_b_proj": "wo_b",
+    "sinks": "attn_sink",
+    "position_bias": "ape",
+    "mlp": "ffn",
     "experts.gate_proj": "experts.w1",
     "experts.up_proj": "experts.w3",
     "experts.down_proj.": "experts.w2.",
-}
-RENAMES = _WORDS | {
     "e_score_correction_bias": "bias",
     r"(attn|ffn)_hc\.": r"hc_\1_",
     r"compressor\.indexer\.(scorer\.)?": "indexer.",
@@ -39,18 +47,22 @@ class V4Attentions:
     """Builds each layer's attention. Layers with a compressor have a rotary of their own."""
 
     def __init__(self, config: Config) -> None:
-        self.config, self.width, self.eps = config, config.size("hidden_size"), config.number("rms_norm_eps")
+        self.config = config
+        self.width = config.size("hidden_size")
+        self.eps = config.number("rms_norm_eps")
         self.kinds = config.kinds("layer_types", config.size("num_hidden_layers"), (_WINDOW, _SPARSE, _HEAVY))
-        count, groups, size = map(config.size, ("num_attention_heads", "o_groups", "head_dim"))
+        count = config.size("num_attention_heads")
+        groups = config.size("o_groups")
+        size = config.size("head_dim")
         if count % groups:
             raise ValueError(f"the config's o_groups is {groups}, but must divide its {count} heads")
         self.heads = Heads(count, groups, size)
-        self.near, self.far = (
-            TrailingRotary(config, size, True, layer_type=own) for own in ("main", "compress")
-        )
+        self.near = TrailingRotary(config, size, interleaved=True, layer_type="main")
+        self.far = TrailingRotary(config, size, interleaved=True, layer_type="compress")
 
     def __call__(self, at: Scope, index: int) -> CompressedAttention:
-        config, kind = self.config, self.kinds[index]
+        config = self.config
+        kind = self.kinds[index]
         return CompressedAttention(
             at,
             self.width,
@@ -65,12 +77,16 @@ class V4Attentions:
         )
 
     def _compressor(self, at: Scope, kind: str, size: int) -> Compressor:
-        ratio, overlap = self.config.section("compress_rates").size(kind), kind == _SPARSE
+        ratio = self.config.section("compress_rates").size(kind)
+        overlap = kind == _SPARSE
         return Compressor(
             at / "compressor", self.width, size, self.far, ratio=ratio, eps=self.eps, overlap=overlap
         )
 
     def _indexer(self, at: Scope) -> Indexer:
-        heads, size, budget = map(self.config.size, ("index_n_heads", "index_head_dim", "index_topk"))
-        keys, rank = self._compressor(at, _SPARSE, size), self.config.size("q_lora_rank")
+        heads = self.config.size("index_n_heads")
+        size = self.config.size("index_head_dim")
+        budget = self.config.size("index_topk")
+        keys = self._compressor(at, _SPARSE, size)
+        rank = self.config.size("q_lora_rank")
         return Indexer(at, self.width, rank, keys, self.far, heads=heads, size=size, budget=budget)

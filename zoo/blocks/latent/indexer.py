@@ -17,8 +17,8 @@ from zoo.kernels.latent import Latents
 class Indexer(nn.Module):
     """Chooses each query's `budget` best entries, by a few small heads over the `keys(x, batch)`.
 
-    Every tp rank runs all of it. A choice has no gradient, so its weights are not trained. With `shared_as`,
-    later layers can take the same choice through a `SharedChoice`.
+    Every tp rank runs the whole indexer. A choice has no gradient, so the weights are not trained. With
+    `shared_as`, later layers can take the same choice through a `SharedChoice`.
     """
 
     def __init__(
@@ -35,8 +35,12 @@ class Indexer(nn.Module):
         shared_as: str | None = None,
     ) -> None:
         super().__init__()
-        self.kernels, self.rotary, self.heads, self.budget = at.kernels, rotary, heads, budget
-        self.query, self.keys = Linear(at / "wq_b", query_rank, heads * size), keys
+        self.kernels = at.kernels
+        self.rotary = rotary
+        self.heads = heads
+        self.budget = budget
+        self.query = Linear(at / "wq_b", query_rank, heads * size)
+        self.keys = keys
         self.weights = Linear(at / "weights_proj", width, heads)
         self.writer = BundleWriter(at, shared_as, budget, integers=True) if shared_as else None
         set_untrained(self)
@@ -44,10 +48,10 @@ class Indexer(nn.Module):
     @torch.no_grad()
     def forward(self, x: Tensor, low_query: Tensor, batch: Batch) -> Tensor:
         """Int32 `[tokens, budget]`. The scores' constant factors are left out, as they change no choice."""
-        q = self.rotary.turn(self.query(low_query).view(len(x), self.heads, -1), batch, self.kernels)
-        chosen = self.kernels.latent.select(
-            q, self.weights(x, precise=True), self.keys(x, batch), self.budget
-        )
+        q = self.query(low_query).view(len(x), self.heads, -1)
+        q = self.rotary.rotate(q, batch, self.kernels)
+        head_weights = self.weights(x, precise=True)
+        chosen = self.kernels.latent.select(q, head_weights, self.keys(x, batch), self.budget)
         return chosen if self.writer is None else self.writer(chosen, batch)
 
 
@@ -56,7 +60,8 @@ class SharedChoice(nn.Module):
 
     def __init__(self, name: str, budget: int) -> None:
         super().__init__()
-        self.reader, self.budget = BundleReader(name), budget
+        self.reader = BundleReader(name)
+        self.budget = budget
 
     def forward(self, x: Tensor, low_query: Tensor, batch: Batch) -> Tensor:
         return self.reader(batch)
@@ -67,10 +72,13 @@ class IndexKeys(nn.Module):
 
     def __init__(self, at: Scope, width: int, size: int, rotary: Rotary, eps: float = 1e-6) -> None:
         super().__init__()
-        self.kernels, self.rotary = at.kernels, rotary
-        self.project, self.norm = Linear(at / "wk", width, size), LayerNorm(at / "k_norm", size, eps)
+        self.kernels = at.kernels
+        self.rotary = rotary
+        self.project = Linear(at / "wk", width, size)
+        self.norm = LayerNorm(at / "k_norm", size, eps)
         self.cache = LatentCache(at, size)
 
     def forward(self, x: Tensor, batch: Batch) -> Latents:
-        keys = self.rotary.turn(self.norm(self.project(x))[:, None], batch, self.kernels)
+        keys = self.norm(self.project(x))
+        keys = self.rotary.rotate(keys[:, None], batch, self.kernels)
         return self.cache(keys.flatten(1), batch)

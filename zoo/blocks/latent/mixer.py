@@ -1,7 +1,8 @@
 """The two forms of latent attention, and the choice between them.
 
 Absorbed, queries meet the latents themselves: nothing is done for each key, but each pair costs more.
-Expanded, the latents become ordinary heads, which pays where many queries share the keys.
+Expanded, the latents become ordinary heads, which pays where many queries share the keys. A prompt's first
+chunk is expanded "whole", and a long later chunk is "continued" over its context, a block of keys at a time.
 """
 
 import math
@@ -29,10 +30,10 @@ class _Run(NamedTuple):
     """Successive sequences that take one form."""
 
     form: str
-    rows: slice
-    members: slice
+    rows: slice  # of the batch's tokens
+    members: slice  # of the batch's sequences
     sequences: Sequences
-    length: int  # of the first
+    length: int  # of the first sequence, with its cached tokens
 
 
 class LatentMixer(nn.Module):
@@ -40,7 +41,9 @@ class LatentMixer(nn.Module):
 
     def __init__(self, at: Scope, sizes: LatentSizes, scale: float, budget: int | None = None) -> None:
         super().__init__()
-        self.kernels, self.sizes, self.budget = at.kernels, sizes, budget or math.inf
+        self.kernels = at.kernels
+        self.sizes = sizes
+        self.budget = budget or math.inf
         self.up = UpProjection(at / "kv_b_proj", sizes)
         self.cache = LatentCache(at, sizes.rank + sizes.rotary)
         self.spec = attention_spec(at, sizes.of(max(sizes.plain + sizes.rotary, sizes.value)), scale=scale)
@@ -55,19 +58,23 @@ class LatentMixer(nn.Module):
             if latents.sequences.longest_query <= self.budget:
                 return self._whole(plain, rotated, new, latents.sequences)
             return self._absorbed(plain, rotated, latents, chosen)
-        if not batch.chunks or (self.up.adapter is not None and isinstance(batch.adapters, Tensor)):
+        has_adapters_by_row = self.up.adapter is not None and isinstance(batch.adapters, Tensor)
+        if not batch.chunks or has_adapters_by_row:
             return self._absorbed(plain, rotated, latents, chosen)
-        if (key := (LatentMixer, self.sizes, self.budget)) not in batch.memo:
-            batch.memo[key] = list(self._runs(batch, latents.sequences))
+        memo_key = (LatentMixer, self.sizes, self.budget)
+        if memo_key not in batch.memo:
+            batch.memo[memo_key] = list(self._runs(batch, latents.sequences))
         outs = []
-        for form, rows, members, sequences, length in batch.memo[key]:
-            q, own = (plain[rows], rotated[rows]), Latents(latents.rows, sequences, latents.tables[members])
+        for form, rows, members, sequences, length in batch.memo[memo_key]:
+            queries = (plain[rows], rotated[rows])
+            run_latents = Latents(latents.rows, sequences, latents.tables[members])
             if form == "whole":
-                outs.append(self._whole(*q, new[rows], sequences))
+                out = self._whole(*queries, new[rows], sequences)
             elif form == "continued":
-                outs.append(self._continued(*q, own, length))
+                out = self._continued(*queries, run_latents, length)
             else:
-                outs.append(self._absorbed(*q, own, None if chosen is None else chosen[rows]))
+                out = self._absorbed(*queries, run_latents, None if chosen is None else chosen[rows])
+            outs.append(out)
         return outs[0] if len(outs) == 1 else torch.cat(outs)
 
     def _form(self, chunk: Chunk) -> str:
@@ -76,25 +83,35 @@ class LatentMixer(nn.Module):
             return "absorbed"
         if chunk.start == 0:
             return "whole"
-        saved = len(chunk.ids) * (2 * sizes.rank + sizes.rotary - 2 * self.spec.head_size)
-        return "continued" if saved > sizes.rank * (sizes.plain + sizes.value) else "absorbed"
+        # Both sides count the products for one key and one head.
+        saved_by_expanding = len(chunk.ids) * (2 * sizes.rank + sizes.rotary - 2 * self.spec.head_size)
+        cost_of_expanding = sizes.rank * (sizes.plain + sizes.value)
+        return "continued" if saved_by_expanding > cost_of_expanding else "absorbed"
 
     def _runs(self, batch: Batch, sequences: Sequences) -> Iterator[_Run]:
-        chunks, count = batch.chunks, len(sequences.lengths)
-        forms = [self._form(chunk) for chunk in chunks] + ["absorbed"] * (count - len(chunks))
-        starts = [rows.start for rows, _ in batch.placed_chunks()] + [sum(len(own.ids) for own in chunks)]
-        for _, run in groupby(range(count), lambda i: i if forms[i] == "continued" else forms[i]):
+        chunks = batch.chunks
+        count = len(sequences.lengths)
+        forms = [self._form(chunk) for chunk in chunks]
+        forms += ["absorbed"] * (count - len(chunks))  # the decoding sequences, which come last
+        starts = [rows.start for rows, _ in batch.placed_chunks()]
+        starts.append(sum(len(chunk.ids) for chunk in chunks))
+
+        def run_key(sequence: int) -> int | str:
+            """Neighbours with one key share a run. A continued chunk is always alone."""
+            return sequence if forms[sequence] == "continued" else forms[sequence]
+
+        for _, run in groupby(range(count), run_key):
             members = list(run)
-            first, end = members[0], members[-1] + 1
+            first = members[0]
+            end = members[-1] + 1
             rows = slice(starts[first], starts[end] if end < count else len(batch.ids))
-            longest = max(len(own.ids) for own in chunks[first:end]) if forms[first] == "whole" else None
-            own = Sequences(
-                sequences.starts[first : end + 1] - rows.start,
-                sequences.lengths[first:end],
-                longest or sequences.longest_query,
-            )
+            longest_query = sequences.longest_query
+            if forms[first] == "whole":
+                longest_query = max(len(chunk.ids) for chunk in chunks[first:end])
+            run_starts = sequences.starts[first : end + 1] - rows.start
+            run_sequences = Sequences(run_starts, sequences.lengths[first:end], longest_query)
             length = chunks[first].stop if first < len(chunks) else 0
-            yield _Run(forms[first], rows, slice(first, end), own, length)
+            yield _Run(forms[first], rows, slice(first, end), run_sequences, length)
 
     def _absorbed(self, plain: Tensor, rotated: Tensor, latents: Latents, chosen: Tensor | None) -> Tensor:
         keys, values = self.up.absorbed()
@@ -103,36 +120,49 @@ class LatentMixer(nn.Module):
         return values.grouped_product(out)
 
     def _whole(self, plain: Tensor, rotated: Tensor, latents: Tensor, sequences: Sequences) -> Tensor:
-        q, (k, v) = self._head(plain, rotated), self._expanded(latents)
+        q = self._head(plain, rotated)
+        k, v = self._expanded(latents)
         return self.kernels.packed_attention(q, k, v, self.spec, sequences)[..., -self.sizes.value :]
 
     def _continued(self, plain: Tensor, rotated: Tensor, latents: Latents, length: int) -> Tensor:
         """One sequence's chunk, over its expanded context. No block of keys is shorter than the chunk."""
-        q, device, results = self._head(plain, rotated), plain.device, None
+        q = self._head(plain, rotated)
         step = max(_EXPANDED_KEYS, len(q))
         cuts = [0, *range(length % step + step, length, step), length]
-        for first, end in pairwise(cuts):
-            places = torch.arange(end - first, dtype=torch.int32, device=device)
-            k, v = self._expanded(latents.rows[latents.row_numbers(0, places + first)])
-            pages = q.new_empty(2, -(-len(k) // PAGE), self.spec.heads, PAGE * self.spec.head_size)
-            cache = LayerCache(pages[0], pages[1], q.new_ones(2, dtype=torch.float32))
-            self.kernels.write_cache(k, v, cache, places)
-            reach = None if end == length else places[-1].repeat(len(q))
-            lengths = upload(np.array([len(k)], np.int32), device)
-            sequences = Sequences(latents.sequences.starts, lengths, len(q), reach)
-            table = places[None, : len(cache.keys)]
-            out, lse = self.kernels.paged_attention_lse(q, cache, table, self.spec, sequences)
-            new = (out[..., -self.sizes.value :], lse)
-            results = merged(*map(torch.stack, zip(results, new, strict=True))) if results else new
-        assert results is not None
-        return results[0].to(q.dtype)
+        blocks = (range(first, end) for first, end in pairwise(cuts))
+        results = (self._attend_to_block(q, latents, keys, is_last=keys.stop == length) for keys in blocks)
+        out, lse = next(results)
+        for block_out, block_lse in results:
+            out, lse = merged(torch.stack((out, block_out)), torch.stack((lse, block_lse)))
+        return out.to(q.dtype)
+
+    def _attend_to_block(
+        self, q: Tensor, latents: Latents, keys: range, is_last: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Attention and its log-sum-exp over some `keys`, which are expanded into a temporary cache."""
+        places = torch.arange(len(keys), dtype=torch.int32, device=q.device)
+        k, v = self._expanded(latents.rows[latents.row_numbers(0, places + keys.start)])
+        page_count = math.ceil(len(keys) / PAGE)
+        pages = q.new_empty(2, page_count, self.spec.heads, PAGE * self.spec.head_size)
+        cache = LayerCache(pages[0], pages[1], q.new_ones(2, dtype=torch.float32))
+        self.kernels.write_cache(k, v, cache, places)
+        # The last block ends with the queries' own keys. Every query sees the whole of an earlier block.
+        reach = None if is_last else places[-1].repeat(len(q))
+        lengths = upload(np.array([len(keys)], np.int32), q.device)
+        sequences = Sequences(latents.sequences.starts, lengths, len(q), reach)
+        table = places[None, :page_count]
+        out, lse = self.kernels.paged_attention_lse(q, cache, table, self.spec, sequences)
+        return out[..., -self.sizes.value :], lse
 
     def _expanded(self, latents: Tensor) -> tuple[Tensor, Tensor]:
-        """Keys, and values of the same size. Their first columns are filler, as the results' then are."""
-        sizes, size = self.sizes, self.spec.head_size
+        """Keys and values of one size. A value's first columns are filler, and so are a result's."""
+        sizes = self.sizes
+        size = self.spec.head_size
         heads = self.up(latents[:, : sizes.rank])
         k = self._head(heads[..., : sizes.plain], latents[:, None, sizes.rank :])
-        return k, heads[..., -size:] if heads.shape[2] >= size else F.pad(heads, (size - heads.shape[2], 0))
+        if heads.shape[2] >= size:
+            return k, heads[..., -size:]
+        return k, F.pad(heads, (size - heads.shape[2], 0))
 
     def _head(self, plain: Tensor, rotated: Tensor) -> Tensor:
         x = self.kernels.latent.join(plain, rotated)

@@ -41,10 +41,11 @@ class HeadsLinear(Product):
     """This rank's heads of a layer, as `[tokens, heads, size]`. Its input is already this rank's own copy."""
 
     def __init__(self, at: Scope, inputs: int, heads: Heads) -> None:
-        own, _ = heads.shard(at.tp.size, at.tp.rank)
-        region = at.region("weight", heads.query * heads.size, inputs).narrow(0, heads.columns(own))
+        local_heads, _ = heads.shard(at.tp.size, at.tp.rank)
+        region = at.region("weight", heads.query * heads.size, inputs).narrow(0, heads.columns(local_heads))
         super().__init__(at, Placement.of(region))
-        self.heads, self.head_size = len(own), heads.size
+        self.heads = len(local_heads)
+        self.head_size = heads.size
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(x).view(len(x), self.heads, self.head_size)
@@ -53,26 +54,28 @@ class HeadsLinear(Product):
 class UpProjection(HeadsLinear):
     """From a latent to each head's plain key and value.
 
-    Attention can stay among the latents if this is absorbed into its queries and results. For inference, the
-    two matrices that take are kept beside the weight.
+    Attention can stay among the latents if this layer is absorbed into its queries and results. That takes
+    two more matrices, which in inference are kept beside the weight.
     """
 
     stays_plain = True
 
     def __init__(self, at: Scope, sizes: LatentSizes) -> None:
         super().__init__(at, sizes.rank, sizes.of(sizes.plain + sizes.value))
-        self.plain, self._kept = sizes.plain, list[Matrix]()
+        self.plain = sizes.plain
+        self._kept = list[Matrix]()
         self.derived = ((self.heads, sizes.rank, sizes.plain), (self.heads, sizes.value, sizes.rank))
 
     def absorbed(self) -> list[Matrix]:
         """For each head: from a plain query to the latents' space, and from there to a value."""
-        bases = self._kept or [self.at.pack(part) for part in self._halves(self.weight)]
-        return (
-            bases if self.adapter is None else [self.adapter(own, part) for part, own in enumerate(bases, 1)]
-        )
+        matrices = self._kept or [self.at.pack(part) for part in self._halves(self.weight)]
+        if self.adapter is None:
+            return matrices
+        return [self.adapter(matrix, part) for part, matrix in enumerate(matrices, 1)]
 
     def derived_factors(self, down: Tensor, up: Tensor) -> list[tuple[Tensor, Tensor]]:
-        (of_keys, of_values), shared = self._halves(up), down.expand(self.heads, -1, -1)
+        of_keys, of_values = self._halves(up)
+        shared = down.expand(self.heads, -1, -1)
         return [(of_keys, shared.mT), (shared, of_values)]
 
     def borrow(self, other: Self, wrap: Callable[[Matrix], Matrix]) -> None:
@@ -111,22 +114,30 @@ class LatentProjections(nn.Module):
         indexer: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.kernels, self.tp, self.sizes, self.rotary = at.kernels, at.tp, sizes, rotary
-        low = {"q_a_proj": sizes.query_rank} if sizes.query_rank else {}
-        self.down = whole_layers(at, width, low | {"kv_a_proj_with_mqa": sizes.rank + sizes.rotary}, bias)
+        self.kernels = at.kernels
+        self.tp = at.tp
+        self.sizes = sizes
+        self.rotary = rotary
+        down_outputs = {"q_a_proj": sizes.query_rank} if sizes.query_rank else {}
+        down_outputs["kv_a_proj_with_mqa"] = sizes.rank + sizes.rotary
+        self.down = whole_layers(at, width, down_outputs, bias)
         self.q_norm = None
         if sizes.query_rank:
             self.q_norm = RMSNorm(at / "q_a_layernorm", sizes.query_rank, eps, per_head=True)
         heads = sizes.of(sizes.plain + sizes.rotary)
-        self.query = HeadsLinear(at / ("q_b_proj" if low else "q_proj"), sizes.query_rank or width, heads)
+        query_key = "q_b_proj" if sizes.query_rank else "q_proj"
+        self.query = HeadsLinear(at / query_key, sizes.query_rank or width, heads)
         self.norm = RMSNorm(at / "kv_a_layernorm", sizes.rank, eps, per_head=True)
         self.indexer = indexer
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        sizes, x = self.sizes, with_one_gradient_sum(x, self.tp)
-        low, latent, key = self.down(x).split_with_sizes([sizes.query_rank or 0, sizes.rank, sizes.rotary], 1)
-        low = copy_to_tp(x, self.tp) if self.q_norm is None else self.q_norm(low)
-        plain, rotated = self.query(low).split_with_sizes([sizes.plain, sizes.rotary], 2)
+        sizes = self.sizes
+        x = with_one_gradient_sum(x, self.tp)
+        widths = [sizes.query_rank or 0, sizes.rank, sizes.rotary]
+        low_query, latent, key = self.down(x).split_with_sizes(widths, 1)
+        low_query = copy_to_tp(x, self.tp) if self.q_norm is None else self.q_norm(low_query)
+        plain, rotated = self.query(low_query).split_with_sizes([sizes.plain, sizes.rotary], 2)
         rotated, key = self.rotary(rotated, key[:, None], batch, self.kernels)
         latents = self.kernels.latent.join(self.norm(latent)[:, None], key).flatten(1)
-        return plain, rotated, latents, None if self.indexer is None else self.indexer(x, low, batch)
+        chosen = None if self.indexer is None else self.indexer(x, low_query, batch)
+        return plain, rotated, latents, chosen

@@ -21,14 +21,18 @@ class ThreeAxisRotary(Rotary):
         counts = rope.get("mrope_section", list(sections))
         if not isinstance(counts, list) or any(type(count) is not int or count < 0 for count in counts):
             raise ValueError(f"the config's mrope_section is {counts!r}, but must list counts of pairs")
-        self.axes = torch.tensor(self.deal(rope, counts, self.frequencies.width // 2), device="cpu")
+        axes = self.axis_of_pairs(rope, counts, self.frequencies.width // 2)
+        self.axes = torch.tensor(axes, device="cpu")
 
-    def deal(self, rope: Config, counts: list[int], pairs: int) -> list[int]:
-        """The axis of each pair."""
+    def axis_of_pairs(self, rope: Config, counts: list[int], pairs: int) -> list[int]:
+        """The axis that each rotary pair follows: 0 for time, 1 for height and 2 for width."""
         rope.refuse("mrope_interleaved")
         if sum(counts) != pairs:
             raise ValueError(f"the config's mrope_section is {counts!r}, but must add up to {pairs}")
-        return [run % 3 for run, count in enumerate(counts) for _ in range(count)]
+        axes = []
+        for section, count in enumerate(counts):
+            axes += [section % 3] * count
+        return axes
 
     def positions(self, batch: Batch) -> Tensor:
         if batch.axes is None:
@@ -40,7 +44,7 @@ class ThreeAxisRotary(Rotary):
 class InterleavedAxesRotary(ThreeAxisRotary):
     """Single pairs follow the axes in turn, until height and width have their counts. Time takes the rest."""
 
-    def deal(self, rope: Config, counts: list[int], pairs: int) -> list[int]:
+    def axis_of_pairs(self, rope: Config, counts: list[int], pairs: int) -> list[int]:
         if not rope.flag("mrope_interleaved", True):
             raise ValueError("the config's mrope_interleaved=False is not supported by this model")
         if len(counts) != 3:

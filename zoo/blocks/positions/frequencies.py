@@ -1,4 +1,4 @@
-"""How fast each rotary pair turns, for every kind of scaling."""
+"""The frequency of each rotary pair, for every kind of scaling."""
 
 import math
 
@@ -11,7 +11,7 @@ from zoo.core.config import Config
 class Frequencies:
     """The unscaled kind. `rope` is one of a config's `rope_parameters`."""
 
-    gain = 1.0  # of cos and sin
+    gain = 1.0  # multiplies cos and sin
     stable_length: int | None = None  # past it, the frequencies depend on the sequence's length
 
     def __init__(self, rope: Config, config: Config, head_size: int) -> None:
@@ -35,6 +35,7 @@ class Frequencies:
         return plain
 
     def select(self, horizons: Tensor) -> Tensor:
+        """The frequencies for tokens whose sequences have the lengths `horizons`."""
         return self.table
 
     def __call__(self, horizons: Tensor) -> Tensor:
@@ -52,7 +53,7 @@ class LinearScaling(Frequencies):
 
 
 class Proportional(Frequencies):
-    """The whole head is paired, but only the fastest `partial_rotary_factor` of the pairs turn."""
+    """The whole head is paired, but only the fastest `partial_rotary_factor` of the pairs rotate."""
 
     def columns(self, rope: Config, head_size: int) -> int:
         return head_size
@@ -68,7 +69,8 @@ class Dynamic(Frequencies):
     """NTK scaling: theta grows with a sequence that is longer than the model's length."""
 
     def prepare(self, plain: Tensor, rope: Config) -> Tensor:
-        self.stable_length, self.growth = self.length, _above(0, rope, "factor") / self.length
+        self.stable_length = self.length
+        self.growth = _above(0, rope, "factor") / self.length
         return -self.exponents
 
     def select(self, horizons: Tensor) -> Tensor:
@@ -77,29 +79,37 @@ class Dynamic(Frequencies):
 
 
 class Yarn(Frequencies):
+    """Fast pairs keep their frequency, slow ones are divided by `factor`, and a ramp joins the two."""
+
     def prepare(self, plain: Tensor, rope: Config) -> Tensor:
         factor = self.factor(rope)
 
         def gain(weight: float) -> float:
             return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-        def pair_making(turns: float) -> float:
-            return self.width * math.log(self.original_length / (math.tau * turns), self.theta) / 2
+        def pair_with(rotations: float) -> float:
+            """The index of the pair that makes this many rotations over the original length."""
+            return self.width * math.log(self.original_length / (math.tau * rotations), self.theta) / 2
 
-        own, shared = rope.number("mscale", 0), rope.number("mscale_all_dim", 0)
-        self.gain = rope.number("attention_factor", gain(own) / gain(shared) if own and shared else gain(1))
-        low = pair_making(rope.number("beta_fast", 0) or 32)
-        high = pair_making(rope.number("beta_slow", 0) or 1)
+        mscale = rope.number("mscale", 0)
+        mscale_all_dim = rope.number("mscale_all_dim", 0)
+        default_gain = gain(mscale) / gain(mscale_all_dim) if mscale and mscale_all_dim else gain(1)
+        self.gain = rope.number("attention_factor", default_gain)
+        low = pair_with(rope.number("beta_fast", 0) or 32)
+        high = pair_with(rope.number("beta_slow", 0) or 1)
         if rope.is_on("truncate"):
-            low, high = math.floor(low), math.ceil(high)
-        low, high = max(low, 0), min(high, self.width - 1)
+            low = math.floor(low)
+            high = math.ceil(high)
+        low = max(low, 0)
+        high = min(high, self.width - 1)
         ramp = (torch.arange(len(plain)).to(plain) - low) / (high - low or 0.001)
         return plain.lerp(plain / factor, ramp.clamp(0, 1))
 
 
 class Llama3Scaling(Frequencies):
     def prepare(self, plain: Tensor, rope: Config) -> Tensor:
-        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        low = rope.number("low_freq_factor")
+        high = rope.number("high_freq_factor")
         ramp = (self.original_length * plain / math.tau - low) / (high - low or 1e-9)
         return (plain / _above(0, rope, "factor")).lerp(plain, ramp.clamp(0, 1))
 
@@ -115,7 +125,8 @@ class LongRope(Frequencies):
         return plain / plain.new_tensor(factors)
 
     def select(self, horizons: Tensor) -> Tensor:
-        return torch.where(horizons[:, None] > self.original_length, self.table[1], self.table[0])
+        is_long = horizons[:, None] > self.original_length
+        return torch.where(is_long, self.table[1], self.table[0])
 
 
 KINDS = {
@@ -138,7 +149,8 @@ def read_frequencies(rope: Config, config: Config, head_size: int) -> Frequencie
 
 def extended_length(config: Config) -> int:
     """The length that a model is meant for. Some kinds of scaling leave the unscaled one in the config."""
-    rope, length = config.section("rope_parameters"), config.size("max_position_embeddings")
+    rope = config.section("rope_parameters")
+    length = config.size("max_position_embeddings")
     if (kind := rope.text("rope_type", "default")) not in ("linear", "dynamic", "yarn"):
         return length
     unscaled = _original_length(rope, config) if kind == "yarn" else length

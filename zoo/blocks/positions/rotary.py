@@ -11,7 +11,7 @@ from zoo.kernels.interface import Kernels
 
 
 class Rotary:
-    """Layers that share one of these share its angles, which are computed once a batch.
+    """Rotates queries and keys. Layers that share a `Rotary` compute its angles once for a batch.
 
     `layer_type` chooses among a config's several `rope_parameters`. With `recomputes`, a sequence that grows
     past `stable_length` has its earlier keys computed again.
@@ -28,10 +28,11 @@ class Rotary:
     ) -> None:
         config.refuse("use_dynamic_ntk")
         rope = config.section("rope_parameters")
-        self.frequencies = read_frequencies(
-            rope.section(layer_type) if layer_type else rope, config, head_size
-        )
-        self.interleaved, self.recomputes = interleaved, recomputes
+        if layer_type:
+            rope = rope.section(layer_type)
+        self.frequencies = read_frequencies(rope, config, head_size)
+        self.interleaved = interleaved
+        self.recomputes = recomputes
         # Past this length the angles depend on the sequence's length, so its pages cannot be shared.
         self.stable_length = self.frequencies.stable_length
         # Past this length a query grows with the logarithm of its position.
@@ -44,20 +45,28 @@ class Rotary:
         return batch.positions[:, None]
 
     def angles(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The cosines and sines of the batch's angles, each `[tokens, pairs]`."""
         angles = self.positions(batch) * self.frequencies(batch.horizons)
-        cos, sin, gain = angles.cos(), angles.sin(), self.frequencies.gain
+        cos = angles.cos()
+        sin = angles.sin()
+        gain = self.frequencies.gain
         return (cos, sin) if gain == 1 else (cos * gain, sin * gain)
 
     def __call__(self, q: Tensor, k: Tensor, batch: Batch, kernels: Kernels) -> tuple[Tensor, Tensor]:
-        q, k = self.turn(q, batch, kernels), self.turn(k, batch, kernels)
-        gains = self._factors(batch)[2]
-        return (q if gains is None else (q * gains).to(q.dtype)), k
+        q = self.rotate(q, batch, kernels)
+        k = self.rotate(k, batch, kernels)
+        _, _, gains = self._factors(batch)
+        if gains is not None:
+            q = (q * gains).to(q.dtype)
+        return q, k
 
-    def turn(self, x: Tensor, batch: Batch, kernels: Kernels) -> Tensor:
+    def rotate(self, x: Tensor, batch: Batch, kernels: Kernels) -> Tensor:
         """The rotation alone, of one tensor of `[tokens, heads, size]`."""
-        return kernels.rotate(x, *self._factors(batch)[:2], self.interleaved)
+        cos, sin, _ = self._factors(batch)
+        return kernels.rotate(x, cos, sin, self.interleaved)
 
     def _factors(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The batch's cosines, sines and query gains, which the first layer to ask computes."""
         if self not in batch.memo:
             batch.memo[self] = (*self.angles(batch), self.query_gains(batch))
         return batch.memo[self]

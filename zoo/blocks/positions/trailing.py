@@ -8,8 +8,11 @@ from zoo.kernels.interface import Kernels
 
 
 class TrailingRotary(Rotary):
-    def turn(self, x: Tensor, batch: Batch, kernels: Kernels, back: bool = False) -> Tensor:
-        """With `back`, by the opposite angles."""
-        (cos, sin, _), width = self._factors(batch), self.frequencies.width
-        rotated = kernels.rotate(x[..., -width:], cos, -sin if back else sin, self.interleaved)
-        return kernels.latent.join(x[..., :-width], rotated) if self.frequencies.is_partial else rotated
+    def rotate(self, x: Tensor, batch: Batch, kernels: Kernels, inverse: bool = False) -> Tensor:
+        """With `inverse`, it rotates by the opposite angles."""
+        cos, sin, _ = self._factors(batch)
+        width = self.frequencies.width
+        rotated = kernels.rotate(x[..., -width:], cos, -sin if inverse else sin, self.interleaved)
+        if not self.frequencies.is_partial:
+            return rotated
+        return kernels.latent.join(x[..., :-width], rotated)

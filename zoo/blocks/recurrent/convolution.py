@@ -36,23 +36,25 @@ class ShortConvolution(Sharded):
         if length > LONGEST_CONVOLUTION:
             raise ValueError(f"{at.key} spans {length} tokens, but the limit is {LONGEST_CONVOLUTION}")
         spans = [columns] if isinstance(columns, range) else columns
-        self.kernels, self.activation = at.kernels, activation_name(activation)
+        self.kernels = at.kernels
+        self.activation = activation_name(activation)
 
-        def own(name: str, *rest: int) -> Placement:
+        def placement(name: str, *rest: int) -> Placement:
             regions = [at.region(name, width, *rest).narrow(0, span) for span in spans]
             return Placement.stacked(regions, partial=True)
 
-        self.declare("weight", own("weight", 1, length))
-        self.declare("bias", own("bias") if bias else None)
+        self.declare("weight", placement("weight", 1, length))
+        self.declare("bias", placement("bias") if bias else None)
         self.recent = Slots(at, length - 1, sum(map(len, spans)))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         assert batch.sequences is not None
-        silu = self.activation == "silu"
-        y = self.kernels.convolve(
-            x, self.used("weight").flatten(1), self.used("bias"), silu, batch.sequences, self.recent(batch)
-        )
-        return y if silu or self.activation == "linear" else self.kernels.activate(y, self.activation)
+        is_silu = self.activation == "silu"  # the one activation that the kernel applies itself
+        weight = self.used("weight").flatten(1)
+        y = self.kernels.convolve(x, weight, self.used("bias"), is_silu, batch.sequences, self.recent(batch))
+        if is_silu or self.activation == "linear":
+            return y
+        return self.kernels.activate(y, self.activation)
 
 
 class GatedConvolution(nn.Module):
@@ -60,13 +62,14 @@ class GatedConvolution(nn.Module):
 
     def __init__(self, at: Scope, width: int, length: int, *, bias: bool = False) -> None:
         super().__init__()
-        self.kernels, columns = at.kernels, split_columns(width, at.tp.size, at.tp.rank)
+        self.kernels = at.kernels
+        columns = split_columns(width, at.tp.size, at.tp.rank)
         parts = [(at / "in_proj", 3 * width, shifted(columns, part * width)) for part in range(3)]
         self.project = StackedLinear(at, width, parts, bias)
         self.convolution = ShortConvolution(at / "conv", width, length, columns, bias)
         self.out = RowLinear(at / "out_proj", width, width, bias, columns)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        before, after, x = self.project(x).chunk(3, 1)
-        x = self.convolution(self.kernels.modulate(x, before, "linear"), batch)
-        return self.out(self.kernels.modulate(x, after, "linear"))
+        input_gate, output_gate, x = self.project(x).chunk(3, 1)
+        x = self.convolution(self.kernels.modulate(x, input_gate, "linear"), batch)
+        return self.out(self.kernels.modulate(x, output_gate, "linear"))

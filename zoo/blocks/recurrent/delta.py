@@ -1,5 +1,6 @@
 """Gated delta nets."""
 
+import math
 from itertools import accumulate
 
 from torch import Tensor, nn
@@ -33,24 +34,29 @@ class GatedDeltaNet(nn.Module):
         grouped: bool = False,
     ) -> None:
         super().__init__()
-        self.kernels, self.tp = at.kernels, at.tp
+        self.kernels = at.kernels
+        self.tp = at.tp
         keys, values = heads.columns(at.tp.size, at.tp.rank)
-        mixed = [keys, shifted(keys, heads.key_width), shifted(values, 2 * heads.key_width)]
-        mixed_width, (_, own) = 2 * heads.key_width + heads.value_width, heads.shard(at.tp.size, at.tp.rank)
+        qkv_columns = [keys, shifted(keys, heads.key_width), shifted(values, 2 * heads.key_width)]
+        qkv_width = 2 * heads.key_width + heads.value_width
+        _, value_heads = heads.shard(at.tp.size, at.tp.rank)
         if grouped:
             group = heads.values // heads.keys
             spans = [(keys, heads.key_size)] * 2 + [(values, group * heads.value_size)] * 2
             qkvz = _by_group(at / "in_proj_qkvz", heads.keys, spans)
-            ba = _by_group(at / "in_proj_ba", heads.keys, [(own, group)] * 2)
+            ba = _by_group(at / "in_proj_ba", heads.keys, [(value_heads, group)] * 2)
         else:
-            qkvz = [(at / "in_proj_qkv", mixed_width, span) for span in mixed]
+            qkvz = [(at / "in_proj_qkv", qkv_width, span) for span in qkv_columns]
             qkvz.append((at / "in_proj_z", heads.value_width, values))
-            ba = [(at / key, heads.values, own) for key in ("in_proj_b", "in_proj_a")]
+            ba = [(at / key, heads.values, value_heads) for key in ("in_proj_b", "in_proj_a")]
         # Quantised checkpoints keep b and a dense, so they have a product of their own.
-        self.qkvz, self.ba = StackedLinear(at, width, qkvz), StackedLinear(at, width, ba)
+        self.qkvz = StackedLinear(at, width, qkvz)
+        self.ba = StackedLinear(at, width, ba)
         self.ba.stays_plain = True
-        self.widths = [len(span) for span in mixed]
-        self.convolution = ShortConvolution(at / "conv1d", mixed_width, length, mixed, activation=activation)
+        self.widths = [len(span) for span in qkv_columns]
+        self.convolution = ShortConvolution(
+            at / "conv1d", qkv_width, length, qkv_columns, activation=activation
+        )
         self.recurrence = Recurrence(at, heads)
         self.norm = RMSNorm(at.in_float32() / "norm", heads.value_size, eps, per_head=True)
         self.out = RowLinear(at / "out_proj", heads.value_width, width, columns=values)
@@ -59,16 +65,20 @@ class GatedDeltaNet(nn.Module):
         x = with_one_gradient_sum(x, self.tp)
         qkv, z = self.qkvz(x).split([sum(self.widths), self.widths[-1]], 1)
         betas, steps = self.ba(x).chunk(2, 1)
-        y = self.recurrence(*self.convolution(qkv, batch).split(self.widths, 1), steps, betas, batch)
+        q, k, v = self.convolution(qkv, batch).split(self.widths, 1)
+        y = self.recurrence(q, k, v, steps, betas, batch)
         return self.out(self.kernels.modulate(self.norm(y).flatten(1), z, "silu"))
 
 
 def _by_group(at: Scope, groups: int, parts: list[tuple[range, int]]) -> list[Rows]:
-    """Each part's rows, given with the number that a group has, in a layer that is ordered by group."""
-    *offsets, stride = accumulate((size for _, size in parts), initial=0)
-    found: list[Rows] = []
+    """Where this rank's rows lie in a fused layer that is ordered by group.
+
+    Each of `parts` is the rank's rows of one projection, and how many rows of it a group has.
+    """
+    *offsets, group_stride = accumulate((size for _, size in parts), initial=0)
+    stored_rows: list[Rows] = []
     for (rows, size), offset in zip(parts, offsets, strict=True):
-        for group in range(rows.start // size, -(-rows.stop // size)):
+        for group in range(rows.start // size, math.ceil(rows.stop / size)):
             within = range(max(rows.start - group * size, 0), min(rows.stop - group * size, size))
-            found.append((at, groups * stride, shifted(within, group * stride + offset)))
-    return found
+            stored_rows.append((at, groups * group_stride, shifted(within, group * group_stride + offset)))
+    return stored_rows

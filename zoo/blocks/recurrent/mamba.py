@@ -30,24 +30,30 @@ class Mamba2(nn.Module):
         step_limits: tuple[float, float] = (0.0, math.inf),
     ) -> None:
         super().__init__()
-        self.kernels, inner = at.kernels, heads.value_width
+        self.kernels = at.kernels
+        inner = heads.value_width
         keys, values = heads.columns(at.tp.size, at.tp.rank)
-        mixed = [values, shifted(keys, inner), shifted(keys, inner + heads.key_width)]
-        mixed_width, (_, own) = inner + 2 * heads.key_width, heads.shard(at.tp.size, at.tp.rank)
-        spans = [values, *(shifted(span, inner) for span in mixed), shifted(own, inner + mixed_width)]
-        parts = [(at / "in_proj", inner + mixed_width + heads.values, span) for span in spans]
+        convolved = [values, shifted(keys, inner), shifted(keys, inner + heads.key_width)]
+        convolved_width = inner + 2 * heads.key_width
+        _, value_heads = heads.shard(at.tp.size, at.tp.rank)
+        spans = [
+            values,
+            *(shifted(span, inner) for span in convolved),
+            shifted(value_heads, inner + convolved_width),
+        ]
+        parts = [(at / "in_proj", inner + convolved_width + heads.values, span) for span in spans]
         self.project = StackedLinear(at, width, parts, bias)
-        self.mixed_widths = [len(span) for span in mixed]
-        self.widths = [len(values), sum(self.mixed_widths), len(own)]
+        self.convolved_widths = [len(span) for span in convolved]
+        self.widths = [len(values), sum(self.convolved_widths), len(value_heads)]
         self.convolution = ShortConvolution(
-            at / "conv1d", mixed_width, length, mixed, convolution_bias, activation
+            at / "conv1d", convolved_width, length, convolved, convolution_bias, activation
         )
         self.recurrence = Recurrence(at, heads, skips=True, step_limits=step_limits)
         self.norm = SpanningRMSNorm(at / "norm", inner, values, eps, groups=heads.keys)
         self.out = RowLinear(at / "out_proj", inner, width, bias, values)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        z, mixed, steps = self.project(x).split(self.widths, 1)
-        v, k, q = self.convolution(mixed, batch).split(self.mixed_widths, 1)
+        z, convolved, steps = self.project(x).split(self.widths, 1)
+        v, k, q = self.convolution(convolved, batch).split(self.convolved_widths, 1)
         y = self.recurrence(q, k, v, steps, None, batch)
         return self.out(self.norm(self.kernels.modulate(y.flatten(1), z, "silu")))

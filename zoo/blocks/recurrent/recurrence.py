@@ -16,7 +16,7 @@ from zoo.kernels.recurrent import Dynamics
 
 @dataclass(frozen=True)
 class RecurrentHeads:
-    """`values` heads, in equal groups that each share one of `keys` queries and keys."""
+    """`values` value heads, in `keys` equal groups. The heads of a group share one query and one key."""
 
     keys: int
     key_size: int
@@ -35,10 +35,11 @@ class RecurrentHeads:
         return keys, values
 
     def columns(self, tp: int, rank: int) -> tuple[range, range]:
-        """The same, as columns among all the keys and among all the values."""
-        pairs = zip(self.shard(tp, rank), (self.key_size, self.value_size), strict=True)
-        keys, values = (range(own.start * size, own.stop * size) for own, size in pairs)
-        return keys, values
+        """A rank's columns among those of all the keys, and among those of all the values."""
+        key_heads, value_heads = self.shard(tp, rank)
+        key_columns = range(key_heads.start * self.key_size, key_heads.stop * self.key_size)
+        value_columns = range(value_heads.start * self.value_size, value_heads.stop * self.value_size)
+        return key_columns, value_columns
 
     @property
     def key_width(self) -> int:
@@ -65,11 +66,18 @@ class Recurrence(Sharded):
         step_limits: tuple[float, float] = (0.0, math.inf),
     ) -> None:
         super().__init__(at.in_float32())
-        self.kernels, self.heads, self.step_limits = at.kernels, heads, step_limits
-        _, own = heads.shard(at.tp.size, at.tp.rank)
-        for name, key in ("log_rates", "A_log"), ("step_biases", "dt_bias"), ("skips", skips and "D"):
-            self.declare(name, Placement.of(at.region(key, heads.values).narrow(0, own)) if key else None)
-        self.states = Slots(at, len(own), heads.key_size, heads.value_size, dtype=torch.float32)
+        self.kernels = at.kernels
+        self.heads = heads
+        self.step_limits = step_limits
+        _, value_heads = heads.shard(at.tp.size, at.tp.rank)
+
+        def placement(key: str) -> Placement:
+            return Placement.of(at.region(key, heads.values).narrow(0, value_heads))
+
+        self.declare("log_rates", placement("A_log"))
+        self.declare("step_biases", placement("dt_bias"))
+        self.declare("skips", placement("D") if skips else None)
+        self.states = Slots(at, len(value_heads), heads.key_size, heads.value_size, dtype=torch.float32)
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, steps: Tensor, betas: Tensor | None, batch: Batch

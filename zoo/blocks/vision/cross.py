@@ -21,7 +21,7 @@ _STATES = "image_states"
 
 @dataclass(eq=False)
 class CrossPrompt(ImagePrompt):
-    """`views` says which tiles the tokens see, from each position at which that changes."""
+    """`views` maps each position at which the visible tiles change to a flag for each tile."""
 
     views: dict[int, list[bool]] = field(default_factory=dict)
 
@@ -31,9 +31,12 @@ class CrossPrompt(ImagePrompt):
 
     def stretches(self, chunk: Chunk) -> Iterator[tuple[slice, list[bool]]]:
         """The chunk's tokens, in runs that see the same tiles."""
-        for (start, seen), stop in zip(self.views.items(), [*list(self.views)[1:], chunk.stop], strict=True):
-            if (first := max(start, chunk.start)) < (last := min(stop, chunk.stop)):
-                yield slice(first - chunk.start, last - chunk.start), seen
+        stops = [*list(self.views)[1:], chunk.stop]
+        for (start, seen), stop in zip(self.views.items(), stops, strict=True):
+            first = max(start, chunk.start)
+            end = min(stop, chunk.stop)
+            if first < end:
+                yield slice(first - chunk.start, end - chunk.start), seen
 
 
 class StateEmbedding(nn.Module):
@@ -43,93 +46,112 @@ class StateEmbedding(nn.Module):
         self, at: Scope, width: int, words: nn.Module, tower: nn.Module, projector: nn.Module
     ) -> None:
         super().__init__()
-        self.words, self.tower, self.projector, self.adapters = words, tower, projector, at.adapters
+        self.words = words
+        self.tower = tower
+        self.projector = projector
+        self.adapters = at.adapters
         self.states = BundleWriter(at, _STATES, width, of_images=True)
 
     def forward(self, batch: Batch) -> Tensor:
         x = self.words(batch)
         states = []
-        for prompt in (chunk.prompt for chunk in batch.chunks if chunk.image_rows):
-            images = prompt.images if isinstance(prompt, CrossPrompt) else []
-            with self.adapters.only(prompt.adapter):
-                states += [self.projector(self.tower(image.pixels.to(x), *image.details)) for image in images]
+        for chunk in batch.chunks:
+            if not (chunk.image_rows and isinstance(chunk.prompt, CrossPrompt)):
+                continue
+            with self.adapters.only(chunk.prompt.adapter):
+                for image in chunk.prompt.images:
+                    states.append(self.projector(self.tower(image.pixels.to(x), *image.details)))
         if states:
             self.states(torch.cat(states), batch)
         return x
 
 
 class CrossLayer(Layer):
-    """Leaves alone the prompts that have no image."""
+    """A layer of cross-attention, which is skipped for a batch with no image."""
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        sees = any(isinstance(chunk.prompt, CrossPrompt) for chunk in batch.chunks)
-        sees |= batch.cache is not None and batch.cache.images is not None
-        return super().forward(x, batch) if sees else x
+        has_images = any(isinstance(chunk.prompt, CrossPrompt) for chunk in batch.chunks)
+        has_images |= batch.cache is not None and batch.cache.images is not None
+        return super().forward(x, batch) if has_images else x
 
 
 class CrossAttention(Stateful):
-    """Gives zeros for a prompt with no image.
+    """Attention from text to the states of images. It gives zeros for a prompt with no image.
 
     In generation, a prompt's keys and values are computed once. Its last chunk leaves in the cache those that
-    the new tokens see, so that these decode like any others.
+    the new tokens see, so that these tokens decode like any others.
     """
 
     def __init__(self, at: Scope, width: int, heads: Heads, eps: float) -> None:
-        counts = [len(span) for span in heads.shard(at.tp.size, at.tp.rank)]
-        super().__init__(at.layer, Paged(counts[1], heads.size, of_images=True))
+        query_heads, kv_heads = heads.shard(at.tp.size, at.tp.rank)
+        super().__init__(at.layer, Paged(len(kv_heads), heads.size, of_images=True))
         self.kernels = at.kernels
-        self.spec = AttentionSpec(counts[0], counts[1], heads.size, heads.size**-0.5)
+        self.spec = AttentionSpec(len(query_heads), len(kv_heads), heads.size, heads.size**-0.5)
         self.cache: LayerCache | None = None
-        self.states, self.adapters = BundleReader(_STATES), at.adapters
-        query, kv = (heads.columns(span) for span in heads.shard(at.tp.size, at.tp.rank))
-        self.head_size, inner = heads.size, heads.query * heads.size
-        self.q = ColumnLinear(at / "q_proj", width, inner, columns=query)
-        self.kv = StackedLinear(
-            at, width, [(at / key, heads.kv * heads.size, kv) for key in ("k_proj", "v_proj")]
-        )
+        self.states = BundleReader(_STATES)
+        self.adapters = at.adapters
+        self.head_size = heads.size
+        inner = heads.query * heads.size
+        query_columns = heads.columns(query_heads)
+        kv_parts = [
+            (at / key, heads.kv * heads.size, heads.columns(kv_heads)) for key in ("k_proj", "v_proj")
+        ]
+        self.q = ColumnLinear(at / "q_proj", width, inner, columns=query_columns)
+        self.kv = StackedLinear(at, width, kv_parts)
         self.q_norm = RMSNorm(at / "q_norm", heads.size, eps, per_head=True)
         self.k_norm = RMSNorm(at / "k_norm", heads.size, eps, per_head=True)
-        self.out = RowLinear(at / "o_proj", inner, width, columns=query)
+        self.out = RowLinear(at / "o_proj", inner, width, columns=query_columns)
 
     def bind(self, *memory: Tensor) -> None:
         self.cache = LayerCache(*memory) if memory else None
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         q = self.q_norm(self.q(x).view(len(x), -1, self.head_size))
+        outputs = list(self._attend_chunks(q, batch))
+        first_decoding_row = sum(len(chunk.ids) for chunk in batch.chunks)
+        if first_decoding_row < len(q):
+            outputs.append(self._attend_cached(q[first_decoding_row:], batch))
+        mixed = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        return self.out(mixed.flatten(1))
+
+    def _attend_chunks(self, q: Tensor, batch: Batch) -> Iterator[Tensor]:
+        """The results for the prompts' chunks, in the order of their rows."""
         images = batch.cache.images if batch.cache else None
-        outputs, image_row, done = [], 0, 0
+        first_state = 0
         for number, (rows, chunk) in enumerate(batch.placed_chunks()):
-            done = rows.stop
             if not isinstance(chunk.prompt, CrossPrompt):
-                outputs.append(torch.zeros_like(q[rows]))
+                yield torch.zeros_like(q[rows])
                 continue
             store = {} if chunk.store is None else chunk.store
             if chunk.image_rows:
+                states = self.states(batch)[first_state : first_state + chunk.image_rows]
+                first_state += chunk.image_rows
                 with self.adapters.only(chunk.prompt.adapter):
-                    store[self] = self._keys_and_values(
-                        self.states(batch)[image_row : image_row + chunk.image_rows]
-                    )
-                image_row += chunk.image_rows
+                    store[self] = self._keys_and_values(states)
             k, v = store[self]
-            outputs += [_attend(q[rows][own], k, v, seen) for own, seen in chunk.prompt.stretches(chunk)]
+            for tokens, seen in chunk.prompt.stretches(chunk):
+                yield _attend(q[rows][tokens], k, v, seen)
             if images and number in images.places:
-                self._keep(k, v, chunk.prompt, images.places[number][self.group])
-        if images and self.cache and done < len(q):
-            tables = images.tables[self.group]
-            outputs.append(
-                self.kernels.paged_attention(q[done:], self.cache, tables, self.spec, images.sequences)
-            )
-        elif done < len(q):
-            outputs.append(torch.zeros_like(q[done:]))
-        return self.out((torch.cat(outputs) if len(outputs) > 1 else outputs[0]).flatten(1))
+                self._write_cache(k, v, chunk.prompt, images.places[number][self.group])
 
-    def _keep(self, k: Tensor, v: Tensor, prompt: CrossPrompt, places: Tensor) -> None:
+    def _attend_cached(self, q: Tensor, batch: Batch) -> Tensor:
+        """The results for the decoding rows."""
+        images = batch.cache.images if batch.cache else None
+        if not (images and self.cache):
+            return torch.zeros_like(q)
+        tables = images.tables[self.group]
+        return self.kernels.paged_attention(q, self.cache, tables, self.spec, images.sequences)
+
+    def _write_cache(self, k: Tensor, v: Tensor, prompt: CrossPrompt, places: Tensor) -> None:
+        """Cache the keys and values of the tiles that the prompt's last token sees."""
         assert self.cache is not None
         seen = prompt.views[max(prompt.views)]
-        k, v = (
-            x.unflatten(1, (len(seen), -1))[:, _shown(seen)].flatten(1, 2).transpose(0, 1) for x in (k, v)
-        )
-        self.kernels.write_cache(k, v, self.cache, places)
+
+        def shown_rows(x: Tensor) -> Tensor:
+            by_tile = x.unflatten(1, (len(seen), -1))
+            return by_tile[:, _shown(seen)].flatten(1, 2).transpose(0, 1)
+
+        self.kernels.write_cache(shown_rows(k), shown_rows(v), self.cache, places)
 
     def _keys_and_values(self, states: Tensor) -> list[Tensor]:
         k, v = self.kv(states).view(len(states), -1, self.head_size).chunk(2, 1)
@@ -138,18 +160,22 @@ class CrossAttention(Stateful):
 
 def _shown(seen: list[bool]) -> list[int]:
     """The tiles that a token attends to, which are all of them if it is shown none."""
-    return [tile for tile, sees in enumerate(seen) if sees or not any(seen)]
+    if not any(seen):
+        return list(range(len(seen)))
+    return [tile for tile, is_seen in enumerate(seen) if is_seen]
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, seen: list[bool]) -> Tensor:
     """`k` and `v` are `[kv_heads, rows, size]`."""
     shown = _shown(seen)
-    each, first, stop = k.shape[1] // len(seen), shown[0], shown[-1] + 1
+    tile_rows = k.shape[1] // len(seen)
+    first = shown[0]
+    stop = shown[-1] + 1
     mask = None
     if len(shown) < stop - first:
-        mask = torch.tensor([seen[first:stop]]).repeat_interleave(each, 1).to(q.device)
+        mask = torch.tensor([seen[first:stop]]).repeat_interleave(tile_rows, 1).to(q.device)
     grouped = q.transpose(0, 1).reshape(1, len(k), -1, q.shape[-1])
-    keys = slice(first * each, stop * each)
+    keys = slice(first * tile_rows, stop * tile_rows)
     out = F.scaled_dot_product_attention(grouped, k[None, :, keys], v[None, :, keys], mask)
     return out.reshape(q.shape[1], len(q), -1).transpose(0, 1)
 
@@ -163,13 +189,20 @@ class WhereSeeing(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if WhereSeeing not in batch.memo:
-            images = batch.cache.images if batch.cache else None
-            blind = torch.ones(len(x) - (len(images.blind) if images else 0), 1, dtype=torch.bool)
-            for rows, chunk in batch.placed_chunks():
-                for own, seen in (
-                    chunk.prompt.stretches(chunk) if isinstance(chunk.prompt, CrossPrompt) else ()
-                ):
-                    blind[rows][own] = not any(seen)
-            parts = [blind.to(x.device)] if len(blind) else []
-            batch.memo[WhereSeeing] = torch.cat([*parts, images.blind[:, None]] if images else parts)
+            batch.memo[WhereSeeing] = _blind_rows(x, batch)
         return self.block(x, batch).masked_fill(batch.memo[WhereSeeing], 0)
+
+
+def _blind_rows(x: Tensor, batch: Batch) -> Tensor:
+    """Bool `[tokens, 1]`: whether each token is shown no tile."""
+    images = batch.cache.images if batch.cache else None
+    decoding_rows = len(images.blind) if images else 0  # whose flags are on the device already
+    is_blind = torch.ones(len(x) - decoding_rows, 1, dtype=torch.bool)
+    for rows, chunk in batch.placed_chunks():
+        if isinstance(chunk.prompt, CrossPrompt):
+            for tokens, seen in chunk.prompt.stretches(chunk):
+                is_blind[rows][tokens] = not any(seen)
+    parts = [is_blind.to(x.device)] if len(is_blind) else []
+    if images:
+        parts.append(images.blind[:, None])
+    return torch.cat(parts)

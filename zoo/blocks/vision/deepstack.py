@@ -10,7 +10,7 @@ from zoo.core.batch import Batch
 class DeepstackEmbedding(ImageEmbedding):
     """For a tower that gives `count` more features beside each row. They go into the bundle.
 
-    Tokens that are no image's have zeros there, so a decode step is like any other.
+    Tokens that belong to no image have zeros there, so a decode step is like any other.
     """
 
     def __init__(self, at: Scope, words: Embedding, tower: nn.Module, width: int, count: int) -> None:
@@ -19,12 +19,14 @@ class DeepstackEmbedding(ImageEmbedding):
 
     def forward(self, batch: Batch) -> Tensor:
         x = self.words(batch)
-        later = [zeros := x.new_zeros(x.shape)] * len(self.writers)
-        if found := self.features(batch, x):
-            targets, features = found
-            first, *others = features.split(x.shape[1], 1)
-            x, later = x.index_copy(0, targets, first), [zeros.index_copy(0, targets, own) for own in others]
-        for write, rows in zip(self.writers, later, strict=True):
+        zeros = x.new_zeros(x.shape)
+        additions = [zeros] * len(self.writers)
+        if image_features := self.features(batch, x):
+            targets, features = image_features
+            input_features, *deep_features = features.split(x.shape[1], 1)
+            x = x.index_copy(0, targets, input_features)
+            additions = [zeros.index_copy(0, targets, feature) for feature in deep_features]
+        for write, rows in zip(self.writers, additions, strict=True):
             write(rows, batch)
         return x
 
@@ -34,7 +36,8 @@ class DeepstackAddition(nn.Module):
 
     def __init__(self, at: Scope, index: int) -> None:
         super().__init__()
-        self.kernels, self.features = at.kernels, BundleReader(_entry(index))
+        self.kernels = at.kernels
+        self.features = BundleReader(_entry(index))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.kernels.add(x, self.features(batch))

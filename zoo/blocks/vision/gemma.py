@@ -34,30 +34,36 @@ def padded_images(
     config: Config, ids: list[int], inputs: Mapping[str, Any], token: int, kind: str
 ) -> list[Image]:
     """The prompt's images, or its videos' frames, unpadded and from -1 to 1. Details are their grids."""
-    key, name = "pixel_values" if kind == "image" else "pixel_values_videos", f"{kind}_position_ids"
-    given = pixels(inputs, key, f"{kind}s", "patches", 3 * config.size("patch_size") ** 2)
-    positions = tensor(inputs, name, *given.shape[:2], 2) if len(given) else ()
-    grids, pool = [_grid(config, own, name) for own in positions], config.size("pooling_kernel_size")
-    places = placeholders(ids, token, [rows * columns // pool**2 for rows, columns in grids], kind)
-    return [
-        Image(2 * (patches[: rows * columns] - 0.5), own, (rows, columns))
-        for patches, own, (rows, columns) in zip(given, places, grids, strict=True)
-    ]
+    pixels_key = "pixel_values" if kind == "image" else "pixel_values_videos"
+    positions_key = f"{kind}_position_ids"
+    padded = pixels(inputs, pixels_key, f"{kind}s", "patches", 3 * config.size("patch_size") ** 2)
+    positions = tensor(inputs, positions_key, *padded.shape[:2], 2) if len(padded) else ()
+    grids = [_grid(config, image_positions, positions_key) for image_positions in positions]
+    pool = config.size("pooling_kernel_size")
+    places_by_image = placeholders(ids, token, [rows * columns // pool**2 for rows, columns in grids], kind)
+    images = []
+    for patches, places, (rows, columns) in zip(padded, places_by_image, grids, strict=True):
+        centered = 2 * (patches[: rows * columns] - 0.5)
+        images.append(Image(centered, places, (rows, columns)))
+    return images
 
 
 def _grid(config: Config, positions: Tensor, name: str) -> tuple[int, int]:
-    pool, most = config.size("pooling_kernel_size"), config.size("position_embedding_size")
-    columns, rows = (int(last) + 1 for last in positions.amax(0)) if len(positions) else (0, 0)
+    pool = config.size("pooling_kernel_size")
+    longest_side = config.size("position_embedding_size")
+    columns = rows = 0
+    if len(positions):
+        columns, rows = (int(last) + 1 for last in positions.amax(0))
     count = rows * columns
     if not (
-        all(0 < side <= most and side % pool == 0 for side in (rows, columns))
+        all(0 < side <= longest_side and side % pool == 0 for side in (rows, columns))
         and count <= len(positions)
         and torch.equal(positions[:count], grid_axes(rows, columns).flip(1).float())
         and (positions[count:] == -1).all()
     ):
         raise ValueError(
             f"{name} must give each patch's column and row, row by row, and then -1 for padding, "
-            f"in a grid whose sides are multiples of {pool}, up to {most}"
+            f"in a grid whose sides are multiples of {pool}, up to {longest_side}"
         )
     return rows, columns
 
@@ -68,23 +74,29 @@ class GemmaTower(nn.Module):
     def __init__(self, at: Scope, config: Config, outputs: int) -> None:
         super().__init__()
         config.refuse("attention_bias")
-        own, width = at / "vision_tower", config.size("hidden_size")
-        self.pool, start = config.size("pooling_kernel_size"), own / "patch_embedder"
-        self.patches = Linear(start / "input_proj", 3 * config.size("patch_size") ** 2, width)
+        tower = at / "vision_tower"
+        width = config.size("hidden_size")
+        self.pool = config.size("pooling_kernel_size")
+        embedder = tower / "patch_embedder"
+        self.patches = Linear(embedder / "input_proj", 3 * config.size("patch_size") ** 2, width)
         self.positions = Weight(
-            start, "position_embedding_table", 2, config.size("position_embedding_size"), width
+            embedder, "position_embedding_table", 2, config.size("position_embedding_size"), width
         )
-        rotary, depth = HalvedRotary(config, config.size("head_dim")), config.size("num_hidden_layers")
-        self.layers = nn.ModuleList(_layer(own / "encoder.layers" / i, config, rotary) for i in range(depth))
+        rotary = HalvedRotary(config, config.size("head_dim"))
+        depth = config.size("num_hidden_layers")
+        self.layers = nn.ModuleList(
+            _layer(tower / "encoder.layers" / i, config, rotary) for i in range(depth)
+        )
         self.standard = None
         if config.flag("standardize"):
             names = ("std_bias", "std_scale")
-            self.standard = nn.ModuleList(Weight(own, name, width, trained=False) for name in names)
+            self.standard = nn.ModuleList(Weight(tower, name, width, trained=False) for name in names)
         self.norm = RMSNorm(at, width, config.number("rms_norm_eps"), weight=False)
         self.projection = Linear(at / "embed_vision.embedding_projection", width, outputs)
 
     def forward(self, patches: Tensor, rows: int, columns: int) -> Tensor:
-        batch, pool = patch_batch([len(patches)], patches.device), self.pool
+        batch = patch_batch([len(patches)], patches.device)
+        pool = self.pool
         batch.axes = grid_axes(rows, columns).flip(1).to(patches.device)
         positions = self.positions(0)[:columns] + self.positions(1)[:rows, None]
         x = self.patches(patches) + positions.flatten(0, 1).to(patches.dtype)
@@ -100,7 +112,8 @@ class GemmaTower(nn.Module):
 
 
 def _layer(at: Scope, config: Config, rotary: Rotary) -> Layer:
-    width, eps = config.size("hidden_size"), config.number("rms_norm_eps")
+    width = config.size("hidden_size")
+    eps = config.number("rms_norm_eps")
     heads = Heads(*map(config.size, ("num_attention_heads", "num_key_value_heads", "head_dim")))
 
     def attention(at: Scope) -> nn.Module:
@@ -119,16 +132,20 @@ def _layer(at: Scope, config: Config, rotary: Rotary) -> Layer:
 
 
 class _Projections(nn.Module):
-    """q, k and v are not stacked, since each may clip its input otherwise."""
+    """q, k and v are not stacked, since each may clip its input to other bounds."""
 
     def __init__(self, at: Scope, config: Config, heads: Heads, rotary: Rotary) -> None:
         super().__init__()
-        self.kernels, self.rotary = at.kernels, rotary
-        width, eps = config.size("hidden_size"), config.number("rms_norm_eps")
+        self.kernels = at.kernels
+        self.rotary = rotary
+        width = config.size("hidden_size")
+        eps = config.number("rms_norm_eps")
 
-        def part(name: str, count: int, own: range) -> nn.Module:
+        def part(name: str, count: int, local_heads: range) -> nn.Module:
             site = at / f"{name}_proj"
-            linear = ColumnLinear(site / "linear", width, count * heads.size, columns=heads.columns(own))
+            linear = ColumnLinear(
+                site / "linear", width, count * heads.size, columns=heads.columns(local_heads)
+            )
             norm = RMSNorm(at / f"{name}_norm", heads.size, eps, per_head=True, weight=name != "v")
             return nn.Sequential(_clipped(site, config, linear), nn.Unflatten(1, (-1, heads.size)), norm)
 
@@ -138,18 +155,19 @@ class _Projections(nn.Module):
         self.v = part("v", heads.kv, kv)
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        return *self.rotary(self.q(x), self.k(x), batch, self.kernels), self.v(x)
+        q, k = self.rotary(self.q(x), self.k(x), batch, self.kernels)
+        return q, k, self.v(x)
 
 
 class _MLP(nn.Module):
     def __init__(self, at: Scope, config: Config) -> None:
         super().__init__()
-        self.kernels, self.activation = at.kernels, activation_name(config.text("hidden_activation"))
-        width, inner = config.size("hidden_size"), config.size("intermediate_size")
-        self.gate, self.up = (
-            _clipped(at / key, config, ColumnLinear(at / key / "linear", width, inner))
-            for key in ("gate_proj", "up_proj")
-        )
+        self.kernels = at.kernels
+        self.activation = activation_name(config.text("hidden_activation"))
+        width = config.size("hidden_size")
+        inner = config.size("intermediate_size")
+        self.gate = _clipped(at / "gate_proj", config, ColumnLinear(at / "gate_proj.linear", width, inner))
+        self.up = _clipped(at / "up_proj", config, ColumnLinear(at / "up_proj.linear", width, inner))
         self.down = _clipped(at / "down_proj", config, RowLinear(at / "down_proj.linear", inner, width))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -163,7 +181,7 @@ def _clipped(at: Scope, config: Config, linear: nn.Module) -> nn.Module:
 
 
 class _Clamp(Sharded):
-    """To the bounds `name_min` and `name_max`."""
+    """Clamps its input to the stored bounds `name_min` and `name_max`."""
 
     bounds: Tensor
 

@@ -12,6 +12,8 @@ from zoo.blocks.vision.parts import grid_axes
 from zoo.blocks.vision.qwen import patch_shape
 from zoo.core.config import Config
 
+Grid = tuple[int, int, int]  # frames, rows and columns
+
 
 def gridded_images(
     config: Config,
@@ -25,27 +27,47 @@ def gridded_images(
 
     With `frames_apart`, text may stand between a video's frames, and each is an image of its own.
     """
-    key, grid_key = "pixel_values" if kind == "image" else "pixel_values_videos", f"{kind}_grid_thw"
-    patches = pixels(inputs, key, "patches", prod(patch_shape(config)))
+    pixels_key = "pixel_values" if kind == "image" else "pixel_values_videos"
+    patches = pixels(inputs, pixels_key, "patches", prod(patch_shape(config)))
     merge = config.size("spatial_merge_size")
-    given = tensor(inputs, grid_key, f"{kind}s", 3).tolist() if key in inputs or grid_key in inputs else []
-    if any(min(t, h, w) < 1 or t % 1 or h % merge or w % merge for t, h, w in given):
-        raise ValueError(
-            f"{grid_key} is {given!r:.80}, but must count frames, and multiples of {merge} patches"
-        )
-    grids = [(int(t), int(h) // merge, int(w) // merge) for t, h, w in given]
-    if (described := sum(map(prod, grids)) * merge**2) != len(patches):
-        raise ValueError(f"{grid_key} describes {described} patches, but {key} has {len(patches)}")
+    grid_key = f"{kind}_grid_thw"
+    grids = []
+    if pixels_key in inputs or grid_key in inputs:
+        grids = _token_grids(tensor(inputs, grid_key, f"{kind}s", 3).tolist(), grid_key, merge)
+    described = sum(map(prod, grids)) * merge**2
+    if described != len(patches):
+        raise ValueError(f"{grid_key} describes {described} patches, but {pixels_key} has {len(patches)}")
     if frames_apart:
-        grids = [(1, rows, columns) for frames, rows, columns in grids for _ in range(frames)]
-    sizes = [prod(grid) * merge**2 for grid in grids]
-    places = placeholders(ids, token, [prod(grid) for grid in grids], kind)
-    if broken := [own for own in places if own[-1] - own[0] >= len(own)]:
-        raise ValueError(
-            f"the {len(broken[0])} {kind} placeholders from {broken[0][0]} on must be in one run"
-        )
-    parts = patches.split(sizes) if sizes else ()
-    return [Image(part.clone(), own, grid) for part, own, grid in zip(parts, places, grids, strict=True)]
+        grids = _single_frames(grids)
+    token_counts = [prod(grid) for grid in grids]
+    places_by_image = placeholders(ids, token, token_counts, kind)
+    for places in places_by_image:
+        if places[-1] - places[0] >= len(places):
+            raise ValueError(f"the {len(places)} {kind} placeholders from {places[0]} on must be in one run")
+    if not grids:
+        return []
+    patches_by_image = patches.split([count * merge**2 for count in token_counts])
+    parts = zip(patches_by_image, places_by_image, grids, strict=True)
+    return [Image(image_patches.clone(), places, grid) for image_patches, places, grid in parts]
+
+
+def _token_grids(patch_grids: list[list[float]], key: str, merge: int) -> list[Grid]:
+    """A processor's grids, which count patches, checked and counted in tokens."""
+    grids = []
+    for frames, rows, columns in patch_grids:
+        if min(frames, rows, columns) < 1 or frames % 1 or rows % merge or columns % merge:
+            raise ValueError(
+                f"{key} is {patch_grids!r:.80}, but must count frames, and multiples of {merge} patches"
+            )
+        grids.append((int(frames), int(rows) // merge, int(columns) // merge))
+    return grids
+
+
+def _single_frames(grids: list[Grid]) -> list[Grid]:
+    single_frames = []
+    for frames, rows, columns in grids:
+        single_frames += [(1, rows, columns)] * frames
+    return single_frames
 
 
 def token_axes(images: Sequence[Image], paces: Sequence[float | Tensor]) -> list[list[int]]:
@@ -54,12 +76,12 @@ def token_axes(images: Sequence[Image], paces: Sequence[float | Tensor]) -> list
     Text advances on all three axes at once, from just past the furthest position before it.
     """
     axes: list[list[int]] = []
-    free = 0
+    next_position = 0
     for image, pace in sorted(zip(images, paces, strict=True), key=lambda pair: pair[0].places[0]):
-        start = free + image.places[0] - len(axes)
-        axes += [[position] * 3 for position in range(free, start)]
-        own = grid_axes(*image.details)
-        own[:, 0] = (own[:, 0] * torch.as_tensor(pace, dtype=torch.float32)).long()
-        axes += (own + start).tolist()
-        free = start + int(own.max()) + 1
-    return [*axes, [free] * 3]
+        start = next_position + image.places[0] - len(axes)
+        axes += [[position] * 3 for position in range(next_position, start)]
+        image_axes = grid_axes(*image.details)
+        image_axes[:, 0] = (image_axes[:, 0] * torch.as_tensor(pace, dtype=torch.float32)).long()
+        axes += (image_axes + start).tolist()
+        next_position = start + int(image_axes.max()) + 1
+    return [*axes, [next_position] * 3]

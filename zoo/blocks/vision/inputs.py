@@ -29,7 +29,8 @@ class ImagePrompt(Prompt):
 
 def salt(images: Sequence[Image], *more: Any) -> bytes:
     """A digest of `images`, and of whatever `more` a prompt's keys depend on besides the ids before them."""
-    digest = hashlib.sha256(repr([[(image.places, image.details) for image in images], more]).encode())
+    layouts = [(image.places, image.details) for image in images]
+    digest = hashlib.sha256(repr([layouts, more]).encode())
     for image in images:
         digest.update(image.pixels.numpy().data)
     return digest.digest()
@@ -42,10 +43,12 @@ def tensor(inputs: Mapping[str, Any], key: str, *shape: int | str) -> Tensor:
         raise ValueError(f"the prompt lacks {key}, a tensor of {wanted}")
     value = inputs[key]
     try:
-        value = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, np.float32))
+        if not isinstance(value, Tensor):
+            value = torch.from_numpy(np.array(value, np.float32))
     except (TypeError, ValueError, RuntimeError):
         raise ValueError(f"{key} must be a tensor of {wanted}, not {value!r:.60}") from None
-    sizes = ([1] * len(shape) + list(value.shape))[-len(shape) :]
+    padded_shape = [1] * len(shape) + list(value.shape)
+    sizes = padded_shape[-len(shape) :]
     fits = all(isinstance(want, str) or want == size for want, size in zip(shape, sizes, strict=True))
     if not fits or value.numel() != torch.Size(sizes).numel():
         raise ValueError(f"{key} has shape {list(value.shape)}, but the model takes {wanted}")
@@ -56,7 +59,7 @@ def tensor(inputs: Mapping[str, Any], key: str, *shape: int | str) -> Tensor:
 
 
 def pixels(inputs: Mapping[str, Any], key: str, *shape: int | str) -> Tensor:
-    """Like `tensor`, but none at all count as an empty one."""
+    """Like `tensor`, but an absent key gives an empty tensor."""
     if key not in inputs:
         return torch.empty(0)
     return tensor(inputs, key, *shape)
@@ -65,8 +68,8 @@ def pixels(inputs: Mapping[str, Any], key: str, *shape: int | str) -> Tensor:
 def placeholders(
     ids: Sequence[int], token: int, counts: Sequence[int], kind: str = "image"
 ) -> list[list[int]]:
-    """The positions of `token`, dealt out to images that take `counts` of them."""
-    places = [place for place, found in enumerate(ids) if found == token]
+    """The positions of `token`, divided among images that take `counts` of them."""
+    places = [place for place, token_id in enumerate(ids) if token_id == token]
     if len(places) != sum(counts):
         raise ValueError(
             f"the prompt has {len(places)} {kind} placeholders (token {token}), "
@@ -86,6 +89,9 @@ def runs(values: Sequence[Any]) -> Iterator[tuple[range, Any]]:
 
 def reach_within(images: Sequence[Image]) -> list[int]:
     """`Prompt.reach`, where each run of the images' placeholders sees all of itself."""
-    places = {place for image in images for place in image.places}
-    spans = runs([place in places for place in range(max(places) + 1)])
-    return [span[-1] if is_image else place for span, is_image in spans for place in span]
+    places = set().union(*(image.places for image in images))
+    is_placeholder = [place in places for place in range(max(places) + 1)]
+    reach: list[int] = []
+    for span, is_image in runs(is_placeholder):
+        reach += [span[-1]] * len(span) if is_image else span
+    return reach

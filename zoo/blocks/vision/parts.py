@@ -52,7 +52,7 @@ def patch_batch(lengths: Sequence[int], device: torch.device) -> Batch:
 
 
 def split_or_whole(at: Scope, heads: Heads, attention: Callable[[Scope], nn.Module]) -> nn.Module:
-    """`attention`, split over tp. With fewer heads than ranks, each does it all."""
+    """`attention`, split over tp. With fewer heads than ranks, every rank computes all of it."""
     if at.tp.size <= heads.query:
         return attention(at)
     whole = attention(replace(at, tp=Communicator(0, 1)))
@@ -69,7 +69,10 @@ def tower_attention(at: Scope, width: int, count: int, **parts: Any) -> nn.Modul
 
 
 class Projector(nn.Module):
-    """Two layers under `keys`, through three `widths`. Rows are first joined until they have the first."""
+    """An MLP whose two layers lie under `keys`. `widths` are those of its input, its middle and its output.
+
+    Successive rows are first joined side by side until they have the input's width.
+    """
 
     def __init__(
         self,
@@ -80,7 +83,9 @@ class Projector(nn.Module):
         bias: bool = True,
     ) -> None:
         super().__init__()
-        self.kernels, self.activation, self.inputs = at.kernels, activation_name(activation), widths[0]
+        self.kernels = at.kernels
+        self.activation = activation_name(activation)
+        self.inputs = widths[0]
         self.up = ColumnLinear(at / keys[0], widths[0], widths[1], bias)
         self.down = RowLinear(at / keys[1], widths[1], widths[2], bias)
 
@@ -93,7 +98,8 @@ class TanhGated(nn.Module):
 
     def __init__(self, at: Scope, gate: str, block: nn.Module) -> None:
         super().__init__()
-        self.gate, self.block = Weight(at, gate, 1), block
+        self.gate = Weight(at, gate, 1)
+        self.block = block
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.block(x, batch) * self.gate().tanh()
@@ -107,29 +113,40 @@ class ImageEmbedding(nn.Module):
 
     def __init__(self, words: Embedding, tower: nn.Module) -> None:
         super().__init__()
-        self.words, self.tower = words, tower
+        self.words = words
+        self.tower = tower
 
     def forward(self, batch: Batch) -> Tensor:
         x = self.words(batch)
-        if not (found := self.features(batch, x)):
+        image_features = self.features(batch, x)
+        if image_features is None:
             return x
-        targets, features = found
-        return x.index_copy(0, targets, features * self.words.given_scale)
+        targets, features = image_features
+        return x.index_copy(0, targets, features * self.words.embeds_scale)
 
     def features(self, batch: Batch, like: Tensor) -> tuple[Tensor, Tensor] | None:
         """The batch's rows that are placeholders, if any, and the tower's row for each."""
-        targets, features = [], []
+        targets = []
+        features = []
         for rows, chunk in batch.placed_chunks():
+            if not isinstance(chunk.prompt, ImagePrompt):
+                continue
             store = {} if chunk.store is None else chunk.store
-            for image in chunk.prompt.images if isinstance(chunk.prompt, ImagePrompt) else ():
-                within = slice(bisect_left(image.places, chunk.start), bisect_left(image.places, chunk.stop))
-                if places := image.places[within]:
-                    if image not in store:
-                        with self.words.adapters.only(chunk.prompt.adapter):
-                            store[image] = self.tower(image.pixels.to(like), *image.details)
-                    targets += [rows.start + place - chunk.start for place in places]
-                    features.append(store[image][within])
-        return (torch.tensor(targets, device=like.device), torch.cat(features)) if targets else None
+            for image in chunk.prompt.images:
+                in_chunk = slice(
+                    bisect_left(image.places, chunk.start), bisect_left(image.places, chunk.stop)
+                )
+                places = image.places[in_chunk]
+                if not places:
+                    continue
+                if image not in store:
+                    with self.words.adapters.only(chunk.prompt.adapter):
+                        store[image] = self.tower(image.pixels.to(like), *image.details)
+                targets += [rows.start + place - chunk.start for place in places]
+                features.append(store[image][in_chunk])
+        if not targets:
+            return None
+        return torch.tensor(targets, device=like.device), torch.cat(features)
 
 
 class PlaceholdersAs(nn.Module):
@@ -137,10 +154,11 @@ class PlaceholdersAs(nn.Module):
 
     def __init__(self, token: int, placeholders: Sequence[int], embedding: nn.Module) -> None:
         super().__init__()
-        self.token, self.embedding = token, embedding
+        self.token = token
+        self.embedding = embedding
         self.placeholders = torch.tensor(placeholders, device="cpu")
 
     def forward(self, batch: Batch) -> Tensor:
         self.placeholders = self.placeholders.to(batch.ids.device)
-        found = (batch.ids[:, None] == self.placeholders).any(1)
-        return self.embedding(replace(batch, ids=batch.ids.masked_fill(found, self.token)))
+        is_placeholder = (batch.ids[:, None] == self.placeholders).any(1)
+        return self.embedding(replace(batch, ids=batch.ids.masked_fill(is_placeholder, self.token)))

@@ -18,19 +18,25 @@ def sized_images(
     config: Config, ids: list[int], inputs: Mapping[str, Any], token: int, merge: int
 ) -> list[Image]:
     """The images without the padding that gave them one size. Their details are their grids of patches."""
-    given = pixels(inputs, "pixel_values", "images", config.size("num_channels"), "height", "width")
-    sizes = tensor(inputs, "image_sizes", len(given), 2).tolist() if len(given) else []
-    patch, most = config.size("patch_size"), list(given.shape[2:])
-    if any(side % (patch * merge) or not 0 < side <= most[i] for own in sizes for i, side in enumerate(own)):
-        raise ValueError(
-            f"image_sizes is {sizes!r:.80}, but must hold multiples of {patch * merge} pixels, up to {most}"
-        )
+    padded = pixels(inputs, "pixel_values", "images", config.size("num_channels"), "height", "width")
+    sizes = tensor(inputs, "image_sizes", len(padded), 2).tolist() if len(padded) else []
+    patch = config.size("patch_size")
+    token_side = patch * merge  # in pixels
+    padded_size = list(padded.shape[2:])
+    for size in sizes:
+        sides = zip(size, padded_size, strict=True)
+        if any(side % token_side or not 0 < side <= padded_side for side, padded_side in sides):
+            raise ValueError(
+                f"image_sizes is {sizes!r:.80}, "
+                f"but must hold multiples of {token_side} pixels, up to {padded_size}"
+            )
     grids = [(int(height) // patch, int(width) // patch) for height, width in sizes]
-    places = placeholders(ids, token, [rows * columns // merge**2 for rows, columns in grids])
-    return [
-        Image(image[:, : rows * patch, : columns * patch].contiguous().clone(), own, (rows, columns))
-        for image, own, (rows, columns) in zip(given, places, grids, strict=True)
-    ]
+    places_by_image = placeholders(ids, token, [rows * columns // merge**2 for rows, columns in grids])
+    images = []
+    for image, places, (rows, columns) in zip(padded, places_by_image, grids, strict=True):
+        cropped = image[:, : rows * patch, : columns * patch].contiguous().clone()
+        images.append(Image(cropped, places, (rows, columns)))
+    return images
 
 
 class PixtralTower(nn.Module):
@@ -40,8 +46,10 @@ class PixtralTower(nn.Module):
         super().__init__()
         if (kind := config.text("model_type")) != "pixtral":
             raise ValueError(f"the vision tower {kind!r} is not supported; this model takes pixtral")
-        width, heads = config.size("hidden_size"), config.size("num_attention_heads")
-        self.patch, self.taken = config.size("patch_size"), taken
+        width = config.size("hidden_size")
+        heads = config.size("num_attention_heads")
+        self.patch = config.size("patch_size")
+        self.taken = taken
         kernel = (config.size("num_channels"), self.patch, self.patch)
         self.patches = PatchProjection(at / "patch_conv", width, kernel)
         self.first_norm = RMSNorm(at / "ln_pre", width, _EPS)
@@ -76,7 +84,9 @@ class MergedPatches(nn.Module):
         self, at: Scope, tower: nn.Module, projector: nn.Module, *, width: int, merge: int, eps: float
     ) -> None:
         super().__init__()
-        self.tower, self.projector, self.merge = tower, projector, merge
+        self.tower = tower
+        self.projector = projector
+        self.merge = merge
         self.norm = RMSNorm(at / "norm", width, eps)
         self.joining = Linear(at / "patch_merger.merging_layer", width * merge**2, width)
 

@@ -16,7 +16,8 @@ Builder = Callable[[Scope], nn.Module]
 
 def qwen_layers(at: Scope, config: Config, width: int, norm: Builder, mlp: Builder) -> nn.ModuleList:
     heads = config.size("num_heads")
-    rotary, keys = PatchRotary(config, width // heads), AttentionKeys("qkv", "proj")
+    rotary = PatchRotary(config, width // heads)
+    keys = AttentionKeys("qkv", "proj")
 
     def layer(at: Scope) -> Layer:
         attention = tower_attention(at / "attn", width, heads, keys=keys, bias=True, rotary=rotary)
@@ -53,21 +54,28 @@ class QwenTower(nn.Module):
         """`widths` are the tower's own and the language model's."""
         super().__init__()
         width, outputs = widths
-        self.merge, self.window, self.unwindowed = config.size("spatial_merge_size"), window, unwindowed
+        self.merge = config.size("spatial_merge_size")
+        self.window = window
+        self.unwindowed = unwindowed
         self.patches = PatchProjection(at / "patch_embed.proj", width, patch_shape(config))
         self.layers = qwen_layers(at, config, width, norm, mlp)
-        self.norm, merged = norm(at / "merger.ln_q"), width * self.merge**2
+        self.norm = norm(at / "merger.ln_q")
+        merged = width * self.merge**2
         self.merger = Projector(at / "merger.mlp", ("0", "2"), (merged, merged, outputs), "gelu")
 
     def forward(self, patches: Tensor, frames: int, rows: int, columns: int) -> Tensor:
         """The grid is counted in tokens."""
-        merge, device, side = self.merge, patches.device, self.window or max(rows, columns)
+        merge = self.merge
+        device = patches.device
+        side = self.window or max(rows, columns)
         tokens = grid_axes(frames, rows, columns)
         time, row, column = tokens.unbind(1)
-        windows, order = ((time * rows + row // side) * columns + column // side).sort(stable=True)
+        window_ids = (time * rows + row // side) * columns + column // side
+        windows, order = window_ids.sort(stable=True)  # so that each window's tokens lie together
         whole = patch_batch([rows * columns * merge**2] * frames, device)
         whole.axes = patch_axes(tokens[order], merge).to(device)
-        lengths = windows.unique_consecutive(return_counts=True)[1] * merge**2
+        _, window_tokens = windows.unique_consecutive(return_counts=True)
+        lengths = window_tokens * merge**2
         windowed = replace(whole, sequences=patch_batch(lengths.tolist(), device).sequences)
 
         x = self.patches(patches).unflatten(0, (-1, merge**2))[order].flatten(0, 1)

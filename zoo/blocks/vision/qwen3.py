@@ -21,11 +21,14 @@ class Qwen3Tower(nn.Module):
 
     def __init__(self, at: Scope, config: Config, outputs: int, tapped: Sequence[int] = ()) -> None:
         super().__init__()
-        width, inner = config.size("hidden_size"), config.size("intermediate_size")
-        self.merge, self.tapped = config.size("spatial_merge_size"), list(tapped)
+        width = config.size("hidden_size")
+        inner = config.size("intermediate_size")
+        self.merge = config.size("spatial_merge_size")
+        self.tapped = list(tapped)
         self.patches = PatchProjection(at / "patch_embed.proj", width, patch_shape(config), bias=True)
         self.positions = Weight(at, "pos_embed.weight", config.size("num_position_embeddings"), width)
-        norm, activation = partial(LayerNorm, width=width, eps=1e-6), config.text("hidden_act")
+        norm = partial(LayerNorm, width=width, eps=1e-6)
+        activation = config.text("hidden_act")
         mlp = partial(MLP, width=width, inner=inner, activation=activation, up=_LINEARS[0], down=_LINEARS[1])
         self.layers = qwen_layers(at, config, width, norm, mlp)
         merged = width * self.merge**2
@@ -41,26 +44,32 @@ class Qwen3Tower(nn.Module):
 
     def forward(self, patches: Tensor, frames: int, rows: int, columns: int) -> Tensor:
         """The grid is counted in tokens."""
-        merge, tokens = self.merge, grid_axes(frames, rows, columns)
+        merge = self.merge
+        tokens = grid_axes(frames, rows, columns)
         batch = patch_batch([rows * columns * merge**2] * frames, patches.device)
-        batch.axes = axes = patch_axes(tokens, merge).to(patches.device)
+        axes = patch_axes(tokens, merge).to(patches.device)
+        batch.axes = axes
         stretched = self._stretched(rows * merge, columns * merge)
-        x, features = self.patches(patches) + stretched[axes[:, 1], axes[:, 2]].to(patches.dtype), []
+        x = self.patches(patches) + stretched[axes[:, 1], axes[:, 2]].to(patches.dtype)
+        features = []
         for index, layer in enumerate(self.layers):
             x = layer(x, batch)
             if index in self.tapped:
-                features.append(self.taps[self.tapped.index(index)](x.view(len(tokens), -1)))
+                merger = self.taps[self.tapped.index(index)]
+                features.append(merger(x.view(len(tokens), -1)))
         return torch.cat([self.merger(x), *features], 1)
 
     def _stretched(self, *grid: int) -> Tensor:
         """The square table of positions as float32 `[rows, columns, width]`."""
-        side = isqrt(len(table := self.positions()))
+        table = self.positions()
+        side = isqrt(len(table))
         square = table[: side**2].float().view(1, side, side, -1).movedim(3, 1)
         return F.interpolate(square, grid, mode="bilinear", align_corners=True)[0].movedim(0, 2)
 
 
 def tapped_layers(config: Config) -> list[int]:
-    named, depth = config.get("deepstack_visual_indexes", []), config.size("depth")
+    named = config.get("deepstack_visual_indexes", [])
+    depth = config.size("depth")
     if not isinstance(named, list | tuple) or list(named) != [i for i in range(depth) if i in named]:
         raise ValueError(
             f"the config's deepstack_visual_indexes is {named!r:.80}, "

@@ -21,32 +21,38 @@ class PatchRotary(Rotary):
         plain = {"rope_theta": rope.number("rope_theta", 10000.0)}
         super().__init__(Config({"rope_parameters": plain, "max_position_embeddings": 1}), head_size)
 
-    def rates(self, every: Tensor) -> Tensor:
-        """Each coordinate's, from those that one axis alone would have."""
-        return every[::2]
+    def rates(self, frequencies: Tensor) -> Tensor:
+        """The two coordinates' frequencies, from those that a single axis would have."""
+        return frequencies[::2]
 
     def angles(self, batch: Batch) -> tuple[Tensor, Tensor]:
         assert batch.axes is not None
-        angles = (batch.axes[:, -2:, None] * self.rates(self.frequencies(batch.horizons))).flatten(1)
+        rates = self.rates(self.frequencies(batch.horizons))
+        angles = (batch.axes[:, -2:, None] * rates).flatten(1)
         return angles.cos(), angles.sin()
 
 
 class StaggeredRotary(PatchRotary):
-    """Pixtral's: the two coordinates take the rates in turn."""
+    """Pixtral's rotary, in which the two coordinates take alternate frequencies."""
 
-    def rates(self, every: Tensor) -> Tensor:
-        return every.view(-1, 2).T
+    def rates(self, frequencies: Tensor) -> Tensor:
+        return frequencies.view(-1, 2).T
 
 
 class HalvedRotary(PatchRotary):
-    """Gemma's: each coordinate has half of a head's columns, and pairs them within that half."""
+    """Gemma's rotary: each coordinate has half of a head's columns, and pairs them within that half."""
 
     def __call__(self, q: Tensor, k: Tensor, batch: Batch, kernels: Kernels) -> tuple[Tensor, Tensor]:
         if self not in batch.memo:
-            batch.memo[self] = [[half.contiguous() for half in x.chunk(2, 1)] for x in self.angles(batch)]
+            cos, sin = self.angles(batch)
+            batch.memo[self] = (_contiguous_halves(cos), _contiguous_halves(sin))
 
         def rotated(x: Tensor) -> Tensor:
             halves = zip(x.chunk(2, -1), *batch.memo[self], strict=True)
-            return torch.cat([kernels.rotate(*own) for own in halves], -1)
+            return torch.cat([kernels.rotate(half, cos, sin) for half, cos, sin in halves], -1)
 
         return rotated(q), rotated(k)
+
+
+def _contiguous_halves(x: Tensor) -> list[Tensor]:
+    return [half.contiguous() for half in x.chunk(2, 1)]

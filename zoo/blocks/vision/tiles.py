@@ -35,18 +35,22 @@ def aspect_count(config: Config) -> int:
 
 def tiled_images(config: Config, ids: list[int], inputs: Mapping[str, Any], token: int) -> list[Image]:
     """The prompt's images, each with one placeholder."""
-    tiles, side = config.size("max_num_tiles"), config.size("image_size")
-    given = pixels(inputs, "pixel_values", "images", tiles, config.size("num_channels"), side, side)
-    if not (places := placeholders(ids, token, [1] * len(given))):
+    tiles = config.size("max_num_tiles")
+    side = config.size("image_size")
+    images = pixels(inputs, "pixel_values", "images", tiles, config.size("num_channels"), side, side)
+    places = placeholders(ids, token, [1] * len(images))
+    if not places:
         return []
-    aspects = tensor(inputs, "aspect_ratio_ids", len(given)).tolist()
+    aspects = tensor(inputs, "aspect_ratio_ids", len(images)).tolist()
     if any(aspect not in range(aspect_count(config)) for aspect in aspects):
         raise ValueError(f"aspect_ratio_ids is {aspects}, but they must be below {aspect_count(config)}")
-    filled = tensor(inputs, "aspect_ratio_mask", len(given), tiles).bool().tolist()
+    filled = tensor(inputs, "aspect_ratio_mask", len(images), tiles).bool().tolist()
     if not all(map(any, filled)):
         raise ValueError(f"aspect_ratio_mask is {filled}, which leaves an image with no tile")
-    parts = zip(given, places, aspects, filled, strict=True)
-    return [Image(image.clone(), own, (int(aspect), mask)) for image, own, aspect, mask in parts]
+    parts = zip(images, places, aspects, filled, strict=True)
+    return [
+        Image(image.clone(), image_places, (int(aspect), mask)) for image, image_places, aspect, mask in parts
+    ]
 
 
 class TileTower(nn.Module):
@@ -55,7 +59,9 @@ class TileTower(nn.Module):
     def __init__(self, at: Scope, config: Config) -> None:
         super().__init__()
         at = replace(at, attend=_PaddedAttention)
-        width, tiles, rows = config.size("hidden_size"), config.size("max_num_tiles"), rows_per_tile(config)
+        width = config.size("hidden_size")
+        tiles = config.size("max_num_tiles")
+        rows = rows_per_tile(config)
         depth = config.size("num_hidden_layers")
         aspects = aspect_count(config)
         self.patch = config.size("patch_size")
@@ -83,10 +89,11 @@ class TileTower(nn.Module):
         rows = x.shape[1]
         # The padding is not inert: real patches attend to it.
         x = F.pad(self.first_norm(x.flatten(0, 1)).view(x.shape), (0, 0, 0, -rows % 8))
-        shape, x = x.shape, x.flatten(0, 1)
+        shape = x.shape
+        x = x.flatten(0, 1)
         batch = patch_batch([len(x)], x.device)
-        real = (torch.tensor(filled)[:, None] & (torch.arange(shape[1]) < rows)).flatten()
-        batch.memo[_PaddedAttention] = [own.nonzero()[:, 0].to(x.device) for own in (real, ~real)]
+        is_real = (torch.tensor(filled)[:, None] & (torch.arange(shape[1]) < rows)).flatten()
+        batch.memo[_PaddedAttention] = [mask.nonzero()[:, 0].to(x.device) for mask in (is_real, ~is_real)]
         states = {}
         for index, layer in enumerate(self.layers):
             x = layer(x, batch)
@@ -100,15 +107,16 @@ class TileTower(nn.Module):
 
 
 def _taken_layers(config: Config) -> list[int]:
-    taken, depth = config.get("intermediate_layers_indices"), config.size("num_hidden_layers")
+    taken = config.get("intermediate_layers_indices")
+    depth = config.size("num_hidden_layers")
     if not taken or any(type(index) is not int or not -depth <= index < depth for index in taken):
         raise ValueError(
             f"the config's intermediate_layers_indices is {taken!r}, but there are {depth} layers"
         )
-    if (given := config.size("vision_output_dim")) != (
-        width := config.size("hidden_size") * (len(taken) + 1)
-    ):
-        raise ValueError(f"the config's vision_output_dim is {given}, but the tower gives {width}")
+    stated = config.size("vision_output_dim")
+    width = config.size("hidden_size") * (len(taken) + 1)
+    if stated != width:
+        raise ValueError(f"the config's vision_output_dim is {stated}, but the tower gives {width}")
     return [index % depth for index in taken]
 
 
@@ -118,7 +126,8 @@ class _ByAspect(nn.Module):
     def __init__(self, at: Scope, key: str, aspects: int, *shape: int) -> None:
         super().__init__()
         self.shape = torch.Size(shape)
-        self.gate, self.table = Weight(at, "gate", 1), Weight(at / key, "weight", aspects, self.shape.numel())
+        self.gate = Weight(at, "gate", 1)
+        self.table = Weight(at / key, "weight", aspects, self.shape.numel())
 
     def forward(self, aspect: int) -> Tensor:
         return self.table(aspect).view(self.shape) * self.gate().tanh()
@@ -134,8 +143,8 @@ class _PaddedAttention(nn.Module):
         real, padding = batch.memo[_PaddedAttention]
         out = torch.empty_like(q)
         for queries, keys in ((real, slice(None)), (padding, real)):
-            own_q, own_k, own_v = (x.transpose(0, 1)[None] for x in (q[queries], k[keys], v[keys]))
-            out[queries] = F.scaled_dot_product_attention(own_q, own_k, own_v)[0].transpose(0, 1)
+            query, key, value = (x.transpose(0, 1)[None] for x in (q[queries], k[keys], v[keys]))
+            out[queries] = F.scaled_dot_product_attention(query, key, value)[0].transpose(0, 1)
         return out
 
 
@@ -146,7 +155,8 @@ def _layer(at: Scope, config: Config, gated: bool = False) -> Layer:
     attention: nn.Module = tower_attention(at / "self_attn", width, config.size("attention_heads"))
     mlp: nn.Module = MLP(at / "mlp", width, inner, config.text("hidden_act"), up="fc1", down="fc2")
     if gated:
-        attention, mlp = TanhGated(at, "gate_attn", attention), TanhGated(at, "gate_ffn", mlp)
+        attention = TanhGated(at, "gate_attn", attention)
+        mlp = TanhGated(at, "gate_ffn", mlp)
     return Layer(
         attention=Residual(at, attention, before=LayerNorm(at / "input_layernorm", width, eps)),
         mlp=Residual(at, mlp, before=LayerNorm(at / "post_attention_layernorm", width, eps)),
