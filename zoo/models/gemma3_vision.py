@@ -34,11 +34,12 @@ class Gemma3Vision(VisionLanguage):
             )
 
     def tower(self, at: Scope) -> nn.Module:
-        own, width = at / "multi_modal_projector", self.vision.size("hidden_size")
-        norm = RMSNorm(own / "mm_soft_emb_norm", width, self.vision.number("layer_norm_eps"), offset=1.0)
-        matrix = own.stored_transposed().region("mm_input_projection_weight", self.width, width)
-        pool = _Pool(self.side, self.pooled)
-        return nn.Sequential(ClipTower(at, self.vision), pool, norm, Product(own, Placement.of(matrix)))
+        projector_at = at / "multi_modal_projector"
+        width, eps = self.vision.size("hidden_size"), self.vision.number("layer_norm_eps")
+        norm = RMSNorm(projector_at / "mm_soft_emb_norm", width, eps, offset=1.0)
+        matrix = projector_at.stored_transposed().region("mm_input_projection_weight", self.width, width)
+        projection = Product(projector_at, Placement.of(matrix))
+        return nn.Sequential(ClipTower(at, self.vision), _Pool(self.side, self.pooled), norm, projection)
 
     def image_prompt(self, ids: list[int], inputs: Mapping[str, Any]) -> Prompt:
         images = square_images(self.vision, ids, inputs, self.image_token, self.tokens_each)

@@ -75,8 +75,8 @@ class Gemma4(Gemma2):
         else:
             blocks["mlp"] = self.residual(at, mlp, before="pre_feedforward_layernorm", after=after)
         if self.per_layer_size:
-            own = PerLayerInput(at, index, self.width, self.per_layer_size, self.activation)
-            blocks["per_layer"] = Residual(at, own, after=self.norm(at / "post_per_layer_input_norm"))
+            per_layer = PerLayerInput(at, index, self.width, self.per_layer_size, self.activation)
+            blocks["per_layer"] = Residual(at, per_layer, after=self.norm(at / "post_per_layer_input_norm"))
         return Layer(**blocks, scalar=LayerScalar(at, "layer_scalar"))
 
     def unused(self, task: str) -> list[str]:
@@ -87,5 +87,5 @@ class Gemma4(Gemma2):
     @classmethod
     def small(cls, fields: Mapping[str, Any]) -> dict[str, Any]:
         small = super().small(fields)
-        own = {"global_head_dim": 2 * small["head_dim"], "vocab_size_per_layer_input": small["vocab_size"]}
-        return own | {_PER_LAYER: 16} | small
+        sizes = {"global_head_dim": 2 * small["head_dim"], "vocab_size_per_layer_input": small["vocab_size"]}
+        return sizes | {_PER_LAYER: 16} | small

@@ -71,8 +71,8 @@ class Gemma4Vision(UnderModel):
     def prompt(self, ids: list[int], inputs: Mapping[str, Any]) -> Prompt:
         sounds = [key for key in inputs if key.startswith("input_features")]
         if sounds or self.audio_token in ids:
-            given = sounds[0] if sounds else f"its placeholder (token {self.audio_token})"
-            raise ValueError(f"{self.architectures[0]} takes no audio in zoo, but the prompt has {given}")
+            audio = sounds[0] if sounds else f"its placeholder (token {self.audio_token})"
+            raise ValueError(f"{self.architectures[0]} takes no audio in zoo, but the prompt has {audio}")
         return super().prompt(ids, inputs)
 
     def reads(self, token: int) -> bool:

@@ -29,7 +29,8 @@ class Mistral3(VisionLanguage):
         self.merge = config.size("spatial_merge_size")
 
     def tower(self, at: Scope) -> nn.Module:
-        config, own, width = self.config, at / "multi_modal_projector", self.vision.size("hidden_size")
+        config, width = self.config, self.vision.size("hidden_size")
+        projector_at = at / "multi_modal_projector"
         taken, states = config.get("vision_feature_layer"), self.vision.size("num_hidden_layers") + 1
         if type(taken) is not int or not -states <= taken < states:
             raise ValueError(
@@ -38,10 +39,10 @@ class Mistral3(VisionLanguage):
         tower = PixtralTower(at / "vision_tower", self.vision, taken % states)
         activation, bias = config.text("projector_hidden_act"), config.flag("multimodal_projector_bias")
         projector = Projector(
-            own, ("linear_1", "linear_2"), (width, self.width, self.width), activation, bias
+            projector_at, ("linear_1", "linear_2"), (width, self.width, self.width), activation, bias
         )
         eps = config.number("rms_norm_eps")
-        return MergedPatches(own, tower, projector, width=width, merge=self.merge, eps=eps)
+        return MergedPatches(projector_at, tower, projector, width=width, merge=self.merge, eps=eps)
 
     def image_prompt(self, ids: list[int], inputs: Mapping[str, Any]) -> Prompt:
         images = sized_images(self.vision, ids, inputs, self.image_token, self.merge)

@@ -83,12 +83,12 @@ class NemotronH(Family):
         return self.norm(at / "backbone.norm_f")
 
     def draft_layers(self) -> blocks.DraftLayers | None:
-        kinds, own = self.config.get("layers_block_type"), self.config.get("mtp_layers_block_type")
-        if not own or not set(own) <= set(kinds):
+        kinds, draft_kinds = self.config.get("layers_block_type"), self.config.get("mtp_layers_block_type")
+        if not draft_kinds or not set(draft_kinds) <= set(kinds):
             return None
-        layers = {f"mtp.layers.{index}": kinds.index(kind) for index, kind in enumerate(own)}
+        layers = {f"mtp.layers.{index}": kinds.index(kind) for index, kind in enumerate(draft_kinds)}
         return blocks.DraftLayers(
-            layers, self.norm, f"mtp.layers.{len(own) - 1}.final_layernorm", "mtp.layers.0"
+            layers, self.norm, f"mtp.layers.{len(draft_kinds) - 1}.final_layernorm", "mtp.layers.0"
         )
 
     def unused(self, task: str) -> list[str]:

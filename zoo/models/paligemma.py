@@ -72,11 +72,12 @@ class _PrefixAttention(CachedAttention):
         out = super().forward(q, k, v, batch)
         for rows, chunk in batch.placed_chunks() if self.spec.window else ():
             if chunk.start == 0 and (length := len(chunk.prompt.reach or ())) > (self.spec.window or 0):
-                own, whole = slice(rows.start, rows.start + length), patch_batch([length], q.device).sequences
+                prefix = slice(rows.start, rows.start + length)
+                whole = patch_batch([length], q.device).sequences
                 assert whole is not None
                 spec = replace(self.spec, window=None, causal=False)
-                seen = self.kernels.packed_attention(q[own], k[own], v[own], spec, whole)
-                out = torch.slice_scatter(out, seen, 0, own.start, own.stop)
+                seen = self.kernels.packed_attention(q[prefix], k[prefix], v[prefix], spec, whole)
+                out = torch.slice_scatter(out, seen, 0, prefix.start, prefix.stop)
         return out
 
 
@@ -84,8 +85,8 @@ class _Questions(ImageTokenizer):
     """The releases have no chat template: they answer one question about some images."""
 
     def render(self, messages: Messages, reply: bool, **variables: Any) -> str:
-        if given := [name for name, value in variables.items() if value]:
-            raise ValueError(f"PaliGemma has no chat template, so it cannot take {', '.join(given)}")
+        if names := [name for name, value in variables.items() if value]:
+            raise ValueError(f"PaliGemma has no chat template, so it cannot take {', '.join(names)}")
         parts = content_parts(messages[0])
         images = sum(part["type"] == "image" for part in parts)
         if len(messages) > 1 or not images or not reply:

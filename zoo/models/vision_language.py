@@ -135,12 +135,12 @@ class VisionLanguage(Family):
 
     @classmethod
     def small(cls, fields: Mapping[str, Any]) -> dict[str, Any]:
-        given = Config(fields)
+        overrides = Config(fields)
         # Sizes that are given outside text_config are meant for it.
         outside = {name: value for name, value in fields.items() if name in Llama.small({})}
-        text = outside | given.section("text_config").fields
+        text = outside | overrides.section("text_config").fields
         text = cls.text_family(Config(text)).small(text)
-        vision = {**cls.small_tower, **given.section("vision_config").fields}
+        vision = {**cls.small_tower, **overrides.section("vision_config").fields}
         named = {"image_token_index", "image_token_id"} & fields.keys()
         token = {} if named else {"image_token_id": Config(text).size("vocab_size") - 1}
         return {**token, **fields, "text_config": text, "vision_config": vision}
