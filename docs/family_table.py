@@ -5,25 +5,29 @@ import sys
 from pathlib import Path
 
 from zoo.core.config import Config
+from zoo.definition.family import Family
 from zoo.integrations.vllm.coverage import lacking
 from zoo.models import registry
 
 PAGE = Path(__file__).with_name("families.md")
 
 
+def row(family: type[Family]) -> str:
+    docstring = family.__doc__ or sys.modules[family.__module__].__doc__ or ""
+    summary = docstring.partition("\n")[0]
+    if "generate" not in family.tasks:
+        summary += " Does not generate."
+    names = ", ".join(f"`{name}`" for name in (family.model_type, *family.architectures))
+    small_config = Config(family.complete(family.small({})))
+    need = lacking(family(small_config))
+    return f"| {names} | {summary} | {need or ''} |"
+
+
 def table() -> str:
-    rows = [
-        "| `model_type` | `architectures` | Tasks | In vLLM | What it is |",
-        "| --- | --- | --- | --- | --- |",
-    ]
+    rows = ["| `model_type`, `architectures` | What it is | vLLM's plugin lacks |", "| --- | --- | --- |"]
     for family in sorted(registry.families(), key=lambda family: family.model_type.lower()):
         if family.__module__.startswith("zoo.models."):
-            summary = (family.__doc__ or sys.modules[family.__module__].__doc__ or "").partition("\n")[0]
-            names = ", ".join(f"`{name}`" for name in family.architectures)
-            need = lacking(family(Config(family.complete(family.small({})))))
-            cells = [f"`{family.model_type}`", names, ", ".join(family.tasks)]
-            cells += [f"left to vLLM: needs {need}" if need else "plugin", summary]
-            rows.append(f"| {' | '.join(cells)} |")
+            rows.append(row(family))
     return "\n".join(rows) + "\n"
 
 

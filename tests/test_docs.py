@@ -1,5 +1,6 @@
-"""The manual's Python samples run as they are written, and its links lead somewhere."""
+"""The manual's samples run as they are written, its links lead somewhere, and its lists match the source."""
 
+import ast
 import re
 import shutil
 from functools import cache
@@ -10,19 +11,24 @@ import transformers
 
 import zoo
 from tests.models.vision.processors import checkpoint, picture
-from tests.support.adapters import adapted
 from tests.support.families import LLAMA
 from tests.support.hub import SMOL
 from tests.support.tiny import random_model, saved
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-SAMPLES = {
-    name: samples
-    for name, page in PAGES.items()
-    if (samples := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
-    and name != "adding-a-family.md"  # its sample is part of an example, which has a test
-}
+PACKAGES = ("zoo", "parallel", "loaders")
+
+
+def python_samples(name):
+    """A page's samples. Fragments that cannot run alone are fenced as `py`, and are left out."""
+    samples = re.findall(r"^```python\n(.*?)^```", PAGES[name].read_text(), re.DOTALL | re.MULTILINE)
+    if name == "adding-a-family.md":
+        return samples[1:]  # the first is part of an example, which test_family_docs.py runs
+    return samples
+
+
+SAMPLES = {name: python_samples(name) for name in PAGES if python_samples(name)}
 
 
 @cache
@@ -34,17 +40,13 @@ def small_smol():
     return tiny
 
 
-def _adapter():
-    shutil.copytree(adapted(small_smol(), target_modules=["q_proj"]).folder, "my-adapter")
-
-
-def _vision():
+def _write_vision_files():
     shutil.copytree(checkpoint("qwen2_5_vl"), "Qwen/Qwen2.5-VL-3B-Instruct")
     picture().save("cat.jpg")
 
 
 # Files that a reader has, or that would be too large to download.
-FILES = {"quantization.md": _adapter, "vision.md": _vision}
+FILES = {"vision.md": _write_vision_files}
 
 
 @pytest.mark.slow
@@ -82,3 +84,36 @@ def test_links_lead_somewhere(name):
 def test_the_readme_lists_every_page():
     readme = PAGES["README.md"].read_text()
     assert [name for name in PAGES if f"(docs/{name})" not in readme] == ["README.md"]
+
+
+@cache
+def source_text():
+    return "\n".join(file.read_text() for package in PACKAGES for file in (ROOT / package).rglob("*.py"))
+
+
+def source_strings():
+    """Every string in the source, and each fixed part of an f-string, on a line of its own."""
+    nodes = ast.walk(ast.parse(source_text()))
+    return "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+
+
+def test_the_page_of_errors_quotes_the_source():
+    messages = re.findall(r"^\| `(.*?)` \|", PAGES["errors.md"].read_text(), re.MULTILINE)
+    fixed_parts = [part.strip() for message in messages for part in message.split("…")]
+    strings = source_strings()
+    assert messages
+    assert [part for part in fixed_parts if part not in strings] == []
+
+
+def test_the_page_of_variables_has_each_that_the_source_reads():
+    read_by_name = re.findall(r'environ(?:\.get\(|\[)"(\w+)"', source_text())
+    ours = re.findall(r"\bZOO_\w+", source_text())
+    page = PAGES["environment.md"].read_text()
+    assert {name for name in read_by_name + ours if f"`{name}`" not in page} == set()
+
+
+@pytest.mark.parametrize("name", sorted(PAGES.keys() - {"architecture.md"}))
+def test_the_paths_that_a_page_names_exist(name):
+    folders = "|".join([*PACKAGES, "tests", "examples", "scripts", "docs"])
+    paths = re.findall(rf"(?<![\w/])(?:{folders})/[\w/.-]*\w", PAGES[name].read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []

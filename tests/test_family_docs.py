@@ -19,7 +19,7 @@ EXAMPLE = ROOT / "examples/add_a_family.py"
 
 def test_the_table_of_families_is_current():
     script = runpy.run_path(str(ROOT / "docs/family_table.py"))
-    assert f"\n\n{script['table']()}\n" in script["PAGE"].read_text(), "run docs/family_table.py"
+    assert script["PAGE"].read_text().endswith(f"\n\n{script['table']()}"), "run docs/family_table.py"
 
 
 def test_the_guides_show_the_example_and_every_block():
