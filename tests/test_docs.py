@@ -3,6 +3,8 @@
 import ast
 import re
 import shutil
+import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -64,6 +66,18 @@ def test_a_pages_samples_run_as_pasted_from_top_to_bottom(page, load, tmp_path, 
     names = {"__name__": "__main__"}
     for sample in SAMPLES[page]:
         exec(compile(sample, page, "exec"), names)
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.hub
+def test_the_picture_of_a_split_is_what_zoo_plan_prints():
+    readme = PAGES["README.md"].read_text()
+    shown = re.search(r"^```console\n\$ (.*?)\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)
+    command, picture_text = shown.groups()
+    printed = subprocess.check_output([sys.executable, "-m", *command.split()], encoding="utf-8")
+    assert picture_text in printed
+    assert shown.group() in PAGES["layouts.md"].read_text()
 
 
 def _anchors(page):
