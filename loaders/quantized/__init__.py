@@ -1,7 +1,8 @@
 """Quantised checkpoints. Each format is read into one form, `Quantized`, a slice at a time."""
 
-from loaders.quantized.formats import describes_weights, format_of, unpacked, unread_settings
 from loaders.quantized.local import is_quantized, local_weight
+from loaders.quantized.registry import describes_weights, format_of, unread_settings
+from loaders.quantized.unpacking import unpacked
 from loaders.quantized.weight import Code, LocalWeight, Quantized
 
 __all__ = [

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from loaders.quantized.config import Format, Settings
+from loaders.quantized.format import Format
 from loaders.quantized.gptq import TOOL_SETTINGS
 from loaders.quantized.layer import FLOATS, QuantizedLayer, Scheme
 from loaders.quantized.patterns import Modules
+from loaders.quantized.settings import Settings
 
 _NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's eight outputs lies
 

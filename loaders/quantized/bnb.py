@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from loaders.errors import CheckpointError
-from loaders.quantized.config import Format, Settings
+from loaders.quantized.format import Format
 from loaders.quantized.layer import FLOATS, QuantizedLayer, Scheme
 from loaders.quantized.patterns import Modules
+from loaders.quantized.settings import Settings
 from loaders.quantized.weight import Code, ceil_div
 
 _STATES = ("weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4")

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from loaders.errors import CheckpointError
-from loaders.quantized.config import Format, Settings
+from loaders.quantized.block_layer import BlockLayer
+from loaders.quantized.format import Format
 from loaders.quantized.fp4 import DividedNvfp4Layer, Fp4Layer, Mxfp4Layer
-from loaders.quantized.fp8 import BlockLayer, Fp8Layer, check_cache_scheme
+from loaders.quantized.fp8 import Fp8Layer, check_cache_scheme
 from loaders.quantized.layer import INTEGERS, QuantizedLayer, Scheme
 from loaders.quantized.patterns import Patterns, spellings
+from loaders.quantized.settings import Settings
 
 _ZEROS = "weight_zero_point"
 _EMBEDDING = re.compile(r"(embed_\w+|_embeddings?|wte|wpe)$")

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from loaders.errors import CheckpointError
-from loaders.quantized.config import Format, Settings
+from loaders.quantized.format import Format
 from loaders.quantized.layer import E8M0, FLOATS, QuantizedLayer, Scheme
 from loaders.quantized.patterns import Modules
+from loaders.quantized.settings import Settings
 from loaders.quantized.weight import Code, ceil_div, unpack_fields
 
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)

@@ -1,4 +1,4 @@
-"""FP8 weights with a scale for the tensor, for each row, or for each block, and ModelOpt's formats."""
+"""FP8 weights with a scale for the tensor, for each row, or for each block."""
 
 from collections.abc import Sequence
 
@@ -6,45 +6,13 @@ import torch
 from torch import Tensor
 
 from loaders.errors import CheckpointError
-from loaders.quantized.config import Format, Settings
-from loaders.quantized.fp4 import Fp4Layer, Mxfp4Layer, Nvfp4Layer
-from loaders.quantized.layer import E8M0, FLOATS, QuantizedLayer, Scheme
-from loaders.quantized.patterns import Modules, Patterns, spellings
-from loaders.quantized.weight import Code, ceil_div
-
-
-class BlockLayer(QuantizedLayer):
-    """A layer whose scales form a grid over the weight."""
-
-    def expect_scales(self, part: str, *dtypes: torch.dtype) -> None:
-        stored = self.stored(part)
-        single = stored is not None and torch.Size(stored.shape).numel() == 1
-        # Only the scales tell the tensor's one from one for each row.
-        self.block_rows = self.outputs if single and not self.scheme.columns else self.scheme.rows
-        band = self.outputs // self.bands
-        if self.bands > 1 and stored and stored.shape[:1] == (self.bands,):
-            self.block_rows = band if band <= self.scheme.rows or not self.scheme.columns else self.block_rows
-        afresh = (self.bands * ceil_div(band, self.block_rows),)
-        if self.bands > 1 and band % self.block_rows and stored and stored.shape[:1] == afresh:
-            # Blocks are read as running on from gate to up, but these scales fit ones that start afresh.
-            raise CheckpointError(
-                f"{self.name} stacks layers of {band} outputs, but its blocks have {self.block_rows}"
-            )
-        self.grid, self.scale_part = (ceil_div(self.outputs, self.block_rows), self.group_count), part
-        self.expect_grid(part, *FLOATS, *dtypes)
-
-    def expect_grid(self, part: str, *dtypes: torch.dtype) -> None:
-        flat = [self.grid[:1]] if self.group_count == 1 else []
-        spaced = (self.grid[0], 1, self.grid[1], 1)  # ModelOpt's, for blocks
-        self.expect(part, dtypes, self.grid, spaced, *flat, *([()] if self.grid == (1, 1) else []))
-
-    def grid_rows(self, part: str, rows: range) -> Tensor:
-        grid = self.part(part).reshape(self.grid)
-        grid = self.numbers(part, grid) if part == self.scale_part else grid
-        return grid[torch.arange(rows.start, rows.stop) // self.block_rows]
-
-    def scales(self, rows: range) -> Tensor:
-        return self.grid_rows(self.scale_part, rows)
+from loaders.quantized.block_layer import BlockLayer
+from loaders.quantized.format import Format
+from loaders.quantized.fp4 import Fp4Layer, Mxfp4Layer
+from loaders.quantized.layer import E8M0, Scheme
+from loaders.quantized.patterns import Modules
+from loaders.quantized.settings import Settings
+from loaders.quantized.weight import Code
 
 
 class Fp8Layer(BlockLayer):
@@ -87,34 +55,6 @@ class Fp8(Format):
 
     def scheme_under(self, names: Sequence[str]) -> Scheme:
         return self.experts if self.experts and ".experts." in names[0] else self.usual
-
-
-class ModelOpt(Format):
-    """NVIDIA's Model Optimizer. `hf_quant_config.json` holds the same settings in a section."""
-
-    marks, parts = ("weight_scale", "weight_scale_inv"), (*Fp8.parts, "weight_scale_2")
-
-    def __init__(self, config: Settings) -> None:
-        config.harmless("producer", "quant_library")
-        own = config.section("quantization") if config.get("quantization") else config
-        own.harmless("config_groups", "group_size")  # they spell out quant_algo
-        algorithm = own.choice(
-            "quant_algo", of=["fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "nvfp4", "w4a16_nvfp4"]
-        )
-        own.choice("kv_cache_quant_algo", of=[None, "fp8"])
-        check_cache_scheme(own)
-        if algorithm.endswith("nvfp4"):
-            self.usual = Scheme(Nvfp4Layer, 4, own.choice("group_size", of=[16], default=16))
-        else:
-            self.usual = Scheme(Fp8Layer, 8, 128, 128) if algorithm == "fp8_pb_wo" else Scheme(Fp8Layer, 8)
-        if algorithm not in ("fp8_pb_wo", "w4a16_nvfp4"):
-            self.activations = f"quant_algo: {algorithm.upper()}"
-        excluded = own.names("ignore", "exclude_modules")
-        self.skipped = Modules(excluded)
-        self.excluded = Patterns.of_globs(excluded)
-
-    def covers(self, layer: str) -> bool:
-        return super().covers(layer) and self.excluded.first_match(spellings(layer)) is None
 
 
 def check_cache_scheme(config: Settings) -> None:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loaders.quantized.config import Format, Settings
+from loaders.quantized.format import Format
 from loaders.quantized.layer import FLOATS, QuantizedLayer, Scheme
 from loaders.quantized.patterns import Modules, Patterns, spellings
+from loaders.quantized.settings import Settings
 
 # How the weights were chosen, and which kernel the tool would run.
 TOOL_SETTINGS = (

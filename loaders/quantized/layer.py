@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from loaders.errors import CheckpointError
-from loaders.quantized.coded import CodedMatrix
+from loaders.quantized.sources import CodedMatrix
 from loaders.quantized.weight import Code, Quantized, ceil_div, unpack_fields
 from loaders.tensors.sources import Source, Stored
 from parallel.placement import Region, as_index

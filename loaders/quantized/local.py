@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from loaders.quantized.coded import CodedMatrix, CodedStack
+from loaders.quantized.sources import CodedMatrix, CodedStack
 from loaders.quantized.weight import LocalWeight, Quantized, joined_bands
 from loaders.tensors.sources import Joined, Source, Transposed
 from parallel.placement import Box, Placement, Region

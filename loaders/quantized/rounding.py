@@ -9,8 +9,8 @@ from torch import Tensor
 
 from loaders.errors import CheckpointError
 from loaders.names import Inventory
-from loaders.quantized.coded import CodedMatrix, CodedStack, in_pieces
 from loaders.quantized.layer import Scheme
+from loaders.quantized.sources import CodedMatrix, CodedStack, in_pieces
 from loaders.quantized.weight import Code, Quantized, ceil_div
 from loaders.tensors.sources import Joined, Source, Stored
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from loaders.errors import CheckpointError
-from loaders.quantized.coded import CodedStack
 from loaders.quantized.layer import QuantizedLayer, Scheme
+from loaders.quantized.sources import CodedStack
 from loaders.tensors.sources import Source, Stored
 from parallel.placement import Index, Region
 

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from loaders.names import Inventory
-from loaders.quantized.config import spellings
 from loaders.quantized.layer import Scheme
 from loaders.quantized.local import codes_of
+from loaders.quantized.patterns import spellings
 from loaders.quantized.weight import ceil_div
 from loaders.tensors.sources import Source, Stored
 from parallel.placement import Index, Region

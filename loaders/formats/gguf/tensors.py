@@ -14,7 +14,7 @@ from loaders.errors import CheckpointError
 from loaders.formats.gguf.blocks import PACKED
 from loaders.formats.gguf.container import Container, Entry
 from loaders.formats.gguf.rotary import ROTARY_TENSORS
-from loaders.quantized.coded import CodedMatrix, CodedStack, in_pieces
+from loaders.quantized.sources import CodedMatrix, CodedStack, in_pieces
 from loaders.quantized.weight import Quantized
 from loaders.tensors.sources import Joined, Source, Stored
 from parallel.placement import Index

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from loaders.errors import CheckpointError
-from loaders.formats.peft import CONFIG, Adapter, Targets
+from loaders.formats.peft.adapter import CONFIG, Adapter
+from loaders.formats.peft.targets import Targets
 from loaders.names import Inventory, listing, unwrapped
 from loaders.tensors.sources import Joined, Reshaped, Source
 

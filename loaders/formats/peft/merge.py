@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from loaders.errors import CheckpointError
-from loaders.formats.peft import Adapter, Targets
+from loaders.formats.peft.adapter import Adapter
 from loaders.formats.peft.merged_tensors import (
     LoraBias,
     LoraStack,
@@ -16,6 +16,7 @@ from loaders.formats.peft.merged_tensors import (
     TransposedLoraStack,
     TransposedLoraWeight,
 )
+from loaders.formats.peft.targets import Targets
 from loaders.names import Inventory, unwrapped
 from loaders.quantized.layer import Scheme
 from loaders.quantized.rounding import rounded

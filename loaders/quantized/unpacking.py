@@ -1,63 +1,24 @@
-"""Chooses a checkpoint's format, and finds its quantised layers."""
+"""Finds a checkpoint's quantised layers."""
 
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import Any
 
 from loaders.errors import CheckpointError
 from loaders.names import Inventory, unwrapped
-from loaders.quantized.awq import Awq
-from loaders.quantized.bnb import BitsAndBytes
-from loaders.quantized.compressed import CompressedTensors
-from loaders.quantized.config import Format, Settings
-from loaders.quantized.fp4 import Mxfp4
-from loaders.quantized.fp8 import Fp8, ModelOpt
-from loaders.quantized.gptq import Gptq
+from loaders.quantized.format import Format
 from loaders.quantized.layer import QuantizedLayer
 from loaders.quantized.patterns import spellings
+from loaders.quantized.registry import (
+    _TELLING_KEYS,
+    format_of,
+)
 from loaders.quantized.stack import QuantizedStack
 from loaders.tensors.kv_scales import SCALE_NAME
 from loaders.tensors.sources import Joined, Source
 from parallel.placement import Region
 
-_FORMATS: dict[str, type[Format]] = {
-    "gptq": Gptq,
-    "awq": Awq,
-    "fp8": Fp8,
-    "mxfp4": Mxfp4,
-    "modelopt": ModelOpt,
-    "compressed-tensors": CompressedTensors,
-    "bitsandbytes": BitsAndBytes,
-}
-_METHOD_KEYS = ("quant_method", "method")  # the second is GPTQModel's
-# Older files name no method. The first of these keys that one has gives it away.
-_TELLING_KEYS = {"load_in_8bit": "bitsandbytes", "load_in_4bit": "bitsandbytes", "zero_point": "awq"}
 _TELLING_KEYS |= {"w_bit": "awq", "bits": "gptq", "quantization": "modelopt", "quant_algo": "modelopt"}
-_ONNX_KEYS = ("per_channel", "reduce_range", "per_model_config")
-
-
-def format_of(quantization_config: Any) -> Format:
-    return _format(Settings(quantization_config))
-
-
-def unread_settings(quantization_config: Any) -> list[str]:
-    """The dotted names of the fields that its format does not have."""
-    config = Settings(quantization_config)
-    _format(config)
-    return config.unread()
-
-
-def describes_weights(fields: Mapping[str, Any]) -> bool:
-    """Whether a file's fields are a quantization_config. Exports to ONNX use one of the same names."""
-    if "quant_method" not in fields and any(key in fields for key in _ONNX_KEYS):
-        return False
-    return any(key in fields for key in (*_METHOD_KEYS, *_TELLING_KEYS))
-
-
-def _format(config: Settings) -> Format:
-    implied = next((method for key, method in _TELLING_KEYS.items() if key in config.fields), None)
-    return _FORMATS[config.choice(*_METHOD_KEYS, of=list(_FORMATS), default=implied)](config)
 
 
 def unpacked(source: Source, quantization_config: Any, inventory: Inventory) -> Joined:
