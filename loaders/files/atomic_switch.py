@@ -1,10 +1,12 @@
 """Switching a folder from one model to the next, which takes many renames but counts as one.
 
-A finished save is renamed to `SWITCHING`, with a list of the files that it makes stale. From then on it is
-the folder's model: its files are moved up one by one, and a reader looks for each in both places.
+A finished save is renamed to the subfolder `SWITCHING`, with a plan that lists the files that it makes stale.
+From then on it is the folder's model: its files are moved up one by one, and zoo looks for each in both
+places.
 
-Other tools do not look there. Where they could see parts of both models, the plan therefore withdraws the
-files that readers start from: the old ones go before anything else changes, and the new ones come last.
+Other tools do not look in the subfolder. Where they could see parts of both models, the plan therefore
+withdraws the files that readers start from: the old ones go before anything else changes, and the new ones
+come last.
 """
 
 import contextlib
@@ -13,6 +15,7 @@ import os
 import shutil
 from pathlib import Path
 
+from loaders.files.fields import Fields
 from loaders.files.folder import FileSnapshot, Folder
 from loaders.files.stored_file import inside
 
@@ -22,32 +25,41 @@ _PLAN = ".plan.json"
 
 
 class SwitchingFolder(Folder):
-    """A folder as it will be when its switch is finished."""
+    """A folder in the middle of a switch, seen as it will be when the switch is finished."""
 
     def __init__(self, path: Path, snapshot: FileSnapshot) -> None:
         super().__init__(path, snapshot)
         self.pending = Folder(path / SWITCHING, snapshot)
         plan = self.pending.fields(_PLAN)
         plan.choice("version", [VERSION])
-        self.new, self.stale, self.withdrawn = (
-            [inside(name, plan.where) for name in plan.listed(key)] for key in ("new", "stale", "withdrawn")
-        )
+        self.new = _planned_names(plan, "new")
+        self.stale = _planned_names(plan, "stale")
+        self.withdrawn = _planned_names(plan, "withdrawn")
 
     def place(self, name: str) -> Path:
-        # A stale file is not among the pending ones, so it is found absent.
-        return (self.pending.path if self.pending.has(name) or name in self.stale else self.path) / name
+        # A stale file is looked for among the pending ones too, so that it is found absent.
+        if self.pending.has(name) or name in self.stale:
+            return self.pending.path / name
+        return self.path / name
 
     def glob(self, pattern: str) -> list[str]:
         return sorted({*super().glob(pattern), *self.pending.glob(pattern)})
 
 
+def _planned_names(plan: Fields, field: str) -> list[str]:
+    return [inside(name, plan.where) for name in plan.listed(field)]
+
+
 def current_folder(path: Path, snapshot: FileSnapshot | None = None) -> Folder:
+    """The folder at `path`, with the new model's files if a switch is under way or was killed."""
     folder = Folder(path, snapshot)
-    return SwitchingFolder(path, folder.snapshot) if folder.has(f"{SWITCHING}/{_PLAN}") else folder
+    if folder.has(f"{SWITCHING}/{_PLAN}"):
+        return SwitchingFolder(path, folder.snapshot)
+    return folder
 
 
 def switch(folder: Path, scratch: Path, new: list[str], stale: list[str], withdrawn: list[str]) -> None:
-    """Move the files or folders `new` in from `scratch`, and then delete `stale`, each in its order.
+    """Move the files or folders `new` in from `scratch`, and then delete `stale`, each list in its order.
 
     Those among them that are `withdrawn` are deleted first, in that order, and moved in last, in its reverse.
     """
@@ -59,46 +71,54 @@ def switch(folder: Path, scratch: Path, new: list[str], stale: list[str], withdr
         scratch.replace(folder / SWITCHING)
         finish_switch(folder)
     except BaseException:
-        # As from Ctrl-C. The rest takes a moment, and until then other tools may fail to read the folder.
+        # Finish even after Ctrl-C: it takes a moment, and until then other tools may fail to read the folder.
         finish_switch(folder)
         raise
 
 
 def finish_switch(path: Path) -> None:
-    """Go on from wherever a switch was stopped, if there is one."""
-    if isinstance(folder := current_folder(path), SwitchingFolder):
+    """If a switch of the folder was stopped, go on from where it stopped."""
+    folder = current_folder(path)
+    if isinstance(folder, SwitchingFolder):
         _follow_plan(folder)
     shutil.rmtree(path / SWITCHING, ignore_errors=True)
 
 
 def _follow_plan(folder: SwitchingFolder) -> None:
-    """Each part reaches the disk before the next begins, and can be repeated."""
-    path, pending = folder.path, folder.pending.path
+    """Each of the four steps reaches the disk before the next begins, and is safe to repeat."""
+    path = folder.path
+    pending = folder.pending.path
     _sync(path)
+
     for name in folder.withdrawn:
-        is_new_already = name in folder.new and not (pending / name).exists()
-        if not is_new_already:
+        is_moved_in_already = name in folder.new and not (pending / name).exists()
+        if not is_moved_in_already:
             (path / name).unlink(missing_ok=True)
     _sync(path)
+
     for name in folder.new:
         if name not in folder.withdrawn:
-            _move(pending / name, path / name)
+            _move_if_present(pending / name, path / name)
     _sync(path)
-    for name in filter(None, folder.stale):
-        _delete(path / name, path)
+
+    for name in folder.stale:
+        if name:  # an empty name would stand for the folder itself
+            _delete(path / name, path)
     _sync(path)
+
     for name in reversed(folder.withdrawn):
-        _move(pending / name, path / name)
+        _move_if_present(pending / name, path / name)
     _sync(path)
 
 
-def _move(source: Path, target: Path) -> None:
+def _move_if_present(source: Path, target: Path) -> None:
     if source.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
         source.replace(target)
 
 
 def _delete(path: Path, folder: Path) -> None:
+    """Delete a file or subfolder of `folder`, and then its parent if that is an emptied subfolder."""
     if not path.parent.resolve().is_relative_to(folder.resolve()):
         return  # what lies behind a link to another folder may be another model's too
     if path.is_dir():
@@ -106,7 +126,7 @@ def _delete(path: Path, folder: Path) -> None:
     else:
         path.unlink(missing_ok=True)
     if path.parent != folder:
-        with contextlib.suppress(OSError):  # it stays while it holds anything
+        with contextlib.suppress(OSError):  # the parent stays while it holds anything
             path.parent.rmdir()
 
 

@@ -14,6 +14,8 @@ from loaders.files.stored_file import Stamp, StoredFile, parse_object, require_u
 
 
 class Files(ABC):
+    """Files that are read by name. A name is relative to `path`, with slashes between its parts."""
+
     path: Path
 
     @abstractmethod
@@ -27,22 +29,25 @@ class Files(ABC):
 
     def object(self, name: str) -> dict[str, Any]:
         """The JSON object in a file, which is empty if there is no such file."""
-        return parse_object(self.read(name), self.path / name) if self.has(name) else {}
+        if not self.has(name):
+            return {}
+        return parse_object(self.read(name), self.path / name)
 
     def fields(self, name: str) -> Fields:
         return Fields(self.object(name), str(self.path / name))
 
 
 def matching(names: Iterable[str], pattern: str) -> list[str]:
-    """As with a folder's glob, `*` does not cross a slash."""
+    """The names that match a glob pattern, sorted. As in a folder's glob, `*` does not cross a slash."""
     return sorted(name for name in names if PurePosixPath(f"/{name}").match(f"/{pattern}"))
 
 
 class HeldFiles(Files):
-    """Copies in memory of files from `path`, which now serves only for messages."""
+    """Copies in memory of files from `path`, which serves only to name them in messages."""
 
     def __init__(self, path: Path, contents: Mapping[str, bytes]) -> None:
-        self.path, self.contents = path, contents
+        self.path = path
+        self.contents = contents
 
     def has(self, name: str) -> bool:
         return name in self.contents
@@ -55,24 +60,25 @@ class HeldFiles(Files):
 
     def write(self, folder: Path) -> None:
         for name, data in self.contents.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            file = folder / name
+            file.parent.mkdir(parents=True, exist_ok=True)
             # An editor's byte order mark would end up in prompts, or stop transformers from reading the file.
             is_text = name.endswith((".json", ".jinja", ".txt"))
-            (folder / name).write_bytes(data.removeprefix(codecs.BOM_UTF8) if is_text else data)
+            file.write_bytes(data.removeprefix(codecs.BOM_UTF8) if is_text else data)
 
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
-        """A passing copy, for a library that reads only folders."""
+        """A temporary folder with these files, for a library that reads only folders."""
         with tempfile.TemporaryDirectory(prefix="zoo-") as folder:
             self.write(Path(folder))
             yield Path(folder)
 
 
 class FileSnapshot:
-    """Each path that one load has looked at, as it first was."""
+    """The state of each path that one load has looked at, as it was on the first look."""
 
     def __init__(self) -> None:
-        self.stamps: dict[Path, Stamp | None] = {}
+        self.stamps: dict[Path, Stamp | None] = {}  # None for a file that was absent
         self.weight_files: list[StoredFile] = []
 
     def stamp(self, path: Path) -> Stamp | None:
@@ -81,21 +87,27 @@ class FileSnapshot:
         return self.stamps[path]
 
     def check(self) -> None:
-        """If this passes, all that was read lay in the folders at one moment."""
+        """Raise if any path has changed. If none has, all that was read lay in the folders at one moment."""
         for path, stamp in self.stamps.items():
             require_unchanged(path, stamp, stamp_of(path))
 
 
 class Folder(Files):
-    """Answers each question as it did the first time, or else raises."""
+    """A folder on disk, which another process may be saving to.
+
+    Each file is seen as it was on the first look. Reading one that has changed since then raises an error.
+    """
 
     def __init__(self, path: Path, snapshot: FileSnapshot | None = None) -> None:
-        self.path, self.snapshot = path, snapshot or FileSnapshot()
+        self.path = path
+        self.snapshot = snapshot or FileSnapshot()
 
     def sub(self, name: str) -> "Folder":
+        """The subfolder `name`, or this folder if the name is empty."""
         return Folder(self.path / name, self.snapshot) if name else self
 
     def place(self, name: str) -> Path:
+        """Where the file `name` lies on disk."""
         return self.path / name
 
     def has(self, name: str) -> bool:
@@ -106,10 +118,10 @@ class Folder(Files):
         return sorted(filter(self.has, names))
 
     def fetch(self, names: Iterable[str]) -> None:
-        """Bring files to this machine, all at once."""
+        """Download files, all at once. A local folder has nothing to do."""
 
     def obtainable(self, names: Iterable[str]) -> list[str]:
-        """Fetch files that a model can run without. Returns those that are here now."""
+        """Fetch files that a model can run without. Returns those that are on this machine afterwards."""
         return list(names)
 
     def read(self, name: str) -> bytes:
@@ -117,11 +129,15 @@ class Folder(Files):
             return path.read_bytes()
 
     def weight_file(self, name: str) -> StoredFile:
-        self.snapshot.weight_files.append(file := self._file(name))
+        """A file that is read later and in parts, which the snapshot therefore lists."""
+        file = self._file(name)
+        self.snapshot.weight_files.append(file)
         return file
 
     def _file(self, name: str) -> StoredFile:
         self.fetch([name])
-        if (stamp := self.snapshot.stamp(place := self.place(name))) is None:
+        place = self.place(name)
+        stamp = self.snapshot.stamp(place)
+        if stamp is None:
             raise CheckpointError(f"{self.path} has no {name}")
         return StoredFile(place, stamp)

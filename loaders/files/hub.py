@@ -3,14 +3,16 @@
 import glob
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
+import huggingface_hub
 from huggingface_hub import errors, get_cached_repo_tree, try_to_load_from_cache
+from huggingface_hub.utils import tqdm
 
+from loaders.errors import listing
 from loaders.files.folder import FileSnapshot, Folder, matching
-from loaders.files.stored_file import download
-from loaders.names import listing
 
-# The first that fits an error gives its reason.
+# Some of these errors are subclasses of later ones, so the first that fits gives the reason.
 _REASONS = {
     errors.GatedRepoError: "it is gated: ask for access on its page, and log in with `hf auth login`",
     errors.RevisionNotFoundError: "it has no revision {revision!r}",
@@ -20,32 +22,39 @@ _REASONS = {
 
 
 class HubError(FileNotFoundError):
-    """The Hub's own error is its cause."""
+    """A download failed. Its `__cause__` is the error that huggingface_hub raised."""
 
     @property
     def may_be_misnamed(self) -> bool:
-        """False if the repository exists, or if something else stood in the way."""
+        """False if the repository exists, or if something other than its name stood in the way."""
         unknown = errors.RepositoryNotFoundError | errors.HFValidationError | errors.LocalEntryNotFoundError
         return isinstance(self.__cause__, unknown) and not isinstance(self.__cause__, errors.GatedRepoError)
 
 
 class Repository(Folder):
-    """The files under `prefix` in one commit, which the cache keeps in `snapshot`."""
+    """The files under `prefix` in one commit of a repository, which the Hub's cache keeps in `cache_folder`.
+
+    `all_files` lists the whole commit. If `is_cut_off`, the Hub is out of reach and the cache has no listing
+    to fetch files by, so none is fetched.
+    """
 
     def __init__(
         self,
         name: str,
         cache_folder: Path,
-        listed: set[str],
+        all_files: set[str],
         snapshot: FileSnapshot,
         prefix: str = "",
         *,
         is_cut_off: bool,
     ) -> None:
         super().__init__(cache_folder / prefix, snapshot)
-        self.name, self.cache_folder, self.listed, self.prefix = name, cache_folder, listed, prefix
-        self.is_cut_off = is_cut_off  # from the Hub, and with no listing in the cache to fetch by
-        self.names = {file.removeprefix(prefix) for file in listed if file.startswith(prefix)}
+        self.name = name
+        self.cache_folder = cache_folder
+        self.all_files = all_files
+        self.prefix = prefix
+        self.is_cut_off = is_cut_off
+        self.names = {file.removeprefix(prefix) for file in all_files if file.startswith(prefix)}
 
     @property
     def commit(self) -> str:
@@ -54,7 +63,7 @@ class Repository(Folder):
     def sub(self, name: str) -> "Repository":
         prefix = f"{self.prefix}{name}/" if name else self.prefix
         return Repository(
-            self.name, self.cache_folder, self.listed, self.snapshot, prefix, is_cut_off=self.is_cut_off
+            self.name, self.cache_folder, self.all_files, self.snapshot, prefix, is_cut_off=self.is_cut_off
         )
 
     def has(self, name: str) -> bool:
@@ -64,58 +73,80 @@ class Repository(Folder):
         return matching(self.names, pattern)
 
     def fetch(self, names: Iterable[str]) -> None:
-        absent = self._absent(names)
-        if absent and not self.is_cut_off:
-            _download(self.name, self.commit, [self.prefix + name for name in absent])
+        uncached = [name for name in names if self.has(name) and not self._is_cached(name)]
+        if uncached and not self.is_cut_off:
+            _download(self.name, self.commit, [self.prefix + name for name in uncached])
 
     def obtainable(self, names: Iterable[str]) -> list[str]:
         names = list(names)
         try:
             self.fetch(names)
         except HubError as error:
-            if not isinstance(error.__cause__, errors.LocalEntryNotFoundError):
+            is_offline = isinstance(error.__cause__, errors.LocalEntryNotFoundError)
+            if not is_offline:
                 raise
-        return [name for name in names if (self.path / name).is_file()]
+        return [name for name in names if self._is_cached(name)]
 
-    def _absent(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if self.has(name) and not (self.path / name).is_file()]
+    def _is_cached(self, name: str) -> bool:
+        return (self.path / name).is_file()
 
 
 def open_repository(name: str, revision: str | None, subfolder: str, snapshot: FileSnapshot) -> Repository:
-    """Offline, it is the commit that the cache has."""
+    """Pin `revision` to a commit, and fetch its config. Offline, it is the commit that the cache has."""
     configs = [Path(subfolder, config).as_posix() for config in ("config.json", "adapter_config.json")]
     cache_folder = _download(name, revision, configs)
     is_cut_off = False
     try:
-        listed = {file.path for file in get_cached_repo_tree(name, revision=cache_folder.name)}
+        all_files = {file.path for file in get_cached_repo_tree(name, revision=cache_folder.name)}
     except errors.CachedRepoTreeNotFoundError:
         # The files were cached one by one, and the Hub is out of reach.
         is_cut_off = True
-        listed = _known_to_the_cache(name, cache_folder, subfolder)
-    return Repository(name, cache_folder, listed, snapshot, is_cut_off=is_cut_off).sub(subfolder)
+        all_files = _presumed_files(name, cache_folder, subfolder)
+    return Repository(name, cache_folder, all_files, snapshot, is_cut_off=is_cut_off).sub(subfolder)
 
 
-def _known_to_the_cache(name: str, cache_folder: Path, subfolder: str) -> set[str]:
-    """The cached files, and those that nearly every model has, unless the cache knows otherwise."""
-    cached = {path.relative_to(cache_folder).as_posix() for path in cache_folder.rglob("*") if path.is_file()}
-    usual = [Path(subfolder, file).as_posix() for file in ("generation_config.json", "tokenizer_config.json")]
-    if Path(subfolder, "adapter_config.json").as_posix() in cached:
-        return cached
-    return cached | {
-        file for file in usual if try_to_load_from_cache(name, file, revision=cache_folder.name) is None
-    }
+def _presumed_files(name: str, cache_folder: Path, subfolder: str) -> set[str]:
+    """The cached files, and those that nearly every whole model has, unless the cache knows them absent."""
+    files = {path.relative_to(cache_folder).as_posix() for path in cache_folder.rglob("*") if path.is_file()}
+    if Path(subfolder, "adapter_config.json").as_posix() in files:
+        return files
+    for usual_name in ("generation_config.json", "tokenizer_config.json"):
+        file = Path(subfolder, usual_name).as_posix()
+        is_unknown_to_cache = try_to_load_from_cache(name, file, revision=cache_folder.name) is None
+        if is_unknown_to_cache:
+            files.add(file)
+    return files
+
+
+class _DelayedBar(tqdm):
+    """A progress bar that shows nothing for files that arrive at once."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options["delay"] = 2
+        super().__init__(*args, **options)
 
 
 def _download(name: str, revision: str | None, files: list[str]) -> Path:
+    """Download those of `files` that the repository has, and return the cache's folder for the commit."""
+    patterns = [glob.escape(file) for file in files]
     try:
-        return download(name, revision, [glob.escape(file) for file in files])
-    except Exception as error:  # those of the HTTP client and of Xet have no common base
-        known = (
-            reason.format(revision=revision, files=listing(files))
-            for kind, reason in _REASONS.items()
-            if isinstance(error, kind)
+        folder = huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=patterns, tqdm_class=_DelayedBar
         )
-        reason = next(known, " ".join(f"{type(error).__name__}: {error}".split()))
+    except Exception as error:  # the errors of the HTTP client and of Xet have no common base
+        reason = _reason_for(error, revision, files)
         if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-            reason += f" ({' '.join(str(error.__cause__).split())})"
+            reason += f" ({_on_one_line(str(error.__cause__))})"
         raise HubError(f"{name} is no folder, and the Hub did not give it: {reason}") from error
+    return Path(folder)
+
+
+def _reason_for(error: Exception, revision: str | None, files: list[str]) -> str:
+    for error_type, reason in _REASONS.items():
+        if isinstance(error, error_type):
+            return reason.format(revision=revision, files=listing(files))
+    return _on_one_line(f"{type(error).__name__}: {error}")
+
+
+def _on_one_line(text: str) -> str:
+    return " ".join(text.split())

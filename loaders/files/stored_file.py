@@ -11,10 +11,11 @@ from typing import Any
 
 from loaders.errors import CheckpointError
 
-Stamp = tuple[int, int, int]
+Stamp = tuple[int, int, int]  # a file's inode, size and time of last change
 
 
-def parse_json(data: bytes, path: Path) -> Any:
+def parse_json(data: bytes, path: Path | str) -> Any:
+    """Parse the bytes that were read from `path`, which an error names."""
     try:
         return json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -34,19 +35,24 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def inside(name: Any, listed_in: Path | str) -> str:
-    """The name of a file that another one lists. Links stay unresolved: the Hub's cache is made of them."""
+    """Check that a file name which the file `listed_in` gives stays inside its folder, and normalise it.
+
+    Links stay unresolved, since the Hub's cache is made of them.
+    """
     if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
         raise CheckpointError(f"{listed_in} names {name!r}, which is not a file inside its folder")
     return "/".join(PurePosixPath(name).parts)
 
 
 def stamp_of(path: Path | int) -> Stamp | None:
-    """What changes when a file is written to or replaced. None if there is no such file."""
+    """What changes when a file is written to or replaced, by its path or descriptor. None for no file."""
     try:
-        found = os.stat(path)
+        status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    return (found.st_ino, found.st_size, found.st_mtime_ns) if stat.S_ISREG(found.st_mode) else None
+    if not stat.S_ISREG(status.st_mode):
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def require_unchanged(path: Path, before: Stamp | None, now: Stamp | None) -> None:
@@ -58,36 +64,25 @@ class StoredFile:
     """One version of a file. Any process may read it many times, and never gets another version."""
 
     def __init__(self, path: Path, stamp: Stamp) -> None:
-        self.path, self.stamp = path, stamp
+        self.path = path
+        self.stamp = stamp
         self._descriptor: int | None = None
 
     @contextmanager
     def reading(self) -> Iterator[Path]:
-        """Gives the path to open. A change of the file takes the place of any error that it caused."""
-        held = self._descriptor
+        """Yield the path to open, and raise afterwards if the file has changed.
+
+        That error replaces any error from the block, which the change has probably caused.
+        """
+        descriptor = self._descriptor
         try:
-            yield self.path if held is None else Path(f"/dev/fd/{held}")
+            yield self.path if descriptor is None else Path(f"/dev/fd/{descriptor}")
         finally:
-            require_unchanged(self.path, self.stamp, stamp_of(self.path if held is None else held))
+            stamp_now = stamp_of(self.path if descriptor is None else descriptor)
+            require_unchanged(self.path, self.stamp, stamp_now)
 
     def hold(self) -> None:
         """Keep the file open, so that this process can read it after it is deleted or replaced."""
         self._descriptor = os.open(self.path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         require_unchanged(self.path, self.stamp, stamp_of(self._descriptor))
-
-
-def download(repository: str, revision: str | None = None, patterns: list[str] | None = None) -> Path:
-    """The cache's folder for a Hub repository, with the files that match `patterns`, or else with all."""
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import tqdm
-
-    class PatientBar(tqdm):
-        """Shows nothing for files that come at once."""
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"delay": 2})
-
-    return Path(
-        snapshot_download(repository, revision=revision, allow_patterns=patterns, tqdm_class=PatientBar)
-    )

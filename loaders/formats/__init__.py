@@ -1,1 +1,5 @@
-"""Checkpoint formats. One for whole models has `detect`, `read_config`, `open_weights` and `own_files`."""
+"""Checkpoint formats.
+
+A format of whole models is a module with the functions `detect`, `read_config` and `open_weights`. If a save
+can replace such a model, it also has `own_files`, which lists the model's files.
+"""

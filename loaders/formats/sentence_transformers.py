@@ -8,8 +8,9 @@ from loaders.files.folder import Files, Folder
 from loaders.files.stored_file import inside, parse_json
 from loaders.tensors.sources import WEIGHT_FILES
 
-MODULES, SETTINGS = "modules.json", "config_sentence_transformers.json"
-TEXT_SETTINGS = "sentence_*_config.json"  # older releases named the file after the architecture
+MODULES = "modules.json"
+SETTINGS = "config_sentence_transformers.json"
+TEXT_SETTINGS = "sentence_*_config.json"  # its older releases named the file after the architecture
 
 
 def detect(root: Files) -> bool:
@@ -17,42 +18,64 @@ def detect(root: Files) -> bool:
 
 
 def modules(root: Files) -> list[tuple[str, str]]:
-    """Each module's class and folder. A class from another package keeps its full name."""
+    """Each module's class and subfolder. A class from another package keeps its full name."""
     file = root.path / MODULES
     entries = parse_json(root.read(MODULES), file)
     if not isinstance(entries, list) or not entries or not all(isinstance(entry, dict) for entry in entries):
         raise CheckpointError(f"{file} must list the model's modules")
-    found = []
+    listed = []
     for entry in entries:
-        name = str(entry.get("type"))
-        name = name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name
-        found.append((name, inside(entry.get("path", ""), file)))
-    if found[0][0] != "Transformer":
-        raise CheckpointError(f"{root.path} starts with the module {found[0][0]}, which is not supported")
-    return found
+        class_name = str(entry.get("type"))
+        if class_name.startswith("sentence_transformers."):
+            class_name = class_name.rpartition(".")[2]
+        subfolder = inside(entry.get("path", ""), file)
+        listed.append((class_name, subfolder))
+    first_class, _ = listed[0]
+    if first_class != "Transformer":
+        raise CheckpointError(f"{root.path} starts with the module {first_class}, which is not supported")
+    return listed
 
 
 def backbone(root: Folder) -> Folder:
     """Where the transformer lies. Older folders keep it in a subfolder."""
-    return root.sub(place) if detect(root) and (place := modules(root)[0][1]) else root
+    if not detect(root):
+        return root
+    _, subfolder = modules(root)[0]
+    return root.sub(subfolder) if subfolder else root
 
 
 def within(place: str, name: str) -> str:
+    """The name of a file in the subfolder `place`, which is empty for the top."""
     return PurePosixPath(place, name).as_posix()
 
 
 def unnested_files(root: Folder) -> dict[str, bytes]:
-    """The format's files, for a copy of the folder that has the transformer at the top."""
+    """This format's files, as they would be in a copy of the folder that has the transformer at the top."""
     if not detect(root):
         return {}
-    (_, nested), *rest = modules(root)
+    backbone_subfolder, *other_subfolders = (subfolder for _, subfolder in modules(root))
     names = [MODULES, *root.glob(SETTINGS)]
-    for place in (place for _, place in rest if place not in ("", nested)):
-        weights = [name for file in WEIGHT_FILES if root.has(name := within(place, file))]
-        names += filter(root.has, [within(place, "config.json"), *weights[:1]])
+    for subfolder in other_subfolders:
+        if subfolder not in ("", backbone_subfolder):
+            names += _module_files(root, subfolder)
     root.fetch(names)
-    files, inner = {name: root.read(name) for name in names}, root.sub(nested)
-    if nested:
-        first, *others = json.loads(files[MODULES])
-        files[MODULES] = json.dumps([first | {"path": ""}, *others], indent=2).encode()
-    return files | {name: inner.read(name) for name in inner.glob(TEXT_SETTINGS)}
+    files = {name: root.read(name) for name in names}
+    if backbone_subfolder:
+        entries = json.loads(files[MODULES])
+        entries[0]["path"] = ""
+        files[MODULES] = json.dumps(entries, indent=2).encode()
+    backbone_folder = root.sub(backbone_subfolder)
+    for name in backbone_folder.glob(TEXT_SETTINGS):
+        files[name] = backbone_folder.read(name)
+    return files
+
+
+def _module_files(root: Folder, subfolder: str) -> list[str]:
+    """A module's config and its preferred file of weights, as far as it has them."""
+    config = within(subfolder, "config.json")
+    names = [config] if root.has(config) else []
+    for file in WEIGHT_FILES:
+        weights = within(subfolder, file)
+        if root.has(weights):
+            return [*names, weights]
+    return names

@@ -1,4 +1,4 @@
-"""AWQ in its GEMM layout."""
+"""AWQ in its GEMM layout, in which each int32 word holds eight outputs' codes for one input."""
 
 import torch
 from torch import Tensor
@@ -9,28 +9,28 @@ from loaders.quantized.layer import FLOATS, QuantizedLayer, Scheme
 from loaders.quantized.patterns import Modules
 from loaders.quantized.settings import Settings
 
-_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's eight outputs lies
+_FIELD_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's eight outputs lies
 
 
 class AwqLayer(QuantizedLayer):
     def check(self) -> None:
-        self.expect("qweight", [torch.int32], (self.inputs, self.words(self.outputs)))
-        self.expect("qzeros", [torch.int32], (self.group_count, self.words(self.outputs)))
+        self.expect("qweight", [torch.int32], (self.inputs, self.word_count(self.outputs)))
+        self.expect("qzeros", [torch.int32], (self.group_count, self.word_count(self.outputs)))
         self.expect("scales", FLOATS, (self.group_count, self.outputs))
 
     def codes(self, rows: range, columns: range) -> Tensor:
-        return self.fields("qweight", (columns, rows), axis=1, order=_NIBBLES).T
+        return self.read_fields("qweight", (columns, rows), axis=1, order=_FIELD_ORDER).T
 
     def scales(self, rows: range) -> Tensor:
-        return self.part("scales", range(self.group_count), rows).T
+        return self.read_part("scales", range(self.group_count), rows).T
 
     def zeros(self, rows: range) -> Tensor:
-        return self.fields("qzeros", (range(self.group_count), rows), axis=1, order=_NIBBLES).T
+        return self.read_fields("qzeros", (range(self.group_count), rows), axis=1, order=_FIELD_ORDER).T
 
 
 class Awq(Format):
-    marks = ("qweight",)
-    parts = ("qzeros", "scales")
+    marker_parts = ("qweight",)
+    other_parts = ("qzeros", "scales")
 
     def __init__(self, config: Settings) -> None:
         for spelling in ("version", "format", "checkpoint_format"):
@@ -43,5 +43,7 @@ class Awq(Format):
         config.harmless(*TOOL_SETTINGS, "desc_act", "lm_head", "modules_in_block_to_quantize")
         config.harmless("do_fuse", "fuse_max_seq_len", "modules_to_fuse")
         bits = config.choice("bits", "w_bit", of=[4], default=4)
-        self.usual = Scheme(AwqLayer, bits, config.group_size("group_size", "q_group_size", default=128))
+        self.default_scheme = Scheme(
+            AwqLayer, bits, config.group_size("group_size", "q_group_size", default=128)
+        )
         self.skipped = Modules(config.names("modules_to_not_convert"))

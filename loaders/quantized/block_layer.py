@@ -1,4 +1,6 @@
-"""A stored layer whose scales form a grid."""
+"""A stored layer whose scales form a grid over the weight, with one scale for each block."""
+
+from math import prod
 
 import torch
 from torch import Tensor
@@ -9,34 +11,57 @@ from loaders.quantized.weight import ceil_div
 
 
 class BlockLayer(QuantizedLayer):
-    """A layer whose scales form a grid over the weight."""
+    """A block may be the whole tensor, a row, a group within a row, or a tile of several rows."""
 
     def expect_scales(self, part: str, *dtypes: torch.dtype) -> None:
-        stored = self.stored(part)
-        single = stored is not None and torch.Size(stored.shape).numel() == 1
-        # Only the scales tell the tensor's one from one for each row.
-        self.block_rows = self.outputs if single and not self.scheme.columns else self.scheme.rows
-        band = self.outputs // self.bands
-        if self.bands > 1 and stored and stored.shape[:1] == (self.bands,):
-            self.block_rows = band if band <= self.scheme.rows or not self.scheme.columns else self.block_rows
-        afresh = (self.bands * ceil_div(band, self.block_rows),)
-        if self.bands > 1 and band % self.block_rows and stored and stored.shape[:1] == afresh:
-            # Blocks are read as running on from gate to up, but these scales fit ones that start afresh.
-            raise CheckpointError(
-                f"{self.name} stacks layers of {band} outputs, but its blocks have {self.block_rows}"
-            )
-        self.grid, self.scale_part = (ceil_div(self.outputs, self.block_rows), self.group_count), part
+        """Work out the grid from the scales in `part`, which are floats or have one of `dtypes`."""
+        self.scale_part = part
+        self.block_rows = self._rows_per_block(part)
+        self.grid_shape = (ceil_div(self.outputs, self.block_rows), self.group_count)
         self.expect_grid(part, *FLOATS, *dtypes)
 
     def expect_grid(self, part: str, *dtypes: torch.dtype) -> None:
-        flat = [self.grid[:1]] if self.group_count == 1 else []
-        spaced = (self.grid[0], 1, self.grid[1], 1)  # ModelOpt's, for blocks
-        self.expect(part, dtypes, self.grid, spaced, *flat, *([()] if self.grid == (1, 1) else []))
+        """Refuse a part that does not have one value for each block, in any of the shapes that tools use."""
+        grid_rows, grid_columns = self.grid_shape
+        shapes: list[tuple[int, ...]] = [
+            self.grid_shape,
+            (grid_rows, 1, grid_columns, 1),
+        ]  # that is ModelOpt's
+        if grid_columns == 1:
+            shapes.append((grid_rows,))
+        if self.grid_shape == (1, 1):
+            shapes.append(())
+        self.expect(part, dtypes, *shapes)
 
-    def grid_rows(self, part: str, rows: range) -> Tensor:
-        grid = self.part(part).reshape(self.grid)
-        grid = self.numbers(part, grid) if part == self.scale_part else grid
+    def read_grid(self, part: str, rows: range) -> Tensor:
+        """The values of a part's grid for each of the weight's `rows`, as `[rows, groups]`."""
+        grid = self.read_part(part).reshape(self.grid_shape)
+        if part == self.scale_part:
+            grid = self.decode_scales(part, grid)
         return grid[torch.arange(rows.start, rows.stop) // self.block_rows]
 
     def scales(self, rows: range) -> Tensor:
-        return self.grid_rows(self.scale_part, rows)
+        return self.read_grid(self.scale_part, rows)
+
+    def _rows_per_block(self, part: str) -> int:
+        """A config does not always tell one scale for the tensor from one for each row, but the scales do."""
+        scales = self.stored(part)
+        if scales is None:
+            return self.scheme.rows
+        spans_all_columns = not self.scheme.columns
+        if spans_all_columns and prod(scales.shape) == 1:
+            return self.outputs
+        if self.fused_layers <= 1:
+            return self.scheme.rows
+
+        layer_rows = self.outputs // self.fused_layers
+        has_scales_for_each_layer = scales.shape[:1] == (self.fused_layers,)
+        if has_scales_for_each_layer and (spans_all_columns or layer_rows <= self.scheme.rows):
+            return layer_rows
+        # Blocks are read as running on from gate to up. Scales for blocks that start afresh would be misread.
+        grid_rows_if_afresh = self.fused_layers * ceil_div(layer_rows, self.scheme.rows)
+        if layer_rows % self.scheme.rows and scales.shape[:1] == (grid_rows_if_afresh,):
+            raise CheckpointError(
+                f"{self.name} stacks layers of {layer_rows} outputs, but its blocks have {self.scheme.rows}"
+            )
+        return self.scheme.rows

@@ -1,20 +1,26 @@
 """bitsandbytes: NF4 and FP4, with or without nested scales, and LLM.int8."""
 
-import json
 from math import gcd
 
 import torch
 from torch import Tensor
 
 from loaders.errors import CheckpointError
+from loaders.files.stored_file import parse_json
 from loaders.quantized.format import Format
 from loaders.quantized.layer import FLOATS, QuantizedLayer, Scheme
 from loaders.quantized.patterns import Modules
 from loaders.quantized.settings import Settings
 from loaders.quantized.weight import Code, ceil_div
 
-_STATES = ("weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4")
-_USUAL_BLOCK = 64  # the config does not give it
+_STATE_PARTS = ("weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4")
+_SCALE_PARTS = ("weight.absmax", "weight.quant_map", "weight.nested_absmax", "weight.nested_quant_map")
+_STORAGE_DTYPES = (
+    torch.uint8,
+    torch.int8,
+    *FLOATS,
+)  # for FSDP's sake, bytes may be stored under a wider type
+_USUAL_BLOCK_SIZE = 64  # each layer's state gives the real one, but the config does not
 
 
 class FourBitLayer(QuantizedLayer):
@@ -25,66 +31,75 @@ class FourBitLayer(QuantizedLayer):
         return gcd(block or inputs, inputs)
 
     def check(self) -> None:
-        state, count = self._state(), self.outputs * self.inputs
+        state = self._read_state()
         state.choice("shape", of=[[self.outputs, self.inputs]])
-        self.block = state.group_size("blocksize") or count
-        self.group_size = self.columns_per_scale(self.block, self.inputs)
-        # For FSDP's sake the bytes may be stored under a wider type.
-        self.per_item = 2 * self.expect("weight", [torch.uint8, torch.int8, *FLOATS]).dtype.itemsize
-        self.expect("weight", [torch.uint8, torch.int8, *FLOATS], (ceil_div(count, self.per_item), 1))
+        value_count = self.outputs * self.inputs
+        self.block_size = state.group_size("blocksize") or value_count
+        self.group_size = self.columns_per_scale(self.block_size, self.inputs)
+        storage_dtype = self.expect("weight", _STORAGE_DTYPES).dtype
+        self.codes_per_item = 2 * storage_dtype.itemsize
+        self.expect("weight", _STORAGE_DTYPES, (ceil_div(value_count, self.codes_per_item), 1))
         self.expect("weight.quant_map", FLOATS, (16,))
-        self.code = Code(4, tuple(self.part("weight.quant_map").tolist()))
-        blocks = ceil_div(count, self.block)
-        self.nested_block = state.group_size("nested_blocksize", default=-1)
-        self.expect("weight.absmax", [torch.uint8] if self.nested_block else FLOATS, (blocks,))
-        if self.nested_block:
-            self.expect("weight.nested_absmax", FLOATS, (ceil_div(blocks, self.nested_block),))
+        self.code = Code(4, table=tuple(self.read_part("weight.quant_map").tolist()))
+
+        block_count = ceil_div(value_count, self.block_size)
+        # With double quantisation, the scales are themselves quantised to 8 bits, in blocks of this size.
+        self.nested_block_size = state.group_size("nested_blocksize", default=-1)
+        if self.nested_block_size:
+            self.expect("weight.absmax", [torch.uint8], (block_count,))
+            self.expect("weight.nested_absmax", FLOATS, (ceil_div(block_count, self.nested_block_size),))
             self.expect("weight.nested_quant_map", FLOATS, (256,))
             self.nested_offset = state.number("nested_offset")
+        else:
+            self.expect("weight.absmax", FLOATS, (block_count,))
 
-    def _state(self) -> Settings:
-        part = next(filter(self.stored, _STATES))
+    def _read_state(self) -> Settings:
+        """The layer's settings, which are stored as a tensor of JSON text."""
+        part = next(part for part in _STATE_PARTS if self.stored(part))
         self.expect(part, [torch.uint8])
-        try:
-            fields = json.loads(self.part(part).numpy().tobytes())
-        except (ValueError, RecursionError) as error:
-            raise CheckpointError(f"{self.name}.{part} is not valid JSON: {error}") from None
-        return Settings(fields, f"{self.name}.{part}")
+        name = f"{self.name}.{part}"
+        return Settings(parse_json(self.read_part(part).numpy().tobytes(), name), name)
 
     def codes(self, rows: range, columns: range) -> Tensor:
-        first, skipped = divmod(rows.start * self.inputs, self.per_item)
-        items = self.part("weight", range(first, ceil_div(rows.stop * self.inputs, self.per_item)))
-        octets = items.flatten().view(torch.uint8)
-        flat = torch.stack([octets >> 4, octets & 15], -1).flatten()[skipped:]
-        return flat[: len(rows) * self.inputs].view(len(rows), -1)[:, columns.start : columns.stop]
+        first_item, skipped = divmod(rows.start * self.inputs, self.codes_per_item)
+        item_stop = ceil_div(rows.stop * self.inputs, self.codes_per_item)
+        octets = self.read_part("weight", range(first_item, item_stop)).flatten().view(torch.uint8)
+        flat_codes = torch.stack([octets >> 4, octets & 15], -1).flatten()
+        whole_rows = flat_codes[skipped : skipped + len(rows) * self.inputs].view(len(rows), -1)
+        return whole_rows[:, columns.start : columns.stop]
 
     def scales(self, rows: range) -> Tensor:
-        starts = torch.arange(rows.start * self.inputs, rows.stop * self.inputs, self.group_size)
-        blocks = starts.view(len(rows), -1) // self.block
-        absmax = self.part("weight.absmax")[blocks]
-        if not self.nested_block:
+        group_starts = torch.arange(rows.start * self.inputs, rows.stop * self.inputs, self.group_size)
+        blocks = group_starts.view(len(rows), -1) // self.block_size
+        absmax = self.read_part("weight.absmax")[blocks]
+        if not self.nested_block_size:
             return absmax
-        outer = self.part("weight.nested_absmax")[blocks // self.nested_block]
-        return self.part("weight.nested_quant_map")[absmax.long()] * outer + self.nested_offset
+        levels = self.read_part("weight.nested_quant_map")[absmax.long()]
+        outer_scales = self.read_part("weight.nested_absmax")[blocks // self.nested_block_size]
+        return levels * outer_scales + self.nested_offset
 
     def zeros(self, rows: range) -> int:
         return 0
 
 
 class EightBitLayer(QuantizedLayer):
+    """LLM.int8: signed bytes, with each row's largest magnitude in the part "SCB"."""
+
     def check(self) -> None:
         self.expect("weight", [torch.int8], (self.outputs, self.inputs))
         self.expect("SCB", FLOATS, (self.outputs,))
-        if self.stored("weight_format") and (tiling := self.part("weight_format")).any():
-            raise CheckpointError(
-                f"{self.name}.weight_format is {tiling.tolist()}, a GPU's tiling; only 0 is supported"
-            )
+        if self.stored("weight_format"):
+            tiling = self.read_part("weight_format")
+            if tiling.any():
+                raise CheckpointError(
+                    f"{self.name}.weight_format is {tiling.tolist()}, a GPU's tiling; only 0 is supported"
+                )
 
     def codes(self, rows: range, columns: range) -> Tensor:
-        return self.part("weight", rows, columns).view(torch.uint8) + 128
+        return self.read_part("weight", rows, columns).view(torch.uint8) + 128
 
     def scales(self, rows: range) -> Tensor:
-        return self.part("SCB", rows).float()[:, None] / 127
+        return self.read_part("SCB", rows).float()[:, None] / 127
 
     def zeros(self, rows: range) -> int:
         return 128
@@ -99,11 +114,13 @@ class BitsAndBytes(Format):
         config.harmless("_load_in_8bit", "llm_int8_has_fp16_weight")
         if config.get("load_in_8bit") or config.get("_load_in_8bit"):
             config.refuse("load_in_4bit", "llm_int8_has_fp16_weight")
-            self.marks, self.parts = ("SCB",), ("weight", "weight_format")
-            self.usual, self.activations = Scheme(EightBitLayer, 8), "load_in_8bit"
+            self.marker_parts = ("SCB",)
+            self.other_parts = ("weight", "weight_format")
+            self.default_scheme = Scheme(EightBitLayer, bits=8)
+            self.activations = "load_in_8bit"
         else:
             config.choice("load_in_4bit", "_load_in_4bit", of=[True])
             config.choice("bnb_4bit_quant_type", of=["nf4", "fp4"], default="fp4")
-            scales = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
-            self.marks, self.parts = _STATES, ("weight", *(f"weight.{part}" for part in scales))
-            self.usual = Scheme(FourBitLayer, 4, _USUAL_BLOCK)
+            self.marker_parts = _STATE_PARTS
+            self.other_parts = ("weight", *_SCALE_PARTS)
+            self.default_scheme = Scheme(FourBitLayer, bits=4, columns=_USUAL_BLOCK_SIZE)

@@ -20,7 +20,7 @@ _EMBEDDING = re.compile(r"(embed_\w+|_embeddings?|wte|wpe)$")
 
 
 class IntLayer(BlockLayer):
-    """Signed values, a byte each. Codes and zero points are both moved up by `offset`."""
+    """Signed values, a byte each. Adding `offset` to them and to the zero points makes both unsigned."""
 
     @property
     def offset(self) -> int:
@@ -30,39 +30,45 @@ class IntLayer(BlockLayer):
         self.check_codes()
         self.expect_scales("weight_scale")
         self.expect_group_index("weight_g_idx")
-        stored = self.stored(_ZEROS)
-        self.packed_zeros = stored is not None and stored.dtype == torch.int32
-        if self.packed_zeros:
-            self.expect(_ZEROS, [torch.int32], (self.words(self.outputs), self.group_count))
-        elif stored or not self.scheme.symmetric:
+        zeros = self.stored(_ZEROS)
+        self.has_packed_zeros = zeros is not None and zeros.dtype == torch.int32
+        if self.has_packed_zeros:
+            self.expect(_ZEROS, [torch.int32], (self.word_count(self.outputs), self.group_count))
+        elif zeros or not self.scheme.symmetric:
             self.expect_grid(_ZEROS, torch.int8)
 
     def check_codes(self) -> None:
         self.expect("weight", [torch.int8], (self.outputs, self.inputs))
 
     def codes(self, rows: range, columns: range) -> Tensor:
-        return self.part("weight", rows, columns).view(torch.uint8) + self.offset
+        return self.read_part("weight", rows, columns).view(torch.uint8) + self.offset
 
     def zeros(self, rows: range) -> Tensor | int:
-        if self.packed_zeros:
-            return self.fields(_ZEROS, (rows, range(self.group_count)), axis=0)
-        return self.grid_rows(_ZEROS, rows).byte() + self.offset if self.stored(_ZEROS) else self.offset
+        if self.has_packed_zeros:
+            return self.read_fields(_ZEROS, (rows, range(self.group_count)), axis=0)
+        if self.stored(_ZEROS):
+            return self.read_grid(_ZEROS, rows).byte() + self.offset
+        return self.offset
 
 
 class PackedLayer(IntLayer):
+    """Unsigned codes, packed into int32 words along the inputs."""
+
     def check_codes(self) -> None:
-        self.expect("weight_packed", [torch.int32], (self.outputs, self.words(self.inputs)))
+        self.expect("weight_packed", [torch.int32], (self.outputs, self.word_count(self.inputs)))
         self.expect("weight_shape", INTEGERS, (2,))
-        if (shape := self.part("weight_shape").tolist()) != [self.outputs, self.inputs]:
+        shape = self.read_part("weight_shape").tolist()
+        if shape != [self.outputs, self.inputs]:
             raise CheckpointError(
                 f"{self.name}.weight_shape is {shape}, but the config gives {[self.outputs, self.inputs]}"
             )
 
     def codes(self, rows: range, columns: range) -> Tensor:
-        return self.fields("weight_packed", (rows, columns), axis=1)
+        return self.read_fields("weight_packed", (rows, columns), axis=1)
 
 
-_KINDS: dict[str, dict[str, type[QuantizedLayer]]] = {
+# The class that reads a layer, by the config's `format` and then by the weights' `type`.
+_LAYER_CLASSES: dict[str, dict[str, type[QuantizedLayer]]] = {
     "pack-quantized": {"int": PackedLayer},
     "int-quantized": {"int": IntLayer},
     "float-quantized": {"float": Fp8Layer},
@@ -73,37 +79,24 @@ _KINDS: dict[str, dict[str, type[QuantizedLayer]]] = {
 }
 
 
-def _scheme(weights: Settings, layout: str) -> Scheme:
-    weights.refuse("sub_block_structure")
-    # The tensors have their own types, and scales that are `dynamic` are not among them.
-    weights.harmless("observer", "observer_kwargs", "scale_dtype", "zp_dtype", "dynamic")
-    weights.harmless("type", "num_bits", "symmetric", "strategy", "actorder", "group_size", "block_structure")
-    weights.refuse_unread()
-    kinds = _KINDS[layout]
-    kind = kinds[weights.choice("type", of=list(kinds), default="int")]
-    if issubclass(kind, Fp4Layer):
-        weights.choice("num_bits", of=[4])
-        weights.choice("symmetric", of=[True], default=True)
-        weights.choice("strategy", of=["group", "tensor_group"], default="group")
-        weights.choice("actorder", of=[None, False, "weight", "static"])
-        return Scheme(kind, 4, weights.choice("group_size", of=[32 if kind is Mxfp4Layer else 16]))
-    bits = weights.choice("num_bits", of=[8] if kind is Fp8Layer else range(1, 9), default=8)
-    symmetric = weights.choice("symmetric", of=[True] if kind is Fp8Layer else [True, False], default=True)
-    implied = "group" if weights.get("group_size") else "tensor"
-    strategy = weights.choice("strategy", of=["tensor", "channel", "group", "block"], default=implied)
-    rows, columns = 1, weights.group_size("group_size") if strategy == "group" else None
-    if strategy == "block":
-        rows, columns = weights.block("block_structure")
-    act_order = weights.get("actorder") in (True, "group", "dynamic")
-    return Scheme(kind, 8 if kind is IntLayer else bits, columns, rows, act_order, symmetric)
-
-
 class CompressedTensors(Format):
-    marks = ("weight_scale",)
-    parts = (
-        *("weight", "weight_packed", "weight_shape", "weight_g_idx", _ZEROS),
-        *("input_scale", "input_zero_point", "output_zero_point"),
-        *("weight_global_scale", "input_global_scale"),
+    """Its config has groups, each of which gives a scheme to some *targets*.
+
+    A target is a layer's name, a class such as "Linear", or "re:" and a regular expression.
+    """
+
+    marker_parts = ("weight_scale",)
+    other_parts = (
+        "weight",
+        "weight_packed",
+        "weight_shape",
+        "weight_g_idx",
+        _ZEROS,
+        "input_scale",
+        "input_zero_point",
+        "output_zero_point",
+        "weight_global_scale",
+        "input_global_scale",
     )
 
     def __init__(self, config: Settings) -> None:
@@ -115,40 +108,91 @@ class CompressedTensors(Format):
         sparsity.harmless(*sparsity.fields)  # the zeros are stored like any other value
         check_cache_scheme(config)
         self.ignored = set(config.names("ignore"))
-        self.ignored_patterns = _patterns(self.ignored)
-        self.targets: dict[str, Scheme | None] = {}
+        self.ignored_patterns = _patterns_among(self.ignored)
+        self.schemes: dict[str, Scheme | None] = {}  # by target
         groups = config.section("config_groups")
-        for group in map(groups.section, groups.fields):
-            scheme = None
-            group.harmless("format")
-            if group.get("weights"):
-                layout = (group if group.get("format") else config).choice("format", of=list(_KINDS))
-                scheme = _scheme(group.section("weights"), layout)
-            self.targets |= dict.fromkeys(group.names("targets"), scheme)
-            for setting in filter(group.get, ("input_activations", "output_activations")):
-                self.activations = setting
-            group.refuse_unread()
-        self.pattern_targets = sorted(target for target in self.targets if target.startswith("re:"))
-        self.patterns = _patterns(self.pattern_targets)
+        for name in groups.fields:
+            self._read_group(groups.section(name), config)
+        self.pattern_targets = sorted(target for target in self.schemes if target.startswith("re:"))
+        self.patterns = _patterns_among(self.pattern_targets)
 
-    def scheme_under(self, names: Sequence[str]) -> Scheme | None:
-        """A layer's own name comes before a pattern, and that before its class."""
+    def scheme_for_names(self, names: Sequence[str]) -> Scheme | None:
+        """A layer's own name comes before a pattern, and a pattern before the layer's class."""
         for name in names:
-            if name in self.targets:
-                return self.targets[name]
+            if name in self.schemes:
+                return self.schemes[name]
         index = self.patterns.first_match(names)
-        return self.targets.get(_class_of(names[0]) if index is None else self.pattern_targets[index])
+        if index is not None:
+            return self.schemes[self.pattern_targets[index]]
+        return self.schemes.get(_class_name(names[0]))
 
     def covers(self, layer: str) -> bool:
         names = spellings(layer)
-        if not self.ignored.isdisjoint((*names, _class_of(layer))):
+        if not self.ignored.isdisjoint((*names, _class_name(layer))):
             return False
         return self.ignored_patterns.first_match(names) is None
 
+    def _read_group(self, group: Settings, config: Settings) -> None:
+        group.harmless("format")
+        scheme = None
+        if group.get("weights"):
+            section_with_format = group if group.get("format") else config
+            storage_format = section_with_format.choice("format", of=list(_LAYER_CLASSES))
+            scheme = _read_scheme(group.section("weights"), storage_format)
+        for target in group.names("targets"):
+            self.schemes[target] = scheme
+        for setting in ("input_activations", "output_activations"):
+            if group.get(setting):
+                self.activations = setting
+        group.refuse_unread()
 
-def _patterns(targets: Iterable[str]) -> Patterns:
+
+def _read_scheme(weights: Settings, storage_format: str) -> Scheme:
+    weights.refuse("sub_block_structure")
+    # The tensors have their own types, and scales that are `dynamic` are not among them.
+    weights.harmless("observer", "observer_kwargs", "scale_dtype", "zp_dtype", "dynamic")
+    # These are read below, as far as they apply to the type.
+    weights.harmless("type", "num_bits", "symmetric", "strategy", "actorder", "group_size", "block_structure")
+    weights.refuse_unread()
+    classes = _LAYER_CLASSES[storage_format]
+    kind = classes[weights.choice("type", of=list(classes), default="int")]
+    if issubclass(kind, Fp4Layer):
+        return _fp4_scheme(weights, kind)
+    return _block_scheme(weights, kind)
+
+
+def _fp4_scheme(weights: Settings, kind: type[Fp4Layer]) -> Scheme:
+    weights.choice("num_bits", of=[4])
+    weights.choice("symmetric", of=[True], default=True)
+    weights.choice("strategy", of=["group", "tensor_group"], default="group")
+    weights.choice("actorder", of=[None, False, "weight", "static"])
+    group_size = weights.choice("group_size", of=[32 if kind is Mxfp4Layer else 16])
+    return Scheme(kind, bits=4, columns=group_size)
+
+
+def _block_scheme(weights: Settings, kind: type[QuantizedLayer]) -> Scheme:
+    is_fp8 = kind is Fp8Layer
+    bits = weights.choice("num_bits", of=[8] if is_fp8 else range(1, 9), default=8)
+    if kind is IntLayer:
+        bits = 8  # unpacked codes take a byte each, however few bits they use
+    symmetric = weights.choice("symmetric", of=[True] if is_fp8 else [True, False], default=True)
+    implied_strategy = "group" if weights.get("group_size") else "tensor"
+    strategy = weights.choice(
+        "strategy", of=["tensor", "channel", "group", "block"], default=implied_strategy
+    )
+    rows = 1
+    columns = None
+    if strategy == "group":
+        columns = weights.group_size("group_size")
+    elif strategy == "block":
+        rows, columns = weights.block_size("block_structure")
+    act_order = weights.get("actorder") in (True, "group", "dynamic")
+    return Scheme(kind, bits, columns=columns, rows=rows, act_order=act_order, symmetric=symmetric)
+
+
+def _patterns_among(targets: Iterable[str]) -> Patterns:
     return Patterns.of_regexes(target.removeprefix("re:") for target in targets if target.startswith("re:"))
 
 
-def _class_of(layer: str) -> str:
+def _class_name(layer: str) -> str:
     return "Embedding" if _EMBEDDING.search(layer) else "Linear"

@@ -12,13 +12,14 @@ _ROUTERS = (".gate", ".router", ".shared_expert_gate")
 
 
 class Format(ABC):
-    """One quant_method. Building it refuses the settings that cannot be honoured."""
+    """One `quant_method`. Building it reads the config, and refuses the settings that cannot be honoured."""
 
-    marks: tuple[str, ...]  # a layer is quantised if it has one of these parts
-    parts: tuple[str, ...]  # all that such a layer may have, but for its bias and the marks
-    stack_parts: Mapping[str, str] = {}  # what each part adds to the name of a stack; the first is its mark
-    usual: Scheme
-    skipped = Modules()
+    marker_parts: tuple[str, ...]  # a layer is quantised if it has one of these parts
+    other_parts: tuple[str, ...]  # all else that such a layer may have, but for its bias
+    # For a stack of experts, what each part adds to the stack's name. The first part is the marker.
+    stack_suffixes: Mapping[str, str] = {}
+    default_scheme: Scheme
+    skipped = Modules()  # the modules that the config leaves unquantised
     activations: str | None = None  # the setting, if any, that asks for quantised activations
 
     @abstractmethod
@@ -26,13 +27,13 @@ class Format(ABC):
 
     def scheme(self, layer: str) -> Scheme | None:
         """How `layer` is stored, given that it is quantised. A load also tries each of its names alone."""
-        return self.scheme_under(spellings(layer))
+        return self.scheme_for_names(spellings(layer))
 
-    def scheme_under(self, names: Sequence[str]) -> Scheme | None:
+    def scheme_for_names(self, names: Sequence[str]) -> Scheme | None:
         """The scheme of a layer that the config may call by any of `names`."""
-        return self.usual
+        return self.default_scheme
 
     def covers(self, layer: str) -> bool:
         """Whether the format's tools quantise `layer` under this config. A load asks the tensors instead."""
-        in_block = re.search(r"\.\d+\.", layer) is not None
-        return in_block and not layer.endswith(_ROUTERS) and not self.skipped.hold(spellings(layer))
+        is_in_block = re.search(r"\.\d+\.", layer) is not None
+        return is_in_block and not layer.endswith(_ROUTERS) and not self.skipped.include(spellings(layer))

@@ -14,17 +14,20 @@ from loaders.quantized.patterns import Modules
 from loaders.quantized.settings import Settings
 from loaders.quantized.weight import Code
 
+_NAN = 0x7F  # in e4m3, without the sign bit
+
 
 class Fp8Layer(BlockLayer):
     def check(self) -> None:
         self.code = Code(8, fp8=True)
         self.expect("weight", [torch.float8_e4m3fn], (self.outputs, self.inputs))
-        # Despite its name, weight_scale_inv is multiplied by too.
-        self.expect_scales(self.first_stored("weight_scale", "weight_scale_inv", "scale"), *E8M0)
+        # Despite its name, weight_scale_inv multiplies the codes as the other two do.
+        scale_part = self.stored_spelling("weight_scale", "weight_scale_inv", "scale")
+        self.expect_scales(scale_part, *E8M0)
 
     def codes(self, rows: range, columns: range) -> Tensor:
-        codes = self.part("weight", rows, columns).view(torch.uint8)
-        if (codes & 0x7F).max() == 0x7F:  # the kernels would read it as a number
+        codes = self.read_part("weight", rows, columns).view(torch.uint8)
+        if (codes & _NAN).max() == _NAN:  # the kernels would read a NaN as a number
             raise CheckpointError(f"{self.tensor_name('weight')} holds NaN")
         return codes
 
@@ -33,9 +36,9 @@ class Fp8Layer(BlockLayer):
 
 
 class Fp8(Format):
-    marks = ("weight_scale", "weight_scale_inv", "scale")
-    parts = ("weight", "input_scale", "activation_scale")
-    stack_parts = {"weight_scale_inv": "_scale_inv", "weight": "", "activation_scale": "_activation_scale"}
+    marker_parts = ("weight_scale", "weight_scale_inv", "scale")
+    other_parts = ("weight", "input_scale", "activation_scale")
+    stack_suffixes = {"weight_scale_inv": "_scale_inv", "weight": "", "activation_scale": "_activation_scale"}
 
     def __init__(self, config: Settings) -> None:
         config.choice("fmt", of=["e4m3", "float8_e4m3fn"], default="e4m3")
@@ -43,22 +46,28 @@ class Fp8(Format):
             config.refuse("store_dtype")
         if config.get("weight_scale_semantics") != "multiplier":  # GPTQModel would divide by the scales
             config.refuse("weight_scale_semantics")
-        self.experts: Scheme | None = None
+        self.expert_scheme: Scheme | None = None  # if the experts are not in FP8
         if config.choice("expert_dtype", of=["fp8", "fp4"], default="fp8") == "fp4":
-            self.experts = Scheme(Mxfp4Layer if config.get("scale_fmt") == "ue8m0" else Fp4Layer, 4, 32)
+            kind = Mxfp4Layer if config.get("scale_fmt") == "ue8m0" else Fp4Layer
+            self.expert_scheme = Scheme(kind, bits=4, columns=32)
         config.harmless("scale_fmt", "dequantize", "modules_to_convert")
         activations = config.choice("activation_scheme", of=["dynamic", "static"], default="dynamic")
         self.activations = f"activation_scheme: {activations}"
-        rows, columns = config.block("weight_block_size") if config.get("weight_block_size") else (1, None)
-        self.usual = Scheme(Fp8Layer, 8, columns, rows)
+        if config.get("weight_block_size"):
+            rows, columns = config.block_size("weight_block_size")
+            self.default_scheme = Scheme(Fp8Layer, bits=8, columns=columns, rows=rows)
+        else:
+            self.default_scheme = Scheme(Fp8Layer, bits=8)
         self.skipped = Modules(config.names("ignored_layers") + config.names("modules_to_not_convert"))
 
-    def scheme_under(self, names: Sequence[str]) -> Scheme:
-        return self.experts if self.experts and ".experts." in names[0] else self.usual
+    def scheme_for_names(self, names: Sequence[str]) -> Scheme:
+        if self.expert_scheme and ".experts." in names[0]:
+            return self.expert_scheme
+        return self.default_scheme
 
 
 def check_cache_scheme(config: Settings) -> None:
-    """Only an FP8 cache can use a checkpoint's KV scales."""
+    """Refuse KV scales that were made for a cache in anything but FP8, which is all that zoo can use."""
     if config.get("kv_cache_scheme") in (None, {}, "FP8"):
         return
     scheme = config.section("kv_cache_scheme")

@@ -23,29 +23,38 @@ _FORMATS: dict[str, type[Format]] = {
     "bitsandbytes": BitsAndBytes,
 }
 _METHOD_KEYS = ("quant_method", "method")  # the second is GPTQModel's
-# Older files name no method. The first of these keys that one has gives it away.
-_TELLING_KEYS = {"load_in_8bit": "bitsandbytes", "load_in_4bit": "bitsandbytes", "zero_point": "awq"}
+# Older tools name no method. The first of these keys that their config has tells which it is.
+_METHOD_BY_KEY = {
+    "load_in_8bit": "bitsandbytes",
+    "load_in_4bit": "bitsandbytes",
+    "zero_point": "awq",
+    "w_bit": "awq",
+    "bits": "gptq",
+    "quantization": "modelopt",
+    "quant_algo": "modelopt",
+}
 _ONNX_KEYS = ("per_channel", "reduce_range", "per_model_config")
 
 
 def format_of(quantization_config: Any) -> Format:
-    return _format(Settings(quantization_config))
+    return _read_format(Settings(quantization_config))
 
 
 def unread_settings(quantization_config: Any) -> list[str]:
-    """The dotted names of the fields that its format does not have."""
+    """The dotted names of the config's fields that its format does not have."""
     config = Settings(quantization_config)
-    _format(config)
+    _read_format(config)
     return config.unread()
 
 
 def describes_weights(fields: Mapping[str, Any]) -> bool:
-    """Whether a file's fields are a quantization_config. Exports to ONNX use one of the same names."""
+    """Whether a file's fields are a quantization_config. Exports to ONNX use one of the same file names."""
     if "quant_method" not in fields and any(key in fields for key in _ONNX_KEYS):
         return False
-    return any(key in fields for key in (*_METHOD_KEYS, *_TELLING_KEYS))
+    return any(key in fields for key in (*_METHOD_KEYS, *_METHOD_BY_KEY))
 
 
-def _format(config: Settings) -> Format:
-    implied = next((method for key, method in _TELLING_KEYS.items() if key in config.fields), None)
-    return _FORMATS[config.choice(*_METHOD_KEYS, of=list(_FORMATS), default=implied)](config)
+def _read_format(config: Settings) -> Format:
+    implied_method = next((method for key, method in _METHOD_BY_KEY.items() if key in config.fields), None)
+    method = config.choice(*_METHOD_KEYS, of=list(_FORMATS), default=implied_method)
+    return _FORMATS[method](config)

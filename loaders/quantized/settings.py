@@ -8,13 +8,17 @@ from loaders.errors import CheckpointError
 
 
 class Settings:
-    """Part of a quantization_config, whose values are checked as they are read."""
+    """A quantization_config or a section of one, whose values are checked as they are read.
+
+    `where` names it in errors. A method that takes several `keys` takes them as spellings of one field.
+    """
 
     def __init__(self, fields: Any, where: str = "quantization_config") -> None:
         if not isinstance(fields, Mapping):
             raise CheckpointError(f"{where} must be an object, not {fields!r}")
-        self.fields, self.where = fields, where
-        self._known: set[str] = set()
+        self.fields = fields
+        self.where = where
+        self._known: set[str] = set()  # the keys that have been read, or are harmless
         self._sections: dict[str, Settings] = {}
 
     def get(self, *keys: str, default: Any = None) -> Any:
@@ -31,32 +35,38 @@ class Settings:
 
     def unread(self) -> list[str]:
         """The fields that nothing has asked for. The formats' own readers pass over these too."""
-        own = [f"{self.where}.{key}" for key in self.fields if key not in self._known]
-        return own + [name for section in self._sections.values() for name in section.unread()]
+        names = [f"{self.where}.{key}" for key in self.fields if key not in self._known]
+        for section in self._sections.values():
+            names += section.unread()
+        return names
 
     def choice(self, *keys: str, of: Sequence[Any], default: Any = None) -> Any:
+        """The entry of `of` that equals the value. The case of a string does not matter."""
         value = self.get(*keys, default=default)
-        value = value.lower() if isinstance(value, str) else value
+        if isinstance(value, str):
+            value = value.lower()
         if value not in of:
             raise self._unsupported(keys, f"one of {', '.join(map(str, of))}")
         return of[of.index(value)]
 
     def group_size(self, *keys: str, default: int | None = None) -> int | None:
-        """None where one group holds all columns."""
+        """The columns in a group. None, which is stored as -1, means that one group holds all columns."""
         value = self.get(*keys, default=default)
         if type(value) is not int or (value < 1 and value != -1):
             raise self._unsupported(keys, "a positive whole number or -1")
         return None if value == -1 else value
 
     def number(self, key: str) -> float:
-        if not isinstance(value := self.get(key), int | float):
+        value = self.get(key)
+        if not isinstance(value, int | float):
             raise self._unsupported([key], "a number")
         return value
 
-    def block(self, key: str) -> tuple[int, int]:
+    def block_size(self, key: str) -> tuple[int, int]:
+        """The rows and columns of a block, which are stored as a list or as in "128x128"."""
         value = self.get(key)
-        if isinstance(value, str) and (sides := re.fullmatch(r"(\d{1,9})x(\d{1,9})", value)):
-            value = [int(side) for side in sides.groups()]
+        if isinstance(value, str) and re.fullmatch(r"\d{1,9}x\d{1,9}", value):
+            value = [int(side) for side in value.split("x")]
         match value:
             case [int(rows), int(columns)] if rows > 0 and columns > 0:
                 return rows, columns
@@ -69,6 +79,7 @@ class Settings:
         return list(value)
 
     def refuse(self, *keys: str) -> None:
+        """Raise if any of these fields is switched on."""
         for key in keys:
             if self.get(key):
                 raise CheckpointError(

@@ -1,4 +1,4 @@
-"""Sources of one tensor, "weight", that can give their codes as well as their values."""
+"""Sources of one tensor, called "weight", that can give their codes as well as their values."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -6,46 +6,58 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from loaders.quantized.weight import Quantized, stacked
-from loaders.tensors.sources import Source
+from loaders.quantized.weight import Quantized, stack_rows
+from loaders.tensors.sources import Source, drop_integer_axes, full_index, index_spans
 from parallel.placement import Index
 
-_VALUES_AT_ONCE = 2**19  # which stay in the processor's cache
+_VALUES_AT_ONCE = 2**19  # this many stay in the processor's cache
 
 
 class CodedMatrix(Source):
-    transposed = False  # whether its values are stored as `[in, out]`
+    """A quantised matrix. `read` gives its dequantised values."""
+
+    is_transposed = False  # whether `read` gives them as `[in, out]`
 
     @abstractmethod
     def quantized(self, rows: range, columns: range) -> Quantized:
-        """Some outputs and inputs."""
+        """The codes and scales of the outputs `rows` and the inputs `columns`."""
 
     def read(self, name: str, index: Index = ()) -> Tensor:
-        sides = zip(self.tensors[name].shape, (*index, slice(None), slice(None)), strict=False)
-        picked = [range(size)[side] for size, side in sides]
-        spans = [range(side, side + 1) if isinstance(side, int) else side for side in picked]
-        dense = self.quantized(*spans[::-1]).dense().T if self.transposed else self.quantized(*spans).dense()
-        return dense[tuple(0 if isinstance(side, int) else slice(None) for side in picked)]
+        rows, columns = index_spans(index, self.tensors[name].shape)
+        if self.is_transposed:
+            values = self.quantized(columns, rows).dense().T
+        else:
+            values = self.quantized(rows, columns).dense()
+        return drop_integer_axes(values, index)
 
 
-class CodedStack(Source):
-    """Of experts. If `is_transposed`, it has each of their matrices transposed."""
+class ExpertStack(Source):
+    """A stack of experts' matrices that is read an expert at a time."""
 
-    is_transposed = False
+    is_transposed = False  # whether the stack has the transpose of each matrix that `expert` gives
 
     @abstractmethod
     def expert(self, index: int) -> Source: ...
 
     def read(self, name: str, index: Index = ()) -> Tensor:
-        each, *sides = (*index, *[slice(None)] * 3)[:3]
-        if isinstance(each, slice):
-            experts = range(self.tensors[name].shape[0])[each]
-            return torch.stack([self.read(name, (expert, *sides)) for expert in experts])
-        part = self.expert(each).read(name, tuple(sides[::-1] if self.is_transposed else sides))
-        return part.t() if self.is_transposed else part
+        expert_index, rows, columns = full_index(index, 3)
+        if isinstance(expert_index, slice):
+            experts = range(self.tensors[name].shape[0])[expert_index]
+            return torch.stack([self.read(name, (expert, rows, columns)) for expert in experts])
+        matrix = self.expert(expert_index)
+        if self.is_transposed:
+            return matrix.read(name, (columns, rows)).t()
+        return matrix.read(name, (rows, columns))
 
 
-def in_pieces(make: Callable[[range], Quantized], rows: range, width: int) -> Quantized:
-    """`make(rows)`, a few rows at a time."""
+class CodedStack(ExpertStack):
+    """A stack in which each expert is a `CodedMatrix`."""
+
+
+def quantize_in_chunks(quantize: Callable[[range], Quantized], rows: range, width: int) -> Quantized:
+    """`quantize(rows)`, worked out for a few rows of `width` values at a time."""
     step = max(_VALUES_AT_ONCE // max(width, 1), 1)
-    return stacked([make(rows[start : start + step]) for start in range(0, max(len(rows), 1), step)])
+    starts = range(
+        0, max(len(rows), 1), step
+    )  # with no rows there is still one chunk, which gives the shapes
+    return stack_rows([quantize(rows[start : start + step]) for start in starts])

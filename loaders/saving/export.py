@@ -21,25 +21,29 @@ from loaders.files.atomic_switch import SWITCHING, current_folder, finish_switch
 from loaders.files.folder import Folder
 from loaders.files.stored_file import inside
 from loaders.formats import peft, transformers
-from loaders.saving import ownership
 from loaders.saving.outputs import locked
+from loaders.saving.ownership import entry_files, model_files, optimizer_states, saved_weights
 from loaders.tensors.sources import SafetensorsFile, weights_file
 
 SHARD_BYTES = 2**30
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_OPTIMIZER_FIELD = "zoo_optimizer"
-_SCRATCH, _LOCK = ".zoo-saving", ".zoo-saving.lock"
+_SINGLE_FILE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_OPTIMIZER_FIELD = "zoo_optimizer"  # in the weights' metadata, it names the folder of the optimizer state
+_SCRATCH = ".zoo-saving"
+_LOCK = ".zoo-saving.lock"
 
 
 class ShardWriter:
-    """Holds one shard in memory at a time."""
+    """Writes tensors as they come to safetensors files, and holds one shard in memory at a time."""
 
     def __init__(self, folder: Path, shard_bytes: int, metadata: Mapping[str, str] | None = None) -> None:
-        self.folder, self.shard_bytes = folder, shard_bytes
+        self.folder = folder
+        self.shard_bytes = shard_bytes
         self.metadata = {"format": "pt", **(metadata or {})}
-        self.shards: list[list[str]] = []
+        self.shards: list[list[str]] = []  # the names of the tensors in each shard that has been written
+        self.total_bytes = 0
         self.pending: dict[str, Tensor] = {}
-        self.pending_bytes = self.total_bytes = 0
+        self.pending_bytes = 0
 
     def add(self, name: str, tensor: Tensor) -> None:
         if self.pending and self.pending_bytes + tensor.nbytes > self.shard_bytes:
@@ -48,27 +52,32 @@ class ShardWriter:
         self.pending_bytes += tensor.nbytes
 
     def finish(self, suffix: str = "") -> Path:
-        """Name the shards, each with `suffix`. Returns the file that a reader starts from."""
+        """Give the shards their names, each with `suffix`. Returns the file that a reader starts from."""
         self._flush()
         if len(self.shards) == 1:
-            return (self.folder / "0.part").replace(self.folder / _SINGLE)
-        files: dict[str, str] = {}
+            return self._unnamed_shard(0).replace(self.folder / _SINGLE_FILE)
+        weight_map: dict[str, str] = {}
         for number, names in enumerate(self.shards):
             file = f"model-{number + 1:05}-of-{len(self.shards):05}{suffix}.safetensors"
-            (self.folder / f"{number}.part").replace(self.folder / file)
-            files |= dict.fromkeys(names, file)
-        index = {"metadata": {"total_size": self.total_bytes, **self.metadata}, "weight_map": files}
+            self._unnamed_shard(number).replace(self.folder / file)
+            weight_map |= dict.fromkeys(names, file)
+        index = {"metadata": {"total_size": self.total_bytes, **self.metadata}, "weight_map": weight_map}
         (self.folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
         return self.folder / _INDEX
 
     def _flush(self) -> None:
         try:
-            save_file(self.pending, self.folder / f"{len(self.shards)}.part", self.metadata)
+            save_file(self.pending, self._unnamed_shard(len(self.shards)), self.metadata)
         except SafetensorError as error:
             raise OSError(f"cannot write weights in {self.folder}: {error}") from None
         self.shards.append(list(self.pending))
         self.total_bytes += self.pending_bytes
-        self.pending, self.pending_bytes = {}, 0
+        self.pending = {}
+        self.pending_bytes = 0
+
+    def _unnamed_shard(self, number: int) -> Path:
+        """Where a shard lies until the count of shards, which is part of its name, is known."""
+        return self.folder / f"{number}.part"
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int = SHARD_BYTES) -> None:
@@ -99,34 +108,49 @@ def tidy(folder: Path) -> None:
 
 
 class Export:
-    """A save under way, within `saving_to`. Write to `weights`, `optimizer` and `scratch`, then `commit`."""
+    """A save that is under way, within `saving_to`.
+
+    Add tensors to `weights`, write the optimizer's state in the folder `optimizer` and all other files in the
+    folder `scratch`, and then call `commit`.
+    """
 
     def __init__(
         self, folder: Path, shard_bytes: int, with_optimizer: bool, is_adapter: bool = False
     ) -> None:
-        self.folder, self.scratch, self.is_adapter = folder, folder / _SCRATCH, is_adapter
-        self.token = secrets.token_hex(4)
-        self.optimizer = self.scratch / f"optimizer-{self.token}"
-        (self.optimizer if with_optimizer else self.scratch).mkdir(parents=True)
-        metadata = {_OPTIMIZER_FIELD: self.optimizer.name} if with_optimizer else {}
-        self.weights = ShardWriter(self.scratch, sys.maxsize if is_adapter else shard_bytes, metadata)
+        self.folder = folder
+        self.is_adapter = is_adapter
+        self.save_id = secrets.token_hex(4)  # keeps this save's names apart from an earlier one's
+        self.scratch = folder / _SCRATCH
+        self.optimizer = self.scratch / f"optimizer-{self.save_id}"
+        metadata = {}
+        if with_optimizer:
+            self.optimizer.mkdir(parents=True)
+            metadata[_OPTIMIZER_FIELD] = self.optimizer.name
+        else:
+            self.scratch.mkdir(parents=True)
+        if is_adapter:
+            shard_bytes = sys.maxsize  # PEFT reads an adapter from one file
+        self.weights = ShardWriter(self.scratch, shard_bytes, metadata)
 
     def commit(self) -> None:
         """Make what was written the folder's only model."""
         folder = Folder(self.folder)
-        earlier_weights = {*ownership.saved_weights(folder), *ownership.optimizer_states(folder)}
-        earlier = earlier_weights.union(ownership.model_files(folder))
-        weights = self._finish_weights(folder, f"-{self.token}" if earlier else "")
-        others = self._other_files(weights)
-        stale = earlier.difference(weights, others)
-        unchanged = all(_same_bytes(self.scratch / name, self.folder / name) for name in others)
-        if unchanged and stale <= earlier_weights:
+        old_weights = {*saved_weights(folder), *optimizer_states(folder)}
+        old_files = old_weights.union(model_files(folder))
+        new_weights = self._finish_weights(folder, suffix=f"-{self.save_id}" if old_files else "")
+        new_others = self._files_other_than(new_weights)
+        stale = old_files.difference(new_weights, new_others)
+        others_are_unchanged = all(
+            _have_same_bytes(self.scratch / name, self.folder / name) for name in new_others
+        )
+        if others_are_unchanged and stale <= old_weights:
             # Only the weights change, so one step takes every reader from the old model to the new.
-            new, withdrawn = weights, []
+            new = new_weights
+            withdrawn = []
         else:
-            new = [*weights, *others]
-            withdrawn = [name for name in ownership.entry_files(folder) if name in stale or name in new]
-        switch(self.folder, self.scratch, new, sorted(stale, key=_deleted_when), withdrawn)
+            new = [*new_weights, *new_others]
+            withdrawn = [name for name in entry_files(folder) if name in stale or name in new]
+        switch(self.folder, self.scratch, new, sorted(stale, key=_deletion_order), withdrawn)
 
     def _finish_weights(self, folder: Folder, suffix: str) -> list[str]:
         """The names of the optimizer's state and of the weights, in the order in which they are to appear."""
@@ -134,31 +158,35 @@ class Export:
         if self.is_adapter:
             start = start.replace(self.scratch / peft.WEIGHTS)
         state = [self.optimizer.name] if self.optimizer.exists() else []
-        shards = [name for name in ownership.saved_weights(Folder(self.scratch)) if name != start.name]
-        if folder.has(_SINGLE):
-            # Readers still take that file. Without an index, some would take it together with the shards.
+        shards = [name for name in saved_weights(Folder(self.scratch)) if name != start.name]
+        if folder.has(_SINGLE_FILE):
+            # Readers still take the old single file. Without an index, some would add the new shards to it.
             return [*state, start.name, *shards]
         return [*state, *shards, start.name]
 
-    def _other_files(self, weights: list[str]) -> list[str]:
+    def _files_other_than(self, weights: list[str]) -> list[str]:
         files = (path.relative_to(self.scratch) for path in self.scratch.rglob("*") if path.is_file())
         return sorted(file.as_posix() for file in files if file.parts[0] not in weights)
 
 
-def _same_bytes(new: Path, old: Path) -> bool:
+def _have_same_bytes(new: Path, old: Path) -> bool:
     return old.is_file() and old.stat().st_size == new.stat().st_size and old.read_bytes() == new.read_bytes()
 
 
-def _deleted_when(name: str) -> tuple[bool, bool, str]:
-    """A single file goes before its optimizer state, and an index after the shards that it keeps apart."""
-    return name == _INDEX, name != _SINGLE, name
+def _deletion_order(name: str) -> tuple[int, str]:
+    if name == _SINGLE_FILE:
+        return 0, name  # it goes before the optimizer state that it names
+    if name == _INDEX:
+        return 2, name  # it goes after its shards, which some readers would otherwise mix with the new ones
+    return 1, name
 
 
 def optimizer_folder(path: Path) -> Path | None:
-    """The optimizer state that was saved with a folder's current weights."""
-    folder, metadata = current_folder(path), None
+    """The optimizer state that was saved with a folder's current weights, if any was."""
+    folder = current_folder(path)
     is_adapter = folder.has(peft.WEIGHTS) and not transformers.has_weights(folder)
     start = peft.WEIGHTS if is_adapter else weights_file(folder)
+    metadata = None
     if start.endswith(".json"):
         metadata = folder.object(start).get("metadata")
     elif start.endswith(".safetensors"):

@@ -10,21 +10,22 @@ from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
+from loaders.files import companions
 from loaders.files.atomic_switch import current_folder
 from loaders.files.folder import Folder, matching
 
-_WEIGHTS = re.compile(
+_WEIGHT_FILE = re.compile(
     r"(adapter_|pytorch_)?model([-.].*)?\.(safetensors|bin|index\.json)|consolidated.*|params\.json|.*\.gguf"
 )
-_SETTINGS = re.compile(r"(.*_)?config\.json|tokenizer\.(json|model)|vocab\.json|modules\.json")
-_OWN_RECORDS = ("train.json", "losses.jsonl", "optimizer.json", "config_sentence_transformers.json")
+_SETTINGS_FILE = re.compile(r"(.*_)?config\.json|tokenizer\.(json|model)|vocab\.json|modules\.json")
+_OTHER_MODEL_FILES = ("train.json", "losses.jsonl", "optimizer.json", "config_sentence_transformers.json")
 
 
 @contextmanager
 def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
     """Hold the lock file `path`, which stays behind only if the process is killed.
 
-    If another holds it, this waits, or raises with the message `refusal` if there is one.
+    If another process holds the lock, this waits for it. Given the message `refusal`, it raises instead.
     """
     lock = FileLock(path, blocking=refusal is None)
     try:
@@ -33,12 +34,12 @@ def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
         raise BlockingIOError(refusal) from None
     with ExitStack() as stack:
         stack.callback(lock.release)
-        # It goes while it is still held. Whoever waits for it notices that, and makes a new one.
-        stack.callback(_remove, path)
+        # The file is removed before the lock is released. Whoever waits notices that, and makes a new one.
+        stack.callback(_try_to_remove, path)
         yield
 
 
-def _remove(path: Path) -> None:
+def _try_to_remove(path: Path) -> None:
     with suppress(OSError):
         path.unlink()
 
@@ -66,6 +67,7 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_whole(path: Path, text: str) -> None:
+    """Write a text file such that a reader sees either the old one or all of the new one."""
     with whole_file(path) as file:
         file.write(text.encode())
 
@@ -73,11 +75,11 @@ def write_whole(path: Path, text: str) -> None:
 def weight_files(folder: Path) -> list[Path]:
     """The files in a folder that are named as weights are, those of a killed save included."""
     current = current_folder(folder)
-    return [current.place(name) for name in current.glob("*") if _WEIGHTS.fullmatch(name)]
+    return [current.place(name) for name in current.glob("*") if _WEIGHT_FILE.fullmatch(name)]
 
 
 def check_output(output: Path, source: Path | None = None) -> None:
-    """Refuse a file that cannot be written, that is the input `source`, or that is part of a model."""
+    """Refuse an output that cannot be written, that is the input `source`, or that is part of a model."""
     if output.is_dir():
         raise IsADirectoryError(f"the output {output} is a folder")
     if not output.parent.is_dir():
@@ -86,17 +88,22 @@ def check_output(output: Path, source: Path | None = None) -> None:
         return
     if source and source.exists() and output.samefile(source):
         raise ValueError(f"the output {output} is the input; name another file")
-    if _is_of_a_model(output) or _is_of_a_model(output.resolve()):
+    if _is_model_file(output) or _is_model_file(output.resolve()):
         raise ValueError(f"the output {output} is a file of a model; name another file")
 
 
-def _is_of_a_model(file: Path) -> bool:
-    from loaders.files import companions  # it imports torch, for which `zoo --help` must not wait
-
+def _is_model_file(file: Path) -> bool:
     if file.suffix == ".gguf":  # it is a whole model by itself
         return True
-    is_companion = any(matching([file.name], pattern) for pattern in (*companions.ALL, *_OWN_RECORDS))
-    if not (is_companion or _WEIGHTS.fullmatch(file.name) or _SETTINGS.fullmatch(file.name)):
-        return False
-    beside = Folder(file.parent).glob("*")
-    return any(_SETTINGS.fullmatch(name) or name in ("params.json", "optimizer.json") for name in beside)
+    return _is_named_as_model_file(file.name) and _is_model_folder(file.parent)
+
+
+def _is_named_as_model_file(name: str) -> bool:
+    if _WEIGHT_FILE.fullmatch(name) or _SETTINGS_FILE.fullmatch(name):
+        return True
+    return any(matching([name], pattern) for pattern in (*companions.ALL, *_OTHER_MODEL_FILES))
+
+
+def _is_model_folder(path: Path) -> bool:
+    names = Folder(path).glob("*")
+    return any(_SETTINGS_FILE.fullmatch(name) or name in ("params.json", "optimizer.json") for name in names)

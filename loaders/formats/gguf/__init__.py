@@ -24,8 +24,9 @@ def read_config(folder: GgufFolder, config_only: bool = False) -> dict[str, Any]
 
 
 def open_weights(folder: GgufFolder, config: dict[str, Any]) -> Source:
-    if widened := folder.weights.widened:
-        counts = ", ".join(f"{count} of {kind}" for kind, count in sorted(widened.items()))
+    widened = folder.weights.widened_counts
+    if widened:
+        counts = ", ".join(f"{count} of {type_name}" for type_name, count in sorted(widened.items()))
         warnings.warn(
             f"{folder.path} has tensors of types that zoo does not keep packed ({counts}); they are widened "
             "to the model's dtype, and take that much memory",

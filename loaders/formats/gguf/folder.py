@@ -4,17 +4,17 @@ import json
 import re
 from functools import cached_property
 
-from loaders.errors import CheckpointError
+from loaders.errors import CheckpointError, listing
 from loaders.files.folder import Folder, matching
 from loaders.formats.gguf.config import model_config
 from loaders.formats.gguf.container import Container, read_container
 from loaders.formats.gguf.tensors import Weights
 from loaders.formats.gguf.tokenizer import tokenizer_files
-from loaders.names import Inventory, listing
+from loaders.names import Inventory
 from loaders.quantized.layer import Scheme
 
 CONFIG = "config.json"
-_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)")
+_SPLIT_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 
 
 class GgufFolder(Folder):
@@ -22,16 +22,12 @@ class GgufFolder(Folder):
 
     def __init__(self, folder: Folder, name: str) -> None:
         super().__init__(folder.path / name, folder.snapshot)
-        names = [name]
-        if found := _PART.fullmatch(name):
-            names = [
-                f"{found[1]}-{part + 1:05}-of-{found[2]}{found[3]}" for part in range(int(found[2]))
-            ] or names
-        if absent := [own for own in names if not folder.has(own)]:
-            others = f"; it has {listing(files)}" if (files := folder.glob("*.gguf")) else ""
-            raise CheckpointError(f"{folder.path} has no {absent[0]}{others}")
-        folder.fetch(names)
-        self.container = Container.joined([read_container(folder.weight_file(own)) for own in names])
+        part_names = _part_names(name)
+        for part_name in part_names:
+            _require_file(folder, part_name)
+        folder.fetch(part_names)
+        parts = [read_container(folder.weight_file(part_name)) for part_name in part_names]
+        self.container = Container.joined(parts)
         self.config = model_config(self.container)
         self.weights = Weights(self.container, self.config)
 
@@ -49,6 +45,25 @@ class GgufFolder(Folder):
         return self._contents[name]
 
     def schemes(self, inventory: Inventory) -> dict[str, Scheme]:
-        """For the keys that stay packed."""
-        packed = self.weights.schemes
-        return {key: scheme for name, scheme in packed.items() if (key := inventory.key(name))}
+        """The scheme of each of a model's keys that stays packed."""
+        schemes = {}
+        for name, scheme in self.weights.schemes.items():
+            if key := inventory.key(name):
+                schemes[key] = scheme
+        return schemes
+
+
+def _part_names(name: str) -> list[str]:
+    """The names of all parts of a split file, given that of any one. A whole file is its only part."""
+    match = _SPLIT_NAME.fullmatch(name)
+    if match is None or int(match["count"]) == 0:
+        return [name]
+    numbers = range(1, int(match["count"]) + 1)
+    return [f"{match['stem']}-{number:05}-of-{match['count']}.gguf" for number in numbers]
+
+
+def _require_file(folder: Folder, name: str) -> None:
+    if not folder.has(name):
+        others = folder.glob("*.gguf")
+        hint = f"; it has {listing(others)}" if others else ""
+        raise CheckpointError(f"{folder.path} has no {name}{hint}")

@@ -6,17 +6,26 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from loaders.errors import CheckpointError
+from loaders.errors import CheckpointError, listing
 from loaders.formats.peft.adapter import CONFIG, Adapter
-from loaders.formats.peft.targets import Targets
-from loaders.names import Inventory, listing, unwrapped
-from loaders.tensors.sources import Joined, Reshaped, Source
+from loaders.formats.peft.targets import StoredLora, Targets
+from loaders.names import Inventory, unwrapped
+from loaders.tensors.sources import Joined, Place, Reshaped, Source
 
-_PARTS = ("A.weight", "B.weight")
+_FIELDS_THAT_NEED_MERGING = (
+    "use_dora",
+    "lora_bias",
+    "trainable_token_indices",
+    "velora_config",
+    "monteclora_config",
+)
 
 
 class Pair(NamedTuple):
-    """The keys of A, `[experts * rank, in]`, and of B, `[out, rank]` or `[out, rank, experts]`."""
+    """One weight's LoRA, which adds `scale * B @ A` to it.
+
+    `a` and `b` are the keys of A, `[experts * rank, in]`, and of B, `[out, rank]` or `[out, rank, experts]`.
+    """
 
     a: str
     b: str
@@ -27,59 +36,97 @@ class Pair(NamedTuple):
 @dataclass(frozen=True)
 class Lora:
     pairs: Mapping[str, Pair]  # by the key of the weight that each changes
-    source: Source  # their tensors
-    copies: Mapping[str, str]  # for the keys of `modules_to_save`, which are trained whole, PEFT's names
-    others: Mapping[str, Tensor]  # what only a save needs
-    fields: Mapping[str, Any]  # of its config
+    source: Source  # the pairs' tensors
+    copies: Mapping[str, str]  # PEFT's name for each key of `modules_to_save`, which are trained whole
+    others: Mapping[str, Tensor]  # the adapter's other tensors, which only a save needs
+    fields: Mapping[str, Any]  # of the adapter's config
     dropout: float
 
     @property
     def names(self) -> dict[str, str]:
         """PEFT's name, without its prefix, for each key that is trained."""
-        return {key: key for pair in self.pairs.values() for key in (pair.a, pair.b)} | dict(self.copies)
+        names = {}
+        for pair in self.pairs.values():
+            names[pair.a] = pair.a
+            names[pair.b] = pair.b
+        return names | dict(self.copies)
 
     def fingerprint(self) -> tuple:
         return self.pairs, self.copies, self.dropout
 
 
 def read_lora(adapter: Adapter, inventory: Inventory, unused: list[str]) -> Lora:
-    """`unused` are patterns for the tensors that the model does not build."""
-    config, targets, stored = adapter.config, Targets(adapter, inventory, unused), adapter.stored
-    for field in "use_dora", "lora_bias", "trainable_token_indices", "velora_config", "monteclora_config":
-        if config.fields.get(field):
-            raise _only_merged(adapter, f"sets {field}")
-    if (bias := config.fields.get("bias", default="none")) != "none":
-        raise _only_merged(adapter, f"sets bias={bias!r}")
+    """An adapter, to be kept apart. `unused` are patterns for the tensors that the model does not build."""
+    _require_plain_lora(adapter)
+    fields = adapter.config.fields
+    targets = Targets(adapter, inventory, unused)
     pairs: dict[str, Pair] = {}
-    places: dict[str, tuple[Source, str]] = {}
-    for name, layer, parts in targets.loras():
-        if (key := targets.key(name)) is None:
-            continue
-        if len(shape := inventory.shapes[key]) < 2 or "embedding_A" in parts:
-            raise _only_merged(adapter, f"has a LoRA for {layer}, which is no linear layer")
-        experts, outputs, inputs = (1, *shape)[-3:]
-        outputs, inputs = (inputs, outputs) if key in targets.transposed else (outputs, inputs)
-        (_, a), (_, b) = map(targets.factors(layer, parts, outputs, inputs, experts).__getitem__, _PARTS)
-        pairs[key] = pair = Pair(unwrapped(a), unwrapped(b), int(config.rank(layer)), config.scale(layer))
-        by_expert = Reshaped(stored, b, (outputs, pair.rank, experts)) if len(shape) == 3 else stored
-        places |= {pair.a: (stored, a), pair.b: (by_expert, b)}
-    copies = {key: own for name, own in adapter.copies.items() if (key := targets.key(name))}
-    taken = {*copies.values(), *(name for _, name in places.values())}
-    others = {name: stored.read(name).clone() for name in stored.tensors if name not in taken}
+    places: dict[str, Place] = {}
+    for lora in targets.loras():
+        if key := targets.key(lora.weight):
+            pairs[key], pair_places = _read_pair(targets, lora, key)
+            places |= pair_places
     if not pairs:
-        raise CheckpointError(f"{config.fields.where} targets no layer that this model has loaded")
-    if not 0 <= (dropout := config.fields.number("lora_dropout", 0)) < 1:
-        raise config.fields.wrong("lora_dropout", "at least 0 and below 1")
-    copies = {key: unwrapped(name) for key, name in copies.items()}
-    return Lora(pairs, Joined(places), copies, others, config.fields.fields, dropout)
+        raise CheckpointError(f"{fields.where} targets no layer that this model has loaded")
+
+    copies = {}
+    trained_names = {stored_name for _, stored_name in places.values()}
+    for name, stored_name in adapter.copies.items():
+        if key := targets.key(name):
+            copies[key] = unwrapped(stored_name)
+            trained_names.add(stored_name)
+    stored = adapter.stored
+    others = {name: stored.read(name).clone() for name in stored.tensors if name not in trained_names}
+
+    dropout = fields.number("lora_dropout", 0)
+    if not 0 <= dropout < 1:
+        raise fields.wrong("lora_dropout", "at least 0 and below 1")
+    return Lora(
+        pairs=pairs,
+        source=Joined(places),
+        copies=copies,
+        others=others,
+        fields=fields.fields,
+        dropout=dropout,
+    )
 
 
 def require_pairs_alone(adapter: Adapter) -> None:
+    """Refuse an adapter that replaces whole tensors of its base, which other requests still need."""
     if adapter.whole:
-        raise _only_merged(adapter, f"comes with whole tensors, {listing(adapter.whole, 3)}")
+        raise _needs_merging_error(adapter, f"comes with whole tensors, {listing(adapter.whole, 3)}")
 
 
-def _only_merged(adapter: Adapter, fault: str) -> CheckpointError:
+def _require_plain_lora(adapter: Adapter) -> None:
+    fields = adapter.config.fields
+    for name in _FIELDS_THAT_NEED_MERGING:
+        if fields.get(name):
+            raise _needs_merging_error(adapter, f"sets {name}")
+    bias = fields.get("bias", default="none")
+    if bias != "none":
+        raise _needs_merging_error(adapter, f"sets bias={bias!r}")
+
+
+def _read_pair(targets: Targets, lora: StoredLora, key: str) -> tuple[Pair, dict[str, Place]]:
+    """The pair for the weight `key`, and where its two tensors are."""
+    shape = targets.inventory.shapes[key]
+    if len(shape) < 2 or lora.is_for_embedding:
+        raise _needs_merging_error(targets.adapter, f"has a LoRA for {lora.layer}, which is no linear layer")
+    experts = shape[-3] if len(shape) > 2 else 1
+    outputs, inputs = shape[-2:]
+    if key in targets.transposed_keys:
+        outputs, inputs = inputs, outputs
+    parts = targets.checked_parts(lora, outputs, inputs, experts)
+    a_source, a_name = parts["A.weight"]
+    b_source, b_name = parts["B.weight"]
+    rank = int(targets.config.rank(lora.layer))
+    if len(shape) == 3:
+        b_source = Reshaped(b_source, b_name, (outputs, rank, experts))
+    pair = Pair(a=unwrapped(a_name), b=unwrapped(b_name), rank=rank, scale=targets.config.scale(lora.layer))
+    return pair, {pair.a: (a_source, a_name), pair.b: (b_source, b_name)}
+
+
+def _needs_merging_error(adapter: Adapter, fault: str) -> CheckpointError:
     return CheckpointError(
         f"{adapter.folder.path / CONFIG} {fault}. Such an adapter cannot be kept apart from its base; "
         "zoo.load(base, adapter=folder) merges one"

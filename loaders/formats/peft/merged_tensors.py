@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from loaders.tensors.sources import Source
+from loaders.tensors.sources import Place, Source, full_index
 from parallel.placement import Index
 
-Place = tuple[Source, str]  # a tensor: its source, and its name there
+_ALL = slice(None)
 _ROWS_AT_ONCE = 1024
 
 
@@ -17,84 +17,100 @@ def _read(place: Place, *index: slice | int) -> Tensor:
     return source.read(name, index).float()
 
 
-class Changed(Source):
-    """The tensor `base`, under the same name, as the adapter's tensors `parts` change it."""
+class MergedTensor(Source):
+    """The tensor at `base`, under the same name, as an adapter changes it."""
 
-    def __init__(self, base: Place, parts: Mapping[str, Place], scale: float = 1.0) -> None:
-        self.base, self.parts, self.scale = base, parts, scale
+    def __init__(self, base: Place) -> None:
+        self.base = base
         source, name = base
         self.tensors = {name: source.tensors[name]}
 
     @property
     def place(self) -> Place:
-        return self, self.base[1]
+        _, name = self.base
+        return self, name
 
 
-class LoraBias(Changed):
+class _LoraTensor(MergedTensor):
+    """`parts` are the LoRA's tensors. If `is_transposed`, the base has its matrices as `[in, out]`."""
+
+    def __init__(
+        self, base: Place, parts: Mapping[str, Place], scale: float, is_transposed: bool = False
+    ) -> None:
+        super().__init__(base)
+        self.parts = parts
+        self.scale = scale
+        self.is_transposed = is_transposed
+
+
+class LoraBias(_LoraTensor):
     def read(self, name: str, index: Index = ()) -> Tensor:
         return _read(self.base, *index) + self.scale * _read(self.parts["B.bias"], *index)
 
 
-class LoraWeight(Changed):
-    """Plus `scale * B @ A`, which is `[out, in]`. DoRA then gives each output's row its magnitude."""
-
-    transposed = False
+class LoraWeight(_LoraTensor):
+    """A matrix plus `scale * B @ A`, which is `[out, in]`. DoRA then rescales each output's row."""
 
     def read(self, name: str, index: Index = ()) -> Tensor:
-        rows, columns = (*index, slice(None), slice(None))[:2][:: -1 if self.transposed else 1]
-        assert isinstance(rows, slice)
-        assert isinstance(columns, slice)
-        weight = self._sum(rows, columns)
+        outputs, inputs = full_index(index, 2)
+        if self.is_transposed:
+            outputs, inputs = inputs, outputs
+        assert isinstance(outputs, slice)
+        assert isinstance(inputs, slice)
+        weight = self._base_plus_lora(outputs, inputs)
         if "magnitude_vector" in self.parts:
-            # A row's length needs all its columns, those of other ranks too.
-            start, stop, _ = rows.indices(self.tensors[name].shape[1 if self.transposed else 0])
-            runs = [slice(at, min(at + _ROWS_AT_ONCE, stop)) for at in range(start, stop, _ROWS_AT_ONCE)]
-            lengths = torch.cat([self._sum(run, slice(None)).norm(dim=1) for run in runs])
-            weight *= (_read(self.parts["magnitude_vector"], rows) / lengths)[:, None]
-        return weight.T if self.transposed else weight
+            magnitudes = _read(self.parts["magnitude_vector"], outputs)
+            weight *= (magnitudes / self._row_norms(name, outputs))[:, None]
+        return weight.T if self.is_transposed else weight
 
-    def _sum(self, rows: slice, columns: slice) -> Tensor:
-        base = _read(self.base, columns, rows).T if self.transposed else _read(self.base, rows, columns)
-        b, a = _read(self.parts["B.weight"], rows), _read(self.parts["A.weight"], slice(None), columns)
+    def _base_plus_lora(self, outputs: slice, inputs: slice) -> Tensor:
+        base = (
+            _read(self.base, inputs, outputs).T if self.is_transposed else _read(self.base, outputs, inputs)
+        )
+        a = _read(self.parts["A.weight"], _ALL, inputs)
+        b = _read(self.parts["B.weight"], outputs)
         return torch.addmm(base, b, a, alpha=self.scale)
 
+    def _row_norms(self, name: str, outputs: slice) -> Tensor:
+        """A row's norm needs all its inputs, those of other ranks too, so a few rows are read at a time."""
+        output_count = self.tensors[name].shape[1 if self.is_transposed else 0]
+        start, stop, _ = outputs.indices(output_count)
+        norms = []
+        for first in range(start, stop, _ROWS_AT_ONCE):
+            rows = slice(first, min(first + _ROWS_AT_ONCE, stop))
+            norms.append(self._base_plus_lora(rows, _ALL).norm(dim=1))
+        return torch.cat(norms)
 
-class LoraStack(Changed):
-    """Experts plus their LoRAs. A has each expert's rows together, and B interleaves their columns."""
 
-    transposed = False
+class LoraStack(_LoraTensor):
+    """A stack of experts plus their LoRAs. A has each expert's rows together; B interleaves their columns."""
 
     def read(self, name: str, index: Index = ()) -> Tensor:
-        each, *sides = (*index, *[slice(None)] * 3)[:3]
-        rows, columns = sides[::-1] if self.transposed else sides
-        count = self.tensors[name].shape[0]
-        a = _read(self.parts["A.weight"], slice(None), columns).unflatten(0, (count, -1))
-        b = _read(self.parts["B.weight"], rows).unflatten(1, (-1, count)).movedim(2, 0)
-        change = self.scale * (b[each] @ a[each])
-        return _read(self.base, each, *sides) + (change.mT if self.transposed else change)
+        index = full_index(index, 3)
+        experts, outputs, inputs = index
+        if self.is_transposed:
+            outputs, inputs = inputs, outputs
+        expert_count = self.tensors[name].shape[0]
+        a = _read(self.parts["A.weight"], _ALL, inputs).unflatten(0, (expert_count, -1))
+        b = _read(self.parts["B.weight"], outputs).unflatten(1, (-1, expert_count)).movedim(2, 0)
+        change = self.scale * (b[experts] @ a[experts])
+        return _read(self.base, *index) + (change.mT if self.is_transposed else change)
 
 
-class TransposedLoraStack(LoraStack):
-    transposed = True
-
-
-class TransposedLoraWeight(LoraWeight):
-    transposed = True
-
-
-class TokenRows(Changed):
-    """A table whose `rows` are replaced."""
+class TokenRows(MergedTensor):
+    """An embedding or a head whose `rows` are replaced by those of the tensor at `values`."""
 
     def __init__(self, base: Place, rows: list[int], values: Place) -> None:
-        super().__init__(base, {"values": values})
+        super().__init__(base)
         self.rows = rows
+        self.values = values
 
     def read(self, name: str, index: Index = ()) -> Tensor:
-        span, *rest = index or (slice(None),)
-        assert isinstance(span, slice)
-        taken = range(self.tensors[name].shape[0])[span]
-        table, values = _read(self.base, *index).clone(), _read(self.parts["values"], slice(None), *rest)
-        for row, value in zip(self.rows, values, strict=True):
-            if row in taken:
-                table[taken.index(row)] = value
+        rows, columns = full_index(index, 2)
+        assert isinstance(rows, slice)
+        rows_read = range(self.tensors[name].shape[0])[rows]
+        table = _read(self.base, *index).clone()
+        for row, values in zip(self.rows, _read(self.values, _ALL, columns), strict=True):
+            if row in rows_read:
+                table[rows_read.index(row)] = values
         return table

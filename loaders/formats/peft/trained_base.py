@@ -1,55 +1,49 @@
 """`zoo_base.json`: what an adapter's base was in training, beyond the name in PEFT's config."""
 
+import dataclasses
 import hashlib
-from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from loaders.files.folder import Files
 from loaders.tensors.sources import Source
 
-FILE, VERSION = "zoo_base.json", 1
+FILE = "zoo_base.json"
+VERSION = 1
 _SAMPLED_TENSORS = 256
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class TrainedBase:
-    # PEFT cannot name a part of a Hub repository, and would load the model at its top. So its config then
-    # names no base, and these do.
+    # PEFT's config cannot name a subfolder or a file of a Hub repository, and PEFT would load the model at
+    # the repository's top. For such a base that config therefore names none, and these three fields do.
     repository: str | None = None
     subfolder: str | None = None
     gguf_file: str | None = None
     digest: str | None = None  # of a local base's weights, since a folder may be overwritten
     # The options of `zoo.load` that changed what the base computes.
     family: str | None = None
-    config: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
     dtype: str | None = None
     quantize: str | None = None
     activations: str | None = None
 
     @classmethod
     def read(cls, folder: Files) -> "TrainedBase":
-        """Empty for an adapter that has no such file."""
+        """An adapter without the file gets a record in which nothing is set."""
         if not folder.has(FILE):
             return cls()
         fields = folder.fields(FILE)
         fields.choice("version", [VERSION])
-        names = (
-            "repository",
-            "subfolder",
-            "gguf_file",
-            "digest",
-            "family",
-            "dtype",
-            "quantize",
-            "activations",
-        )
-        texts = {name: fields.text(name, "") or None for name in names}
+        text_names = [field.name for field in dataclasses.fields(cls) if field.name != "config"]
+        texts = {name: fields.text(name, "") or None for name in text_names}
         config = fields.section("config").fields
         fields.refuse_unread()
         return cls(config=config, **texts)
 
     def document(self) -> dict[str, Any]:
-        return {"version": VERSION} | {name: value for name, value in asdict(self).items() if value}
+        """The JSON object that `read` reads."""
+        set_fields = {name: value for name, value in dataclasses.asdict(self).items() if value}
+        return {"version": VERSION, **set_fields}
 
 
 def weights_digest(source: Source) -> str:

@@ -142,6 +142,11 @@ def test_on_a_quantised_base_only_the_merged_layers_become_dense(load):
         ({"lora_alpha": None}, "lora_alpha=None"),
         ({"r": None}, "r=None"),
         ({"rank_pattern": {"(": 2}}, "bad rank_pattern"),
+        ({"exclude_modules": "q_(proj"}, r"bad .*exclude_modules.* in 'q_\(proj'"),
+        (
+            {"target_modules": ".*q_proj", "layers_to_transform": [0, 1]},
+            "absent when target_modules is a pattern",
+        ),
         ({"use_dora": True}, "magnitude_vector"),
     ],
 )

@@ -46,7 +46,7 @@ def test_a_module_holds_the_layers_within_it_and_no_namesakes():
     modules = Modules(["layers.1.mlp", "gate", "model.language_model.layers.2"])
     held = ["model.layers.1.mlp.up_proj", "model.layers.1.block_sparse_moe.w1", "model.layers.2.self_attn"]
     others = ["model.layers.11.mlp.up_proj", "model.layers.3.mlp.gate_proj", "model.layers.1.self_attn"]
-    assert [modules.hold(spellings(name)) for name in held + others] == [True] * 3 + [False] * 3
+    assert [modules.include(spellings(name)) for name in held + others] == [True] * 3 + [False] * 3
 
 
 def calls(function):
