@@ -1,5 +1,6 @@
 """Finding a layer among a quantization_config's names and patterns, however many there are."""
 
+import gc
 import re
 import sys
 from fnmatch import fnmatchcase
@@ -53,11 +54,13 @@ def calls(function):
     """How many functions it calls, those written in C too."""
     events = []
     earlier = sys.getprofile()
+    gc.disable()  # a collection would add the calls of its callbacks, of which Hypothesis has one
     sys.setprofile(lambda frame, event, argument: events.append(event))
     try:
         function()
     finally:
         sys.setprofile(earlier)
+        gc.enable()
     return events.count("call") + events.count("c_call")
 
 
