@@ -102,8 +102,8 @@ def train(
     from zoo.core.checks import number
     from zoo.data.records.omissions import checked_names
     from zoo.data.records.preferences import is_preference
-    from zoo.data.records.record import read_records
-    from zoo.finetuning.health import Health
+    from zoo.data.records.supervised import read_records
+    from zoo.finetuning.divergence import Health
     from zoo.finetuning.objectives import Preference, Supervised
     from zoo.finetuning.run_folder import RunFolder, batches, data_digest, model_identity
 

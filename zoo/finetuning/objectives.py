@@ -11,7 +11,7 @@ from torch import Tensor
 from zoo.api.load import Model
 from zoo.data.records.omissions import Omissions, possible_names
 from zoo.data.records.preferences import answers
-from zoo.data.records.record import parse_record
+from zoo.data.records.supervised import parse_record
 from zoo.training.samples import MASKED
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from zoo.data.labels.template_probes import MARK
+from zoo.data.labels.template import MARK
 from zoo.data.labels.turns import Turns
 from zoo.data.records.omissions import CALLS, REASONING, TOOL_ROLES
 

@@ -11,7 +11,7 @@ from typing import Any
 from zoo.data.labels.endings import Endings
 from zoo.data.labels.turns import Turns
 from zoo.data.records.omissions import Omissions, checked_names
-from zoo.data.records.record import ChatRecord, TextRecord, TokenRecord, parse_record, read_records
+from zoo.data.records.supervised import ChatRecord, TextRecord, TokenRecord, parse_record, read_records
 from zoo.data.samples import SampleReader
 from zoo.definition.blueprint import Blueprint
 from zoo.text.prompts import CHARACTERS_IN_A_TOKEN, PromptReader, namer, one_row

@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 from os.path import commonprefix
 from typing import Any
 
-from zoo.data.labels.template_probes import MARK, Template
+from zoo.data.labels.template import MARK, Template
 from zoo.data.records.fields import squeezed
 from zoo.data.records.omissions import CALLS, REASONING, Omissions
-from zoo.data.records.record import ChatRecord
+from zoo.data.records.supervised import ChatRecord
 from zoo.text.replies.parsers import THINKING_MARKS
 from zoo.text.tokenizer import Messages, Tokenizer
 

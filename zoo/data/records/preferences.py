@@ -9,7 +9,7 @@ from typing import Any
 from zoo.data.records.fields import filled, is_empty, squeezed
 from zoo.data.records.messages import read_turn, role_of
 from zoo.data.records.omissions import Omissions
-from zoo.data.records.record import alpaca_prompt, is_supervised
+from zoo.data.records.supervised import alpaca_prompt, is_supervised
 
 _SIDES = ("chosen", "rejected")
 _QUESTIONS = ("question", "query", "input")  # what data sets call the prompt where they do not follow TRL
