@@ -7,7 +7,7 @@ import pytest
 
 import zoo
 from tests.support.characters import TEMPLATE, chat, folder, ids, labelled
-from zoo.finetuning.objectives import Supervised
+from zoo.finetuning.objectives import SupervisedObjective
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -105,7 +105,7 @@ def test_a_name_that_means_nothing_is_refused(model, ignore, message):
 def test_the_command_refuses_before_it_loads_a_model_and_follows_the_names(model):
     records = {"line 1": {"messages": QA, "label": False}}
     with pytest.raises(ValueError, match="line 1: .* --ignore label"):
-        Supervised(records)
-    objective = Supervised(records, ignore=("label", "a_field_of_the_other_file"))
+        SupervisedObjective(records)
+    objective = SupervisedObjective(records, ignore=("label", "a_field_of_the_other_file"))
     objective.tokenize(model)
     assert objective.samples == [[labelled(SHOWN)]]

@@ -273,12 +273,12 @@ def test_a_bad_record_is_reported_with_its_line(model, tmp_path, line, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('\n[{"text": "a"},\n {"text": "b"}, {"txt": "c"}]', "record 3 at line 3 of"),
+        ('\n[{"text": "a"},\n {"text": "b"}, {"txt": "c"}]', "record 3 of"),
         ('\n[{"text": "a"},\n {"text": b}]', "line 3 of .* not JSON"),
         ("[ ]\n", "has no records"),
     ],
 )
-def test_a_bad_array_is_reported_with_its_line(model, tmp_path, content, message):
+def test_a_bad_array_is_reported_with_its_record_or_line(model, tmp_path, content, message):
     (tmp_path / "data.json").write_text(content)
     with pytest.raises(ValueError, match=message):
         model.samples(tmp_path / "data.json")

@@ -16,8 +16,8 @@ from tests.support.command import run_zoo
 from tests.support.families import tiny
 from tests.support.tiny import assert_close, random_prompts
 from tests.training.support import assert_gradients, gradients, mean_loss, reference
-from zoo.data.records.preferences import answers, is_preference
-from zoo.finetuning.objectives import Preference
+from zoo.data.records.preferences import is_preference, parse_preference
+from zoo.finetuning.dpo import DpoObjective
 
 PAIRS = [
     {"prompt": f"the {animal} says", "chosen": f" {good}", "rejected": f" {bad}"}
@@ -116,8 +116,11 @@ def test_every_form_of_a_preference_gives_the_same_samples(load):
         },
     ]:
         assert is_preference(record)
-        assert model.samples(answers(record, "it")) == [labelled("u:hi~a:⟦yo~⟧"), labelled("u:hi~a:⟦no~⟧")]
-    assert model.samples(answers({"chosen": "a b", "rejected": "a c"}, "it")) == [
+        assert model.samples(parse_preference(record, "it")) == [
+            labelled("u:hi~a:⟦yo~⟧"),
+            labelled("u:hi~a:⟦no~⟧"),
+        ]
+    assert model.samples(parse_preference({"chosen": "a b", "rejected": "a c"}, "it")) == [
         labelled("a⟦ b~⟧"),
         labelled("a⟦ c~⟧"),
     ]
@@ -128,13 +131,14 @@ def test_every_form_of_a_preference_gives_the_same_samples(load):
         ({"messages": [asked], "chosen": [good], "rejected": [bad]}, "u:hi~a:⟦yo~⟧"),
         ({"chosen": "a bc", "rejected": "a bd"}, "a⟦ bc~⟧"),
     ]:
-        assert model.samples(answers(record, "it"))[0] == labelled(shown)
+        assert model.samples(parse_preference(record, "it"))[0] == labelled(shown)
     other_prompt = {"prompt": "ho", "chosen": [asked, good], "rejected": [asked, bad]}
-    objective = Preference({"it": other_prompt | {"images": ["a.png"]}}, 0.1, ignore=("prompt", "images"))
+    objective = DpoObjective({"it": other_prompt | {"images": ["a.png"]}}, 0.1, ignore=("prompt", "images"))
     objective.tokenize(model)
-    assert objective.samples[0][1] == labelled("u:hi~a:⟦no~⟧") | {"side": 1}
+    assert objective.samples[0][1] == labelled("u:hi~a:⟦no~⟧") | {"is_chosen": False}
     for record, message in [
         (other_prompt, "--ignore prompt"),
+        (PAIRS[0] | {"system": "be", "weight": 2, "label": False}, "system --ignore weight --ignore label"),
         ({"question": "hi", "chosen": "I do", "rejected": "I can't"}, "--ignore question"),
         ({"chosen": [asked, good], "rejected": chat("ho", "no")}, "do not answer the same prompt"),
         ({"prompt": "a", "chosen": "b"}, 'no "rejected"'),
@@ -142,7 +146,7 @@ def test_every_form_of_a_preference_gives_the_same_samples(load):
         ({"prompt": [asked], "chosen": "b", "rejected": "c"}, "must all be"),
     ]:
         with pytest.raises(ValueError, match=message):
-            answers(record, "it")
+            parse_preference(record, "it")
 
 
 @pytest.mark.slow

@@ -17,6 +17,8 @@ from tests.support.command import run_zoo
 from tests.support.families import tiny
 from tests.support.tiny import assert_close
 from tests.training.support import mean_loss
+from zoo.data.documents import PaddedSample
+from zoo.data.records.omissions import Omissions
 
 
 def test_the_loss_is_on_texts_and_on_the_assistants_turns(tmp_path):
@@ -92,7 +94,21 @@ def test_resuming_needs_the_model_that_the_run_began_with(tmp_path):
     assert [status(model) for model in (moved, output, tuned, tmp_path / "absent")] == [0, 0, 1, 1]
     settings = json.loads((output / "train.json").read_text())
     write(output / "train.json", [{key: settings[key] for key in settings if not key.startswith("model")}])
-    assert [status(model) for model in (moved, tiny("gpt2").folder, tmp_path / "absent")] == [0, 1, 1]
+    assert [status(model) for model in (moved, tiny("gpt2").folder, output)] == [1, 1, 0]
+    assert f"name {output} itself as MODEL" in train(data, output, "--resume")[2]
+
+
+@pytest.mark.parametrize("record", [{"text": "owl"}, {"prompt": "an ", "chosen": "owl", "rejected": "eel"}])
+def test_a_record_is_parsed_and_checked_once_however_many_steps_use_it(tmp_path, record):
+    with (
+        mock.patch.object(
+            Omissions, "kept_fields", autospec=True, side_effect=Omissions.kept_fields
+        ) as parse,
+        mock.patch("zoo.data.samples.PaddedSample", wraps=PaddedSample) as check,
+    ):
+        assert train(write(tmp_path / "data.jsonl", [record]), tmp_path / "out", "--epochs", 3)[0] == 0
+    assert parse.call_count == 1
+    assert check.call_count == (2 if "chosen" in record else 1)
 
 
 def test_an_interrupted_run_resumes_as_the_unbroken_one(tmp_path):

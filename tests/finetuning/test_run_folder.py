@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 
 import pytest
 
@@ -69,13 +70,16 @@ def test_a_changed_template_is_refused(output):
     assert status == 1 and "the chat template" in err
 
 
-def test_a_run_that_recorded_less_goes_on_and_is_held_to_the_rest_from_then_on(output):
+def test_a_run_that_recorded_less_goes_on_with_a_warning_and_is_held_to_the_rest_from_then_on(output):
     settings = json.loads((output / "train.json").read_text())
     earlier = ("version", "data_digest", "batch_size", "seed", "model", "model_identity", "dtype")
     write(output / "train.json", [{name: settings[name] for name in earlier}])
     record = RECORD | {"images": ["cat.png"], "weight": 2}
-    assert resume(output, "--ignore", "images, weight", record=record)[0] == 0
-    assert resume(output, "--ignore", "weight", "--ignore", "images", record=record)[0] == 0
+    assert "other records" in resume(output, record={"messages": chat("hi", "no")})[1]
+    with pytest.warns(UserWarning, match="does not record .* tools or system; --ignore; .* chat template"):
+        assert resume(output, "--ignore", "images, weight", record=record)[0] == 0
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert resume(output, "--ignore", "weight", "--ignore", "images", record=record)[0] == 0
     assert len(log(output)) == 2 and json.loads((output / "train.json").read_text())["router_loss"] == 0
     assert resume(output, "--ignore", "images,weight", record=record | {"system": "be rude"})[0] == 1
 

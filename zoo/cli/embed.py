@@ -1,3 +1,5 @@
+"""`zoo embed`: a vector for each text of the command line or of a file."""
+
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
@@ -10,12 +12,12 @@ import zoo
 from loaders.saving.outputs import check_output
 from zoo.cli import options
 from zoo.client.progress import progress_bar
-from zoo.data.files.texts import SUFFIXES, Record, TextFile
+from zoo.data.files.texts import FORMAT_BY_SUFFIX, NamedText, TextFile
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# What is held in memory at once.
+# The most that is held in memory at once.
 _BATCH_TEXTS = 1024
 _BATCH_CHARACTERS = 2**18
 
@@ -35,6 +37,12 @@ def embed(
         str | None, Option("--column", "--field", help="The CSV column or JSON field, if not 'text'.")
     ] = None,
     encoding: Annotated[str, Option(help="The input's encoding.")] = "utf-8-sig",
+    delimiter: Annotated[
+        str | None,
+        Option(
+            help="Between CSV fields: a character such as ';', or tab. By default a comma, or a tab for .tsv."
+        ),
+    ] = None,
     quotes: Annotated[
         bool | None, Option(help="Whether quotes enclose CSV fields, or are characters like any other.")
     ] = None,
@@ -64,74 +72,110 @@ def embed(
     progress: Annotated[bool | None, Option(help="Show a progress bar. By default, on a terminal.")] = None,
 ) -> None:
     """Make a vector of each text, in the order of the input."""
-    from zoo.data.files.vectors import json_lines, vector_file
+    from zoo.data.files.vectors import vector_file, vector_printer  # `zoo --help` must not wait for NumPy
 
     if bool(texts) == bool(file):
         raise ValueError("give either texts or --input FILE")
     if output:
         check_output(output, file)
-    records = TextFile(file, format, field, encoding, quotes) if file else _arguments(texts or [])
+    inputs: TextFile | list[NamedText]
+    if file:
+        inputs = TextFile(
+            file, format=format, field=field, encoding=encoding, delimiter=delimiter, quotes=quotes
+        )
+    else:
+        inputs = _named_arguments(texts or [])
+
     # A first pass finds a bad record before any work is done.
-    total, blanks = _survey(records) if isinstance(records, list) or records.rereadable else (None, [])
-    loading: dict[str, Any] = {"dtype": dtype, "device": device, "revision": revision, "kernels": kernels}
-    loading |= {"subfolder": subfolder, "expert_parallel": expert_parallel}
-    loading |= {"quantize": quantize, "activations": activations, "gguf_file": gguf_file}
-    reading: dict[str, Any] = {"prompt_name": prompt_name, "prefix": prefix, "truncate": truncate}
-    reading |= {"dimensions": dimensions, "allow_empty": allow_empty}
+    total = None
+    blank_texts: list[NamedText] = []
+    if isinstance(inputs, list) or inputs.can_be_read_twice:
+        total, blank_texts = _count_and_find_blanks(inputs)
+
+    load_options: dict[str, Any] = {
+        "tp": tp,
+        "pp": pp,
+        "expert_parallel": expert_parallel,
+        "dp": dp,
+        "dtype": dtype,
+        "device": device,
+        "revision": revision,
+        "subfolder": subfolder,
+        "quantize": quantize,
+        "activations": activations,
+        "gguf_file": gguf_file,
+        "kernels": kernels,
+    }
+    embed_options: dict[str, Any] = {
+        "prompt_name": prompt_name,
+        "prefix": prefix,
+        "truncate": truncate,
+        "dimensions": dimensions,
+        "allow_empty": allow_empty,
+    }
     with (
-        vector_file(output) if output else nullcontext(json_lines()) as write,
-        zoo.load(arch, tp, pp, dp=dp, task="embed", pooling=pooling, progress=False, **loading) as model,
+        vector_file(output) if output else nullcontext(vector_printer()) as write,
+        zoo.load(arch, task="embed", pooling=pooling, progress=False, **load_options) as model,
         progress_bar("Texts", total, progress) as report,
     ):
-        if blanks:  # one that is refused should not end the run when most of the work is done
-            _vectors(model, blanks, **reading)
+        if blank_texts:  # if one is refused, that should not happen when most of the work is done
+            _embed_batch(model, blank_texts, **embed_options)
         done = 0
-        for batch in _batches(records):
-            write(_vectors(model, batch, **reading).numpy())
+        for batch in _batches(inputs):
+            vectors = _embed_batch(model, batch, **embed_options)
+            write(vectors.numpy())
             done += len(batch)
             report(done)
-        if not done and not allow_empty:  # as a failed export leaves it; an older output must not give way
+        # A failed export leaves an empty input, whose result must not replace an older output.
+        if not done and not allow_empty:
             raise ValueError("the input holds no texts; pass --allow-empty for a result without rows")
 
 
-def _vectors(model: "zoo.Model", records: list[Record], *, allow_empty: bool, **options: Any) -> "Tensor":
-    places = [record.place for record in records]
-    vectors = model.embed([record.text for record in records], names=places, allow_empty=True, **options)
-    for index, record in enumerate(records):
-        if not allow_empty and not record.text.strip() and not vectors[index].any():
-            raise ValueError(
-                f"{record.place} is blank and has no tokens, so it has no vector; remove it, or pass "
-                "--allow-empty for a row of zeros"
-            )
-    return vectors
+def _named_arguments(texts: list[str]) -> list[NamedText]:
+    for text in texts:
+        if Path(text).suffix.lower() in FORMAT_BY_SUFFIX and os.path.isfile(text):
+            raise ValueError(f"{text} is a file; to embed what it holds, pass --input {text}")
+    return [NamedText(f"text {number}", text) for number, text in enumerate(texts, 1)]
 
 
-def _survey(records: Iterable[Record]) -> tuple[int, list[Record]]:
-    """The number of records, and the first of each kind of blank one."""
+def _count_and_find_blanks(inputs: Iterable[NamedText]) -> tuple[int, list[NamedText]]:
+    """The number of texts, and where each distinct blank text first occurs, up to one batch of those."""
     total = 0
-    blanks: dict[str, Record] = {}
-    for record in records:
+    blanks: dict[str, NamedText] = {}
+    for item in inputs:
         total += 1
-        if not record.text.strip() and len(blanks) < _BATCH_TEXTS:
-            blanks.setdefault(record.text, record)
+        if not item.text.strip() and len(blanks) < _BATCH_TEXTS:
+            blanks.setdefault(item.text, item)
     return total, list(blanks.values())
 
 
-def _arguments(texts: list[str]) -> list[Record]:
-    for text in texts:
-        if Path(text).suffix.lower() in SUFFIXES and os.path.isfile(text):
-            raise ValueError(f"{text} is a file; to embed what it holds, pass --input {text}")
-    return [Record(f"text {number}", text) for number, text in enumerate(texts, 1)]
-
-
-def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
-    """At least one batch, so that even no records give a result with the model's width."""
-    batch: list[Record] = []
+def _batches(inputs: Iterable[NamedText]) -> Iterator[list[NamedText]]:
+    """The last batch may be empty, so that even an empty input gives a result of the model's width."""
+    batch: list[NamedText] = []
     characters = 0
-    for record in records:
-        batch.append(record)
-        characters += len(record.text)
+    for item in inputs:
+        batch.append(item)
+        characters += len(item.text)
         if len(batch) == _BATCH_TEXTS or characters >= _BATCH_CHARACTERS:
             yield batch
-            batch, characters = [], 0
+            batch = []
+            characters = 0
     yield batch
+
+
+def _embed_batch(
+    model: "zoo.Model", batch: list[NamedText], *, allow_empty: bool, **options: Any
+) -> "Tensor":
+    texts = [item.text for item in batch]
+    names = [item.name for item in batch]
+    # The model gives zeros for a text without tokens, so that the error below can name the command's flag.
+    vectors = model.embed(texts, names=names, allow_empty=True, **options)
+    if allow_empty:
+        return vectors
+    for index, item in enumerate(batch):
+        if not item.text.strip() and not vectors[index].any():
+            raise ValueError(
+                f"{item.name} is blank and has no tokens, so it has no vector; remove it, or pass "
+                "--allow-empty for a row of zeros"
+            )
+    return vectors

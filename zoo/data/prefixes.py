@@ -1,4 +1,7 @@
-"""Tokens that see later ones, as in an image or in PaliGemma's prefix, cannot be asked to predict them."""
+"""Checks for prompts in which some tokens see later ones, as within an image or in PaliGemma's prefix.
+
+A token that sees the next one cannot be asked to predict it. `Prompt.reach` tells how far each token sees.
+"""
 
 from torch import Tensor
 
@@ -7,27 +10,30 @@ from zoo.core.prompt import Prompt
 from zoo.training.samples import MASKED
 
 
-def prefix_types(prompt: ImagePrompt, targets: Tensor) -> list[int]:
+def prefix_token_types(prompt: ImagePrompt, targets: Tensor) -> list[int]:
     """The `token_type_ids` under which the prefix is the images and all that comes before the first label."""
-    predicting = (targets != MASKED).nonzero().flatten().tolist()
-    prefix = predicting[0] + 1 if predicting else len(targets)
-    prefix = max(prefix, *(image.places[-1] + 1 for image in prompt.images))
-    return [0] * prefix + [1] * (len(targets) - prefix)
+    predicting_positions = (targets != MASKED).nonzero().flatten().tolist()
+    prefix_length = predicting_positions[0] + 1 if predicting_positions else len(targets)
+    for image in prompt.images:
+        prefix_length = max(prefix_length, image.places[-1] + 1)
+    return [0] * prefix_length + [1] * (len(targets) - prefix_length)
 
 
 def require_unseen_targets(prompt: Prompt, targets: Tensor, name: str) -> None:
+    """Raise if a token has a target that it can see."""
     reach = prompt.reach or []
-    for place, target in enumerate(targets[: len(reach)].tolist()):
-        if target != MASKED and reach[place] > place:
+    for position, target in enumerate(targets[: len(reach)].tolist()):
+        if target != MASKED and reach[position] > position:
             raise ValueError(
-                f"{name} has a label for token {place + 1}, which the token before it can see, as within an "
-                f"image or a prefix; mask such labels with {MASKED}"
+                f"{name} has a label for token {position + 1}, which the token before it can see, as within "
+                f"an image or a prefix; mask such labels with {MASKED}"
             )
 
 
 def require_prediction(prompt: Prompt, name: str) -> None:
-    """For log-probs. Those of an answer mean something even though those of its prefix do not."""
-    if prompt.reach and len(prompt.ids) > 1 and prompt.reach[0] == len(prompt.ids) - 1:
+    """Raise if none of a prompt's log-probs means anything. An answer's do, though its prefix's do not."""
+    last_position = len(prompt.ids) - 1
+    if prompt.reach and last_position > 0 and prompt.reach[0] == last_position:
         raise ValueError(
             f"all of {name} is a prefix, in which each token sees the next and so predicts nothing; give "
             "token_type_ids that are 1 for the answer, as the processor's suffix= does"

@@ -1,8 +1,9 @@
-"""Checking the caller's samples."""
+"""Checking the samples that a caller gives to `forward_backward`, and turning them into what ranks take."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -11,235 +12,237 @@ from torch import Tensor
 
 from zoo.blocks.vision.inputs import ImagePrompt
 from zoo.core.prompt import Prompt
-from zoo.data import documents
-from zoo.data.documents import Documents, numbers
-from zoo.data.prefixes import prefix_types, require_prediction, require_unseen_targets
+from zoo.data.documents import DOCUMENT_FIELDS, PaddedSample
+from zoo.data.prefixes import prefix_token_types, require_prediction, require_unseen_targets
+from zoo.data.targets import LABEL_FIELDS, checked_target_ids, labelled_targets, next_token_targets
 from zoo.definition.blueprint import Blueprint
 from zoo.text.prompts import PromptReader, one_row
-from zoo.training.samples import MASKED, Group, LossInput, Sample
+from zoo.training.samples import Group, LossInput, Sample
 
-LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _PROMPT_FIELDS = ("input_ids", "token_type_ids", "inputs_embeds")
-_LABEL_FIELDS = ("labels", "shift_labels", *LOSS_MASKS)
-# What tokenizers, processors and collators add, and that says nothing new.
-_HARMLESS = re.compile(
+# Fields that tokenizers, processors and collators add, and that say nothing new.
+_HARMLESS_FIELD = re.compile(
     r"id|idx|index|length|special_tokens_mask|offset_mapping|overflow_to_sample_mapping|max_length_[qk]"
     r"|use_cache|mm_token_type_ids|image_sizes|num_crops|num_tiles|num_tokens|num_soft_tokens_per_\w+"
     r"|__index_level_\d+__"
 )
-_IDENTIFIER = re.compile(r"\w+_id")  # harmless as one number; one for each token might mark documents
-# Inputs of other models. Without them the tokens would mean something else.
-_MODEL_INPUTS = re.compile(
+# Such a field is harmless as one number. With a number for each token, it might mark documents.
+_IDENTIFIER_FIELD = re.compile(r"\w+_id")
+# The inputs of some models. A model that does not take one would read the tokens as something else.
+_MODEL_INPUT_FIELD = re.compile(
     r"pixel_values\w*|(image|video)_(grid_thw|embeds)|input_(features|values)|past_key_values|decoder_input_ids"
 )
 
 
-class SampleReader:
-    """The targets are the samples' labels if `labelled`, and else all tokens but the first."""
+@dataclass(frozen=True)
+class CheckedSample:
+    """One of the caller's samples, after `SampleReader.check`.
 
-    def __init__(self, reader: PromptReader, blueprint: Blueprint, labelled: bool) -> None:
-        self.reader, self.family, self.blueprint, self.labelled = (
-            reader,
-            blueprint.family,
-            blueprint,
-            labelled,
-        )
-        self.prompt_fields = (*_PROMPT_FIELDS, *self.family.input_keys)
+    It may stand for that sample in `forward_backward`, with the same model and the same kind of loss, and is
+    then not checked again.
+    """
+
+    documents: list[Sample]
+    loss_input: LossInput
+
+
+class SampleReader:
+    """Checks samples for one model. Each field of a sample is followed, known to be harmless, or refused.
+
+    If `labelled`, the samples are for the default loss, and their labels say which tokens are predicted.
+    Otherwise they are for a loss function, which gets their fields and the log-probs of all their tokens.
+    """
+
+    def __init__(self, prompt_reader: PromptReader, blueprint: Blueprint, labelled: bool) -> None:
+        self._prompt_reader = prompt_reader
+        self._blueprint = blueprint
+        self._family = blueprint.family
+        self._is_labelled = labelled
+        self._predicts_tokens = blueprint.task.name == "generate"
+        self._prompt_fields = (*_PROMPT_FIELDS, *self._family.input_keys)
 
     def read(self, items: Any, may_be_empty: bool = False) -> list[Group]:
+        """The groups to pack into micro-batches. Each item is a sample, or a list to keep together."""
         if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
             raise ValueError(f"samples must be a list of dicts with input_ids, not {items!r:.80}")
-        groups = [
-            replace(group, index=index)
-            for index, item in enumerate(items)
-            for group in self._groups(item, f"sample {index}")
-        ]
+        groups = []
+        for index, item in enumerate(items):
+            groups += self._groups_of(item, index)
         if not groups and not may_be_empty:
             raise ValueError("samples is empty")
         return groups
 
-    def one(self, item: Any, name: str) -> tuple[list[Sample], LossInput]:
-        """One of the caller's samples, as its documents and as a loss function gets it."""
-        if not isinstance(item, Mapping) or item.get("input_ids") is None:
-            raise ValueError(f"{name} must be a dict with input_ids, not {item!r:.80}")
-        given = {key: value for key, value in item.items() if value is not None}
-        self._review(given, name)
-        parts = Documents(given, name, len(one_row(given["input_ids"], name)))
-        prompts = self._prompts(given, name, parts)
-        if any(prompt.reach for prompt in prompts) and self.blueprint.task.name == "generate":
-            prompts = self._with_unseen_targets(given, name, parts, prompts)
-        if "position_ids" in given:
-            self._check_positions(given, name, parts, prompts)
-        targets = self._targets(given, name, parts)
-        samples = [Sample(prompt, targets[span]) for prompt, span in zip(prompts, parts.spans, strict=True)]
-        if self.labelled:
-            return samples, LossInput(len(targets), {})
-        own = self._loss_fields(item, parts)
-        return samples, LossInput(len(targets), own, self._target_ids(own, name, len(targets)))
-
-    def _groups(self, item: Any, name: str) -> list[Group]:
+    def _groups_of(self, item: Any, index: int) -> list[Group]:
+        name = f"sample {index}"
         if not isinstance(item, list | tuple):
-            samples, given = self.one(item, name)
-            if self.labelled:  # nothing then keeps the documents together
-                return [Group(name, [sample]) for sample in samples]
-            return [Group(name, samples, inputs=[given])]
+            sample = self.check(item, name)
+            if self._is_labelled:  # the default loss does not need a sample's documents in one micro-batch
+                return [Group(name, [document], index=index) for document in sample.documents]
+            return [Group(name, sample.documents, inputs=[sample.loss_input], index=index)]
+
         if not item:
             raise ValueError(f"{name} is an empty group")
-        read = [self.one(member, f"{name}[{place}]") for place, member in enumerate(item)]
-        samples = [sample for own, _ in read for sample in own]
-        return [Group(name, samples, listed=True, inputs=[given for _, given in read])]
+        documents = []
+        loss_inputs = []
+        for position, member in enumerate(item):
+            sample = self.check(member, f"{name}[{position}]")
+            documents += sample.documents
+            loss_inputs.append(sample.loss_input)
+        return [Group(name, documents, listed=True, inputs=loss_inputs, index=index)]
 
-    def unread(self, item: Mapping[str, Any]) -> list[str]:
-        """The fields that hold numbers, and that only a loss function could follow."""
+    def check(self, item: Any, name: str) -> CheckedSample:
+        """Check one sample, and divide it into its documents. Error messages call it by `name`."""
+        if isinstance(item, CheckedSample):
+            return item
+        if not isinstance(item, Mapping) or item.get("input_ids") is None:
+            raise ValueError(f"{name} must be a dict with input_ids, not {item!r:.80}")
+        fields = {key: value for key, value in item.items() if value is not None}
+        self._refuse_unfollowed_fields(fields, name)
+        sample = PaddedSample(fields, name, padded_length=len(one_row(fields["input_ids"], name)))
+
+        prompts = self._prompts(sample)
+        if self._predicts_tokens and any(prompt.reach for prompt in prompts):
+            prompts = self._with_unseen_targets(sample, prompts)
+        if "position_ids" in fields:
+            self._check_positions(sample, prompts)
+
+        if self._is_labelled:
+            targets = labelled_targets(sample, self._family.vocabulary)
+            loss_input = LossInput(len(targets), {})
+        else:
+            targets = next_token_targets(sample, self._family.vocabulary)
+            loss_input = self._loss_input(item, sample)
+        documents = [
+            Sample(prompt, targets[span]) for prompt, span in zip(prompts, sample.spans, strict=True)
+        ]
+        return CheckedSample(documents, loss_input)
+
+    def unread_fields(self, fields: Mapping[str, Any]) -> list[str]:
+        """The names of the fields that hold numbers, and that only a loss function could follow."""
+        read_fields = (*self._prompt_fields, *DOCUMENT_FIELDS, *LABEL_FIELDS)
         unread = []
-        for key, value in item.items():
-            if key in (*self.prompt_fields, *documents.FIELDS, *_LABEL_FIELDS) or not _holds_numbers(value):
+        for key, value in fields.items():
+            if key in read_fields or not _holds_numbers(value):
                 continue
-            is_identifier = _IDENTIFIER.fullmatch(str(key)) and isinstance(value, Real)
-            if not is_identifier and not _HARMLESS.fullmatch(str(key)):
+            is_identifier = _IDENTIFIER_FIELD.fullmatch(str(key)) and isinstance(value, Real)
+            if not is_identifier and not _HARMLESS_FIELD.fullmatch(str(key)):
                 unread.append(str(key))
         return sorted(unread)
 
-    def _review(self, item: Mapping[str, Any], name: str) -> None:
-        """Refuse each field that is neither followed, harmless, nor a loss function's own."""
-        for key in item.keys() - {*self.prompt_fields}:
-            if _MODEL_INPUTS.fullmatch(str(key)):
-                raise ValueError(f"{name} has {key}, which {self.family.architectures[0]} does not take")
-        if self.labelled and (unread := self.unread(item)):
+    def _refuse_unfollowed_fields(self, fields: Mapping[str, Any], name: str) -> None:
+        for key in fields.keys() - self._prompt_fields:
+            if _MODEL_INPUT_FIELD.fullmatch(str(key)):
+                raise ValueError(f"{name} has {key}, which {self._family.architectures[0]} does not take")
+        if not self._is_labelled:  # a loss function may follow any other field
+            return
+        unread = self.unread_fields(fields)
+        if unread:
             raise ValueError(
                 f"{name} has {', '.join(unread)}, which the default loss does not read; follow such fields "
                 "in a loss=, or remove them"
             )
 
-    def _prompts(self, item: Mapping[str, Any], name: str, parts: Documents) -> list[Prompt]:
-        inputs = {key: item[key] for key in self.prompt_fields if key in item}
-        if len(parts.spans) == 1:
-            return [self.reader.one(inputs | {"attention_mask": item.get("attention_mask")}, name)]
-        if others := inputs.keys() - {"input_ids", "token_type_ids"}:
-            raise ValueError(f"{name} has several documents and {min(others)}; give each as its own sample")
-        rows = {key: parts.field(key) for key in inputs}
-        return [self.reader.one({key: row[span] for key, row in rows.items()}, name) for span in parts.spans]
+    def _prompts(self, sample: PaddedSample) -> list[Prompt]:
+        """The prompt of each document."""
+        name = sample.name
+        inputs = {key: sample.fields[key] for key in self._prompt_fields if key in sample.fields}
+        if len(sample.spans) == 1:
+            inputs["attention_mask"] = sample.fields.get("attention_mask")
+            return [self._prompt_reader.one(inputs, name)]
 
-    def _with_unseen_targets(
-        self, item: Mapping[str, Any], name: str, parts: Documents, prompts: list[Prompt]
-    ) -> list[Prompt]:
-        """Prompts in which some tokens see ahead, but none sees a label that it is to predict."""
-        targets = self._stated_targets(item, name, parts)
-        if targets is not None:
-            if "token_type_ids" not in item and getattr(self.family, "has_prefix", False):
-                (prompt,) = prompts  # it has images, and so is one document
-                assert isinstance(prompt, ImagePrompt)
-                types = torch.ones(parts.length, dtype=torch.int64, device="cpu")
-                types[parts.kept] = types.new_tensor(prefix_types(prompt, targets))
-                prompts = self._prompts({**item, "token_type_ids": types}, name, parts)
-            for document, span in zip(prompts, parts.spans, strict=True):
-                require_unseen_targets(document, targets[span], name)
-        if not self.labelled:
-            for document in prompts:
-                require_prediction(document, name)
+        indivisible = inputs.keys() - {"input_ids", "token_type_ids"}
+        if indivisible:
+            key = min(indivisible)
+            raise ValueError(f"{name} has several documents and {key}; give each as its own sample")
+        rows = {key: sample.row(key) for key in inputs}
+        prompts = []
+        for span in sample.spans:
+            document_inputs = {key: row[span] for key, row in rows.items()}
+            prompts.append(self._prompt_reader.one(document_inputs, name))
         return prompts
 
-    def _check_positions(
-        self, item: Mapping[str, Any], name: str, parts: Documents, prompts: Sequence[Prompt]
-    ) -> None:
-        """We number the tokens ourselves, so `position_ids` must come to the same."""
-        if parts.has_axes or any(prompt.axes for prompt in prompts):
-            if parts.has_axes:
-                given = numbers(item, "position_ids", name).reshape(-1, parts.length)[-3:, parts.kept]
-            else:
-                given = parts.field("position_ids").expand(3, -1)
-            own = [prompt.axes_at(place) for prompt in prompts for place in range(len(prompt.ids))]
-            if given.T.tolist() != own:
-                raise ValueError(f"the position_ids of {name} are not those that its tokens and images have")
-            return
-        # RoBERTa counts on from its padding id. Plain rotary positions matter only by their differences.
-        padding_id, rotaries = getattr(self.family, "padding_id", None), self.blueprint.rotaries
-        first = 0 if padding_id is None else padding_id + 1
-        relative = bool(rotaries) and not any(rotary.stable_length for rotary in rotaries)
-        positions = parts.field("position_ids")
-        for run in (positions[span] for span in parts.spans):
-            if (run.diff() != 1).any() or (run[0] != first and not relative):
-                raise ValueError(f"the position_ids of {name} must count up from {first} in each document")
-
-    def _targets(self, item: Mapping[str, Any], name: str, parts: Documents) -> Tensor:
-        """As in transformers, a document's last token predicts the next one's first, unless masked."""
-        if not self.labelled:
-            labels = parts.field("input_ids")
-            labels[labels >= self.family.vocabulary] = (
-                MASKED  # an image's placeholder, which no head predicts
-            )
-            return _shifted(labels)
-        return self._labelled_targets(item, name, parts)
-
-    def _stated_targets(self, item: Mapping[str, Any], name: str, parts: Documents) -> Tensor | None:
-        """What the labels say is predicted. Under a loss function they may be absent, or no token ids."""
-        try:
-            return self._labelled_targets(item, name, parts)
-        except ValueError:
-            if self.labelled:
-                raise
-            return None
-
-    def _labelled_targets(self, item: Mapping[str, Any], name: str, parts: Documents) -> Tensor:
-        if "shift_labels" in item:
-            targets = self._labels(item, "shift_labels", name, parts)
-        elif "labels" in item:
-            targets = _shifted(self._labels(item, "labels", name, parts))
+    def _with_unseen_targets(self, sample: PaddedSample, prompts: list[Prompt]) -> list[Prompt]:
+        """For prompts in which some tokens see ahead, make sure that none sees what it is to predict."""
+        targets = None
+        if self._is_labelled:
+            targets = labelled_targets(sample, self._family.vocabulary)
         else:
-            raise ValueError(f"{name} has no labels, which the default loss needs")
-        for key in item.keys() & LOSS_MASKS:
-            mask = parts.field(key)
-            if ((mask != 0) & (mask != 1)).any():
-                raise ValueError(f"the {key} of {name} must be 0 or 1; weights need a loss=")
-            targets[:-1][mask[1:] == 0] = MASKED
-        return targets
+            with suppress(ValueError):  # a loss function's samples need no labels, or may have other kinds
+                targets = labelled_targets(sample, self._family.vocabulary)
 
-    def _labels(self, item: Mapping[str, Any], key: str, name: str, parts: Documents) -> Tensor:
-        try:
-            given = numbers(item, key, name)
-        except ValueError:
-            given = None
-        if given is None or given.numel() and (given.is_floating_point() or given.dtype == torch.bool):
-            raise ValueError(f"the {key} of {name} must be token ids or {MASKED}, not {item[key]!r:.80}")
-        labels, vocabulary = parts.field(key), self.family.vocabulary
-        if len(wrong := labels[(labels != MASKED) & ((labels < 0) | (labels >= vocabulary))]):
-            raise ValueError(
-                f"{name} has the label {int(wrong[0])}, outside the vocabulary of {vocabulary}; "
-                f"{MASKED} masks"
+        if targets is not None:
+            if "token_type_ids" not in sample.fields and getattr(self._family, "has_prefix", False):
+                (prompt,) = prompts  # a sample with images is one document
+                prompts = self._with_prefix_before_labels(sample, prompt, targets)
+            for prompt, span in zip(prompts, sample.spans, strict=True):
+                require_unseen_targets(prompt, targets[span], sample.name)
+        if not self._is_labelled:
+            for prompt in prompts:
+                require_prediction(prompt, sample.name)
+        return prompts
+
+    def _with_prefix_before_labels(
+        self, sample: PaddedSample, prompt: Prompt, targets: Tensor
+    ) -> list[Prompt]:
+        """The prompts of a sample that does not say where its prefix ends, with it ending at the labels."""
+        assert isinstance(prompt, ImagePrompt)
+        token_types = torch.ones(sample.padded_length, dtype=torch.int64, device="cpu")
+        token_types[sample.kept] = token_types.new_tensor(prefix_token_types(prompt, targets))
+        fields = {**sample.fields, "token_type_ids": token_types}
+        return self._prompts(PaddedSample(fields, sample.name, sample.padded_length))
+
+    def _check_positions(self, sample: PaddedSample, prompts: Sequence[Prompt]) -> None:
+        """The model numbers the tokens itself, so a sample's `position_ids` must come to the same."""
+        if sample.has_position_axes or any(prompt.axes for prompt in prompts):
+            _check_position_axes(sample, prompts)
+            return
+
+        padding_id = getattr(self._family, "padding_id", None)  # RoBERTa counts on from this
+        first_position = 0 if padding_id is None else padding_id + 1
+        # Plain rotary positions matter only by their differences.
+        rotaries = self._blueprint.rotaries
+        may_start_anywhere = bool(rotaries) and not any(rotary.stable_length for rotary in rotaries)
+        all_positions = sample.row("position_ids")
+        for span in sample.spans:
+            positions = all_positions[span]
+            starts_rightly = may_start_anywhere or positions[0] == first_position
+            if not starts_rightly or (positions.diff() != 1).any():
+                raise ValueError(
+                    f"the position_ids of {sample.name} must count up from {first_position} in each document"
+                )
+
+    def _loss_input(self, item: Mapping[str, Any], sample: PaddedSample) -> LossInput:
+        """What a loss function gets of a sample. Its fields lose their padding, as the model's output has."""
+        image_keys = set(self._family.input_keys) - {"token_type_ids", "cross_attention_mask"}
+        fields = dict(item)
+        for key in fields.keys() - image_keys:
+            fields[key] = sample.without_padding(fields[key], may_be_per_prediction=self._predicts_tokens)
+
+        token_count = len(sample.kept)
+        target_ids = None
+        if self._predicts_tokens and fields.get("target_ids") is not None:
+            target_ids = checked_target_ids(
+                fields["target_ids"], sample.name, token_count, self._family.vocabulary
             )
-        return labels
-
-    def _target_ids(self, item: Mapping[str, Any], name: str, tokens: int) -> Tensor | None:
-        if item.get("target_ids") is None or self.blueprint.task.name != "generate":
-            return None
-        ids, vocabulary = numbers(item, "target_ids", name), self.family.vocabulary
-        ids = ids.reshape(0, 0) if ids.shape == (0,) else ids
-        if ids.dim() != 2 or len(ids) != tokens - 1 or (ids.numel() and ids.is_floating_point()):
-            raise ValueError(
-                f"the target_ids of {name} must be token ids of shape [{tokens - 1}, k], a row for each "
-                f"predicted token, not {ids.dtype} of shape {list(ids.shape)}"
-            )
-        if len(wrong := ids[(ids < 0) | (ids >= vocabulary)]):
-            raise ValueError(
-                f"{name} has the target id {int(wrong[0])}, outside the vocabulary of {vocabulary}"
-            )
-        return ids.long()
-
-    def _loss_fields(self, item: Mapping[str, Any], parts: Documents) -> dict[str, Any]:
-        """The sample's fields, in line with the `out` that has no padding."""
-        images = set(self.family.input_keys) - {"token_type_ids", "cross_attention_mask"}
-        predictions = self.blueprint.task.name == "generate"
-        return {
-            key: value if key in images else parts.unpadded(value, predictions) for key, value in item.items()
-        }
+        return LossInput(token_count, fields, target_ids)
 
 
-def _shifted(labels: Tensor) -> Tensor:
-    return torch.cat([labels[1:], labels.new_tensor([MASKED])])
+def _check_position_axes(sample: PaddedSample, prompts: Sequence[Prompt]) -> None:
+    """Check `position_ids` against the time, height and width that each token has by the sample's images."""
+    if sample.has_position_axes:
+        rows = sample.tensor("position_ids").reshape(-1, sample.padded_length)
+        stated = rows[-3:, sample.kept]  # of four rows, the first has the plain positions
+    else:
+        stated = sample.row("position_ids").expand(3, -1)
+    expected = []
+    for prompt in prompts:
+        expected += [prompt.axes_at(position) for position in range(len(prompt.ids))]
+    if stated.T.tolist() != expected:
+        raise ValueError(f"the position_ids of {sample.name} are not those that its tokens and images have")
 
 
 def _holds_numbers(value: Any) -> bool:
-    """Texts, such as a record's source or its messages, cannot be meant for the loss."""
+    """Whether a field could be meant for the loss. Texts, such as a record's source or messages, cannot."""
     while isinstance(value, list | tuple) and value:
         value = value[0]
     return not isinstance(value, str | bytes | Mapping | list | tuple)

@@ -1,1 +1,1 @@
-"""`zoo train`: a fine-tuning run, its objectives and its folder."""
+"""The fine-tuning run behind `zoo train`. Start reading at `run.py`."""

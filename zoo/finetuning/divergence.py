@@ -7,37 +7,45 @@ from typing import NoReturn
 from zoo.client.training.trainer import Diverged, Optimizer
 
 
-class Health:
-    """Ends a run that has diverged, before it saves. A skipped step now and then is no such sign."""
+class DivergenceGuard:
+    """Ends a run that has diverged, before it saves. A skipped step now and then is no sign of that.
+
+    `loss_of` measures the loss on a batch of record indices. `saved_step` is that of the last save, if any.
+    """
 
     def __init__(self, loss_of: Callable[[list[int]], float], saved_step: int | None) -> None:
-        self.loss_of, self.saved_step = loss_of, saved_step
-        self.has_diverged = False
-        self.sound_batch: list[int] = []  # the last whose gradients were finite
+        self.saved_step = saved_step
+        self._loss_of = loss_of
+        self._has_optimizer_given_up = False
+        self._last_finite_batch: list[int] = []  # the last whose gradients were finite
 
-    def step(self, optimizer: Optimizer, max_grad_norm: float) -> float:
-        """`optimizer.step`. If that gives up, the run ends in `after_step`, once the step is in the log."""
+    def step(self, optimizer: Optimizer, batch: list[int], max_grad_norm: float) -> float:
+        """Call `optimizer.step`, with the gradients of `batch`. Returns their norm.
+
+        If the optimizer gives up, the run only ends in `check_step`, so that the step can be logged first.
+        """
         try:
-            return optimizer.step(max_grad_norm=max_grad_norm)
+            grad_norm = optimizer.step(max_grad_norm=max_grad_norm)
         except Diverged:
-            self.has_diverged = True
+            self._has_optimizer_given_up = True
             return math.nan
+        if math.isfinite(grad_norm):
+            self._last_finite_batch = batch
+        return grad_norm
 
-    def after_step(self, step: int, batch: list[int], skipped: bool) -> None:
-        if self.has_diverged:
+    def check_step(self, step: int) -> None:
+        if self._has_optimizer_given_up:
             self._fail(step, "the gradients were not finite in too many steps in a row")
-        if not skipped:
-            self.sound_batch = batch
 
-    def before_save(self, step: int, skipped: int) -> None:
-        if 2 * skipped >= step:
-            self._fail(step, f"the gradients were not finite in {skipped} of {step} steps")
-        # Nothing has yet run on the weights that the last step left.
-        if self.sound_batch and not math.isfinite(self.loss_of(self.sound_batch)):
+    def check_before_save(self, step: int, skipped_steps: int) -> None:
+        if 2 * skipped_steps >= step:
+            self._fail(step, f"the gradients were not finite in {skipped_steps} of {step} steps")
+        # Nothing has yet run on the weights that the last step left, so they may be broken.
+        if self._last_finite_batch and not math.isfinite(self._loss_of(self._last_finite_batch)):
             self._fail(step, "the loss is no longer finite")
 
     def _fail(self, step: int, cause: str) -> NoReturn:
-        kept = (
-            "No model was saved" if self.saved_step is None else f"The save of step {self.saved_step} stays"
-        )
-        raise RuntimeError(f"the run diverged by step {step}: {cause}. {kept}; try a lower --lr")
+        outcome = "No model was saved"
+        if self.saved_step is not None:
+            outcome = f"The save of step {self.saved_step} stays"
+        raise RuntimeError(f"the run diverged by step {step}: {cause}. {outcome}; try a lower --lr")

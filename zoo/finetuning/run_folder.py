@@ -1,231 +1,207 @@
-"""The folder of a `zoo train` run, and the order in which the run takes its records."""
+"""The output folder of a run: whether a run may start or resume there, and its train.json.
 
-import hashlib
-import itertools
+train.json holds the run's settings, meaning all that decides what a step learns, and the model that the run
+began with. A run resumes only if these are the same.
+"""
+
 import json
-import math
 import os
-import random
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from importlib.util import find_spec
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from loaders.errors import CheckpointError
-from loaders.files import companions
 from loaders.files.atomic_switch import current_folder
 from loaders.files.stored_file import read_object
 from loaders.saving.export import tidy
 from loaders.saving.outputs import locked, weight_files, write_whole
 from loaders.saving.ownership import model_files
 from zoo.checkpoint.address import Address
-from zoo.checkpoint.checkpoint import Checkpoint
+from zoo.finetuning.digests import model_identity, text_identity
+from zoo.finetuning.run_log import LOG_FILE, RunLog, truncate_log
 
-VERSION = 1
-_LOCK = ".zoo-training.lock"
-_SIZES = ("width", "depth", "vocabulary", "heads")
-_SAMPLED_PARTS = 64
-_SAMPLED_BYTES = 4096
-# Earlier runs did not record these, so they are fixed from the first time that such a run is resumed.
-_LATER_SETTINGS = ("records_digest", "ignore", "freeze", "router_loss", "reference_adapter")
-_DIGESTS = {
+VERSION = 1  # of train.json
+_LOCK_FILE = ".zoo-training.lock"
+
+# What a train.json of this version may lack, and how a warning calls it. Resuming cannot check such an entry,
+# so it warns, records the present value, and holds the run to that afterwards. Any other setting that
+# train.json lacks is None.
+_MAY_BE_UNRECORDED = {
+    "records_digest": "the fields of its records other than text and messages, such as tools or system",
+    "ignore": "--ignore",
+    "freeze": "--freeze",
+    "router_loss": "--router-loss",
+    "reference_adapter": "the contents of the folder that --lora names",
+    "revision": "--revision",
+    "text_identity": "the tokenizer and chat template of MODEL",
+}
+# What it means that a digest differs.
+_DIGEST_CHANGES = {
     "data_digest": "other records",
     "records_digest": "records that differ in a field such as tools or system",
     "reference_adapter": "other contents in the folder that --lora names, which DPO compares with",
 }
 
 
-def batches(records: int, size: int, seed: int) -> Iterator[list[int]]:
-    """The records of each step. Every epoch has an order of its own, and its last step may be smaller."""
-    for epoch in itertools.count():
-        order = random.Random(f"{seed}/{epoch}").sample(range(records), records)
-        yield from (order[start : start + size] for start in range(0, records, size))
-
-
-def data_digest(records: Iterable[Mapping[str, Any]], whole: bool = False) -> str:
-    """Of the `whole` records, or else of their texts and messages alone."""
-    contents = [
-        record if whole else record.get("text") or record.get("messages") or record for record in records
-    ]
-    return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def model_identity(model: str) -> str:
-    """A Hub id, or for a folder, which may be moved, a digest of its config and a little of its weights."""
-    folder = Path(os.path.expanduser(model))
-    if not folder.exists():
-        return model
-    digest = hashlib.sha256()
-    for path in filter(Path.is_file, [folder, folder / "config.json", *weight_files(folder)]):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for part in range(_SAMPLED_PARTS):
-                file.seek(size * part // _SAMPLED_PARTS)
-                digest.update(file.read(_SAMPLED_BYTES))
-    return f"sha256:{digest.hexdigest()[:16]}"
-
-
-def text_identity(model: str) -> str:
-    """A digest of a folder's tokenizer and chat templates, which decide the tokens that are learnt."""
-    folder = current_folder(Path(os.path.expanduser(model)))
-    digest = hashlib.sha256()
-    for name in companions.present(folder, (*companions.TOKENIZER, *companions.TEMPLATES)):
-        digest.update(folder.read(name))
-    return f"sha256:{digest.hexdigest()[:16]}"
-
-
 class RunFolder:
-    """`fixed` are the settings that decide what a step learns, and so cannot change on resuming."""
+    """The folder `path`, for a run with these `settings` on the model at `origin`, the command's MODEL.
 
-    def __init__(self, path: Path, origin: Address, fixed: Mapping[str, Any], resume: bool) -> None:
-        self.path, self.origin, self.fixed = path, origin, dict(fixed)
-        self.model = os.path.join(origin.name, origin.subfolder) if origin.subfolder else origin.name
-        self.settings, self.log = path / "train.json", path / "losses.jsonl"
-        self.stored: dict[str, Any] = {}  # the settings of the run that is resumed
-        self._board: Any = None
+    Raises unless the folder is unused, or the run may `resume` the one that is saved there.
+    """
+
+    def __init__(self, path: Path, origin: Address, settings: Mapping[str, Any], resume: bool) -> None:
         if path.exists() and not path.is_dir():
             raise NotADirectoryError(f"the output {path} is a file, but must be a folder")
-        self.saved = self._holds_save()
-        if not self.saved:
+        self.path = path
+        self.has_save = self._holds_save()
+        self._origin = origin
+        self._model = os.path.join(origin.name, origin.subfolder) if origin.subfolder else origin.name
+        self._settings = dict(settings)
+        self._settings_file = path / "train.json"
+        self._stored: dict[str, Any] = {}  # the train.json of the run that is resumed
+        if not self.has_save:
             self._check_unused()
-            return
-        if not resume:
+        elif resume:
+            self._open_saved_run()
+        else:
             raise ValueError(f"{path} already holds a model; pass --resume to go on, or another --output")
-        self.stored = read_object(self.settings)
-        if fixed["router_loss"] is None:
-            # Runs that did not record it had no such loss by default, whatever their config said.
-            self.fixed["router_loss"] = self.stored.get("router_loss", 0.0)
-        self._check_settings()
-        self._check_model()
-        tidy(path)  # if the run was killed in its last save, no later one would do so
 
     @property
     def dtype(self) -> str:
-        """What to compute in. The saved master weights are float32 whatever it was."""
-        return self.stored.get("dtype", "auto")
+        """What the run has computed in. Its saved master weights are float32, so they do not tell."""
+        return self._stored.get("dtype", "auto")
 
     @property
     def revision(self) -> str | None:
         """The commit that the run began with, wherever its branch has moved since."""
-        return self.stored.get("commit") or self.origin.revision
+        return self._stored.get("commit") or self._origin.revision
 
     @property
-    def is_model(self) -> bool:
-        """Whether MODEL names this folder."""
-        folder = Path(os.path.expanduser(self.model))
-        return folder.is_dir() and folder.samefile(self.path)
+    def router_loss(self) -> float | str | None:
+        """The value of --router-loss. A resumed run keeps its first one if the flag is left out."""
+        return self._settings["router_loss"]
 
-    def require_first_model(self, reason: str) -> None:
-        if self.is_model:
-            raise ValueError(f"{reason}, so name that as MODEL, and not {self.path}")
+    @property
+    def is_origin(self) -> bool:
+        """Whether MODEL names this very folder, in place of the model that the run began with."""
+        folder = Path(os.path.expanduser(self._model))
+        return folder.is_dir() and self.path.is_dir() and folder.samefile(self.path)
 
     def _holds_save(self) -> bool:
-        return any(map(current_folder(self.path).has, ("config.json", "adapter_config.json")))
+        folder = current_folder(self.path)
+        return folder.has("config.json") or folder.has("adapter_config.json")
 
     def _check_unused(self) -> None:
-        """Only a run that ended before its first save was whole may have left files with our names."""
+        """Refuse to write over files, unless a run left them that ended before its first save was whole."""
         with suppress(OSError, ValueError):
-            if "data_digest" in read_object(self.settings):
+            if "data_digest" in read_object(self._settings_file):
                 return
-        owned = [self.path / name for name in model_files(current_folder(self.path))]
-        for path in (*weight_files(self.path), *owned, self.settings, self.log):
+        model_paths = [self.path / name for name in model_files(current_folder(self.path))]
+        for path in (*weight_files(self.path), *model_paths, self._settings_file, self.path / LOG_FILE):
             if path.exists():
                 raise ValueError(f"{self.path} already holds {path.name}; pass another --output")
 
-    def _check_settings(self) -> None:
-        if (version := self.stored.get("version")) != VERSION:
+    def _open_saved_run(self) -> None:
+        self._stored = read_object(self._settings_file)
+        version = self._stored.get("version")
+        if version != VERSION:
             raise CheckpointError(
-                f"{self.settings} has version {version!r}, but this zoo reads version {VERSION}"
+                f"{self._settings_file} has version {version!r}, but this zoo reads version {VERSION}"
             )
-        for name, value in self.fixed.items():
-            stored = self.stored.get(name)
-            if stored == value or (name in _LATER_SETTINGS and name not in self.stored):
-                continue
-            cause = f": it began with {_DIGESTS[name]}" if name in _DIGESTS else ""
-            raise ValueError(
-                f"the run in {self.path} has {name} {stored}, so cannot go on with {value}{cause}. "
-                "Give what it began with, or start a new run from its model with another --output"
-            )
+        if self._settings["router_loss"] is None:
+            # A run that did not record it had no such loss by default, whatever its model's config said.
+            self._settings["router_loss"] = self._stored.get("router_loss", 0.0)
+        self._check_settings()
+        if not self.is_origin:
+            self._check_origin()
+        self._warn_of_unchecked()
+        tidy(self.path)  # if the run was killed in its last save, no later save would finish that one
 
-    def _check_model(self) -> None:
-        """MODEL must be what the run began with, or the run's own folder."""
-        stored, given = self.stored, self.origin
-        if self.is_model:
-            return
-        revisions = [stored[name] for name in ("revision", "commit") if name in stored]
-        if revisions and given.revision not in revisions:
-            began = f"--revision {revisions[0]}" if revisions[0] else "no --revision"
-            raise ValueError(f"the run in {self.path} began with {began}, so must go on in the same way")
-        if "model_identity" in stored:
-            same = stored["model_identity"] == model_identity(self.model)
-        else:  # an older run, of which only the sizes can be compared
-            family = Checkpoint(
-                given.name, revision=given.revision, subfolder=given.subfolder, config_only=True
-            ).family
-            own = Checkpoint(self.path, config_only=True).family
-            same = type(family) is type(own) and all(getattr(family, x) == getattr(own, x) for x in _SIZES)
-        if not same:
+    def _check_settings(self) -> None:
+        for name, value in self._settings.items():
+            if name in _MAY_BE_UNRECORDED and name not in self._stored:
+                continue
+            stored_value = self._stored.get(name)
+            if stored_value != value:
+                cause = f": it began with {_DIGEST_CHANGES[name]}" if name in _DIGEST_CHANGES else ""
+                raise ValueError(
+                    f"the run in {self.path} has {name} {stored_value}, so cannot go on with {value}{cause}. "
+                    "Give what it began with, or start a new run from its model with another --output"
+                )
+
+    def _check_origin(self) -> None:
+        """Check that MODEL is the model that the run began with."""
+        stored = self._stored
+        if "model_identity" not in stored:
             raise ValueError(
-                f"the run in {self.path} began with {stored.get('model', 'another model')}, and {self.model} "
-                f"is not that model now; name that one, or {self.path} itself, to go on"
+                f"{self._settings_file} does not record the model that the run began with, so {self._model} "
+                f"cannot be checked against it; name {self.path} itself as MODEL to go on"
             )
-        if "text_identity" in stored and stored["text_identity"] != text_identity(self.model):
+        revisions = [stored[name] for name in ("revision", "commit") if name in stored]
+        if revisions and self._origin.revision not in revisions:
+            flag = f"--revision {revisions[0]}" if revisions[0] else "no --revision"
+            raise ValueError(f"the run in {self.path} began with {flag}, so must go on in the same way")
+        if stored["model_identity"] != model_identity(self._model):
             raise ValueError(
-                f"the tokenizer or the chat template of {self.model} has changed since the run "
+                f"the run in {self.path} began with {stored.get('model', 'another model')}, and "
+                f"{self._model} is not that model now; name that one, or {self.path} itself, to go on"
+            )
+        if "text_identity" in stored and stored["text_identity"] != text_identity(self._model):
+            raise ValueError(
+                f"the tokenizer or the chat template of {self._model} has changed since the run "
                 f"began; restore it, or name {self.path} itself as MODEL to go on with the run's own"
             )
 
-    @contextmanager
-    def recording(self, dtype: str, loaded: Address | None, done: int) -> Iterator[None]:
-        """Keep other runs out, record the settings, and drop the log of any steps after the last save.
+    def _warn_of_unchecked(self) -> None:
+        """Tell the user what could not be checked, because train.json lacks it."""
+        needed = set(self._settings)
+        if not self.is_origin:
+            needed |= {"revision", "text_identity"}
+        if self._settings["records_digest"] == self._stored["data_digest"]:  # that one covered every field
+            needed.remove("records_digest")
+        unrecorded = needed - self._stored.keys()
+        unchecked = [description for name, description in _MAY_BE_UNRECORDED.items() if name in unrecorded]
+        if unchecked:
+            warnings.warn(
+                f"{self._settings_file} does not record these, so a change since the run began would go "
+                f"unnoticed: {'; '.join(unchecked)}. The run is held to their present values from now on",
+                stacklevel=2,
+            )
 
-        `loaded` is where the model in training came from.
+    @contextmanager
+    def open_for_writing(self, dtype: str, loaded_from: Address | None, steps_done: int) -> Iterator[RunLog]:
+        """Keep other runs out, write train.json, and open the log after `steps_done`.
+
+        `dtype` and `loaded_from` are those of the model that is being trained.
         """
         self.path.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            stack.enter_context(locked(self.path / _LOCK, f"another zoo train is writing to {self.path}"))
-            if self._holds_save() != self.saved:
+        with locked(self.path / _LOCK_FILE, f"another zoo train is writing to {self.path}"):
+            if self._holds_save() != self.has_save:
                 raise ValueError(f"{self.path} changed while the model was loading; pass another --output")
-            # A log is this run's only beside its settings, so it is cut before them and made after them.
-            if self.log.exists():
-                with self.log.open("r+b") as log:
-                    log.truncate(sum(map(len, itertools.islice(log, done))))
-            if (settings := self._settings(dtype, loaded) | self.stored) != self.stored:
-                write_whole(self.settings, json.dumps(settings) + "\n")
-            self.log.touch()
-            if find_spec("tensorboard"):
-                from torch.utils.tensorboard import SummaryWriter
+            # A log counts as this run's only beside its train.json. So that a kill leaves no other state, the
+            # log is cut before that is written, and created after it.
+            truncate_log(self.path, steps_done)
+            entries = self._present_entries(dtype, loaded_from) | self._stored
+            if entries != self._stored:
+                write_whole(self._settings_file, json.dumps(entries) + "\n")
+            with closing(RunLog(self.path, steps_done)) as log:
+                yield log
 
-                self._board = SummaryWriter(str(self.path / "tensorboard"), purge_step=done + 1)
-                stack.callback(self._board.close)
-            yield
-
-    def _settings(self, dtype: str, loaded: Address | None) -> dict[str, Any]:
-        settings: dict[str, Any] = {"version": VERSION, "dtype": dtype}
-        for name, value in self.fixed.items():
-            if value is not None or name in _LATER_SETTINGS:
-                settings[name] = value
-        if self.is_model:
-            return settings
-        settings["revision"] = self.origin.revision
-        if loaded and loaded.name == self.origin.name and loaded.revision:
-            settings["commit"] = loaded.revision
-        settings["text_identity"] = text_identity(self.model)
-        if not self.saved:
-            settings |= {"model": self.model, "model_identity": model_identity(self.model)}
-        return settings
-
-    def sync_log(self) -> None:
-        """Called before a save, so that even a loss of power leaves the log of every saved step."""
-        with self.log.open("ab") as log:
-            os.fsync(log.fileno())
-
-    def note(self, step: int, measured: Mapping[str, float]) -> None:
-        finite = {name: value if math.isfinite(value) else None for name, value in measured.items()}
-        with self.log.open("a") as log:
-            print(json.dumps({"step": step, **finite}), file=log)
-        if self._board:
-            for name, value in measured.items():
-                self._board.add_scalar(name, value, step)
-            self._board.flush()
+    def _present_entries(self, dtype: str, loaded_from: Address | None) -> dict[str, Any]:
+        """What train.json would hold for the present command."""
+        entries: dict[str, Any] = {"version": VERSION, "dtype": dtype}
+        for name, value in self._settings.items():
+            if value is not None or name in _MAY_BE_UNRECORDED:
+                entries[name] = value
+        if self.is_origin:  # then the command tells nothing of the model that the run began with
+            return entries
+        entries["revision"] = self._origin.revision
+        if loaded_from and loaded_from.name == self._origin.name and loaded_from.revision:
+            entries["commit"] = loaded_from.revision
+        entries["text_identity"] = text_identity(self._model)
+        if not self.has_save:
+            entries["model"] = self._model
+            entries["model_identity"] = model_identity(self._model)
+        return entries

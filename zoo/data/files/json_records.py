@@ -1,58 +1,54 @@
-"""The records of a JSON Lines file or a JSON array, each with its place. Importing this is quick."""
+"""Reading the records of a JSON Lines file or a JSON array. Importing this module is quick."""
 
 import json
-import re
-from collections.abc import Iterable, Iterator
-from itertools import chain, count
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-_SPACE = re.compile(r"\s*")
+
+def read_records(path: Path) -> dict[str, Any]:
+    """The records of a UTF-8 file, each under its place in the file, by which error messages call it."""
+    records = dict(json_records(_decode_lines(path), str(path)))
+    if not records:
+        raise ValueError(f"{path} has no records")
+    return records
 
 
-def json_records(lines: Iterable[tuple[int, str]], file: str) -> Iterator[tuple[str, Any]]:
-    """`lines` are numbered, and keep their ends. Only an array is held in memory at once."""
-    lines, first = iter(lines), True
-    for number, line in lines:
-        line = line.removeprefix("\ufeff")  # files that were joined have one at each seam
+def _decode_lines(path: Path) -> Iterator[str]:
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        try:
+            yield line.decode("utf-8-sig") + "\n"  # files that were joined have a BOM at each seam
+        except UnicodeDecodeError:
+            raise ValueError(f"line {number} of {path} is not UTF-8; save the file as that") from None
+
+
+def json_records(lines: Iterator[str], file_name: str) -> Iterator[tuple[str, Any]]:
+    """The place and the value of each record, from a file's lines with their line ends.
+
+    JSON Lines are read one at a time. An array is held in memory whole.
+    """
+    is_first_record = True
+    for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
-        if first and line.lstrip().startswith("["):
-            yield from _array("".join(chain([line], (rest for _, rest in lines))), number, file)
+        if is_first_record and line.lstrip().startswith("["):
+            text = line + "".join(lines)
+            records = _parse(text, number, file_name, advice="a file that opens with [ must be one array")
+            for position, record in enumerate(records, 1):
+                yield f"record {position} of {file_name}", record
             return
-        first, place = False, f"line {number} of {file}"
-        try:
-            record = json.loads(line.rstrip())
-        except (ValueError, RecursionError) as error:
-            raise ValueError(
-                f"{place} is not JSON ({_cause(error)}); each line must hold one whole record, "
-                "or the file one array of them"
-            ) from None
-        yield place, record
+        is_first_record = False
+        advice = "each line must hold one whole record, or the file one array of them"
+        yield f"line {number} of {file_name}", _parse(line, number, file_name, advice)
 
 
-def _array(text: str, line: int, file: str) -> Iterator[tuple[str, Any]]:
-    def after_space(position: int) -> int:
-        return _SPACE.match(text, position).end()  # type: ignore[union-attr]
-
+def _parse(text: str, first_line: int, file_name: str, advice: str) -> Any:
     try:
-        json.loads(text.rstrip())
-    except (ValueError, RecursionError) as error:
-        line += getattr(error, "lineno", 1) - 1
-        raise ValueError(
-            f"line {line} of {file} is not JSON ({_cause(error)}); a file that opens with [ must be one array"
-        ) from None
-    # A second pass, since only this way tells where each record stands.
-    decoder, position, counted = json.JSONDecoder(), after_space(text.index("[") + 1), 0
-    for number in count(1):
-        if text[position : position + 1] in "]":
-            return
-        line, counted = line + text.count("\n", counted, position), position
-        record, end = decoder.raw_decode(text, position)
-        yield f"record {number} at line {line} of {file}", record
-        position = after_space(after_space(end) + 1)
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, json.JSONDecodeError):
-        return f"{error.msg.removesuffix(' at')} at column {error.colno}"
-    return str(error)
+        return json.loads(text.rstrip())
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+    except (ValueError, RecursionError) as error:  # a number that is too long, or nesting that is too deep
+        line = first_line
+        cause = str(error)
+    raise ValueError(f"line {line} of {file_name} is not JSON ({cause}); {advice}")

@@ -1,17 +1,17 @@
-"""Texts from a file, one at a time: lines, JSON or CSV."""
+"""Reading texts from a file, one at a time: plain lines, JSON or CSV."""
 
 import csv
 import json
-import re
 from collections.abc import Iterator
-from itertools import chain
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
+from zoo.data.files.csv_column import CsvColumn
 from zoo.data.files.json_records import json_records
 
 FORMATS = ("text", "jsonl", "csv")
-SUFFIXES = {
+FORMAT_BY_SUFFIX = {
     ".txt": "text",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -19,144 +19,106 @@ SUFFIXES = {
     ".csv": "csv",
     ".tsv": "csv",
 }
-_LONGEST_RECORD = 2**24  # characters
-_DELIMITERS = ",\t;|"
-_BEFORE_HEADER = re.compile(r"(sep=.)?\s*")  # a blank line, or Excel's note of the delimiter
-_NO_QUOTES = "if quotes are plain characters in this file, pass --no-quotes"
-
-Lines = Iterator[tuple[int, str]]
-Texts = Iterator[tuple[str, str]]  # each after its place
+_MAX_CHARACTERS = 2**24  # in a line or a CSV field, so that a wrong file cannot fill the memory
 
 
-class Record(NamedTuple):
-    place: str  # for messages
+class NamedText(NamedTuple):
+    name: str  # what error messages call it, such as "the text at line 3 of a.txt"
     text: str
 
 
 class TextFile:
-    """`field` is the CSV column or the JSON field that holds the texts. The path "-" is standard input."""
+    """The texts of a file, or of standard input if the path is "-".
+
+    The suffix gives the `format` unless that is stated, and a CSV file's `delimiter` too: a tab for .tsv, and
+    else a comma. `field` is the CSV column or the JSON field that holds the texts.
+    `CsvColumn` explains `delimiter` and `quotes`.
+    """
 
     def __init__(
         self,
         path: Path,
+        *,
         format: str | None = None,
         field: str | None = None,
         encoding: str = "utf-8-sig",
+        delimiter: str | None = None,
         quotes: bool | None = None,
     ) -> None:
-        self.quotes = quotes
-        self.path, self.field, self.encoding = path, field or "text", encoding
-        self.piped = str(path) == "-"
-        self.name = "standard input" if self.piped else str(path)
-        self.format = format or SUFFIXES.get(path.suffix.lower(), "text")
-        if self.format not in FORMATS:
+        suffix = path.suffix.lower()
+        self._path = path
+        self._is_stdin = str(path) == "-"
+        self._name = "standard input" if self._is_stdin else str(path)
+        self._format = format or FORMAT_BY_SUFFIX.get(suffix, "text")
+        self._field = field or "text"
+        self._encoding = encoding
+        if self._format not in FORMATS:
             raise ValueError(f"--format must be one of {', '.join(FORMATS)}, not {format!r}")
-        if field and self.format == "text":
-            raise ValueError(f"{self.name} is read as plain text, which has no {field!r}; pass --format")
+        if field and self._format == "text":
+            raise ValueError(f"{self._name} is read as plain text, which has no {field!r}; pass --format")
+        if delimiter is None:
+            delimiter = "\t" if suffix == ".tsv" else ","
+        elif self._format != "csv":
+            raise ValueError(f"--delimiter is for CSV, but {self._name} is not read as that; pass --format")
+        self._csv_column = CsvColumn(self._name, self._field, delimiter, quotes)
 
     @property
-    def rereadable(self) -> bool:
-        return not self.piped and not (self.path.is_fifo() or self.path.is_char_device())
+    def can_be_read_twice(self) -> bool:
+        return not (self._is_stdin or self._path.is_fifo() or self._path.is_char_device())
 
-    def __iter__(self) -> Iterator[Record]:
-        parse = {"text": self._plain, "jsonl": self._json, "csv": self._csv}[self.format]
+    def __iter__(self) -> Iterator[NamedText]:
+        with self._open() as file:
+            lines = self._checked_lines(file)
+            if self._format == "csv":
+                csv.field_size_limit(_MAX_CHARACTERS)
+                texts = self._csv_column.read(lines)
+            elif self._format == "jsonl":
+                texts = self._json_texts(lines)
+            else:
+                texts = self._plain_texts(lines)
+            for place, text in texts:
+                yield NamedText(f"the text at {place}", text)
+
+    def _open(self) -> TextIO:
+        source = 0 if self._is_stdin else self._path
         try:
-            source = 0 if self.piped else self.path
-            # Bytes that do not decode are let through, so that the line which holds them can be named.
-            file = open(source, encoding=self.encoding, errors="surrogateescape", closefd=not self.piped)  # noqa: SIM115
+            # Bytes that do not decode are let through as surrogates, so that their line can be named.
+            return open(source, encoding=self._encoding, errors="surrogateescape", closefd=not self._is_stdin)
         except LookupError:
-            raise ValueError(f"--encoding {self.encoding} is not a text encoding") from None
-        with file:
-            for place, text in parse(self._lines(file)):
-                yield Record(f"the text at {place}", text)
+            raise ValueError(f"--encoding {self._encoding} is not a text encoding") from None
 
-    def _place(self, number: int) -> str:
-        return f"line {number} of {self.name}"
-
-    def _lines(self, file: TextIO) -> Lines:
-        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_RECORD + 1), ""), 1):
-            if len(line) > _LONGEST_RECORD:
-                raise ValueError(f"{self._place(number)} is longer than {_LONGEST_RECORD} characters")
-            if line.encode(errors="ignore").decode() != line:
-                encoding = self.encoding.removesuffix("-sig")
-                raise ValueError(f"{self._place(number)} is not {encoding} text; pass its --encoding")
+    def _checked_lines(self, file: TextIO) -> Iterator[str]:
+        read_line = partial(file.readline, _MAX_CHARACTERS + 1)
+        for number, line in enumerate(iter(read_line, ""), 1):
+            if len(line) > _MAX_CHARACTERS:
+                raise ValueError(f"{self._place(number)} is longer than {_MAX_CHARACTERS} characters")
+            try:
+                line.encode()
+            except UnicodeEncodeError:
+                encoding = self._encoding.removesuffix("-sig")
+                raise ValueError(
+                    f"{self._place(number)} is not {encoding} text; pass its --encoding"
+                ) from None
             if "\0" in line:
                 raise ValueError(f"{self._place(number)} holds a NUL; if it is UTF-16, pass its --encoding")
-            yield number, line
+            yield line.removeprefix("\ufeff")  # files that were joined have a BOM at each seam
 
-    def _plain(self, lines: Lines) -> Texts:
-        return ((self._place(number), line.removesuffix("\n")) for number, line in lines)
+    def _plain_texts(self, lines: Iterator[str]) -> Iterator[tuple[str, str]]:
+        for number, line in enumerate(lines, 1):
+            yield self._place(number), line.removesuffix("\n")
 
-    def _json(self, lines: Lines) -> Texts:
-        for place, record in json_records(lines, self.name):
+    def _json_texts(self, lines: Iterator[str]) -> Iterator[tuple[str, str]]:
+        for place, record in json_records(lines, self._name):
+            text = record
             if isinstance(record, dict):
-                if self.field not in record:
+                if self._field not in record:
                     raise ValueError(
-                        f"{place} has no field {self.field!r}, only {list(record)!r:.200}; pass --field"
+                        f"{place} has no field {self._field!r}, only {list(record)!r:.200}; pass --field"
                     )
-                record = record[self.field]
-            if not isinstance(record, str):
-                raise ValueError(f"{place} holds {json.dumps(record):.60} where a text should be")
-            yield place, record
+                text = record[self._field]
+            if not isinstance(text, str):
+                raise ValueError(f"{place} holds {json.dumps(text):.60} where a text should be")
+            yield place, text
 
-    def _csv(self, lines: Lines) -> Texts:
-        filled = ((number, line) for number, line in lines if not _BEFORE_HEADER.fullmatch(line))
-        number, header = next(filled, (0, ""))
-        if not header:
-            return
-        csv.field_size_limit(_LONGEST_RECORD)
-        delimiter, column = self._column(header, number)
-        spanned: list[str] = []  # the lines of the row that is being read
-
-        def content() -> Iterator[str]:
-            for line in chain([header], (line for _, line in lines)):
-                spanned.append(line)
-                yield line
-
-        rows = csv.reader(
-            content(),
-            delimiter=delimiter,
-            skipinitialspace=f"{delimiter} " in header,  # then `1, "a, b"` is two fields
-            quoting=csv.QUOTE_NONE if self.quotes is False else csv.QUOTE_MINIMAL,
-            strict=True,
-        )
-        count = None
-        try:
-            for row in rows:
-                place = self._place(number)
-                if count is None:
-                    count = len(row)
-                elif len(row) == count:
-                    self._check_quotes(spanned, delimiter, count, place)
-                    yield place, row[column]
-                elif len(row) > 1 or "".join(row).strip():
-                    raise ValueError(f"{place} has {len(row)} fields, but the header has {count}")
-                number += len(spanned)
-                spanned.clear()
-        except csv.Error as error:
-            raise ValueError(f"{self._place(number)} is not valid CSV: {error}; {_NO_QUOTES}") from None
-
-    def _check_quotes(self, lines: list[str], delimiter: str, count: int, place: str) -> None:
-        """Two stray quotes join the rows between them into one, whose lines then each look like a row."""
-        if self.quotes is not None or len(lines) == 1 or (count == 1 and delimiter != "\t"):
-            return
-        if all(line.count(delimiter) == count - 1 for line in lines if line.strip()):
-            raise ValueError(
-                f"quotes at {place} make one record of {len(lines)} lines that each look like a record; "
-                f"{_NO_QUOTES}, or else --quotes"
-            )
-
-    def _column(self, header: str, number: int) -> tuple[str, int]:
-        """The delimiter under which the header has the wanted column, and that column's index."""
-        first, wanted = "\t" if self.path.suffix.lower() == ".tsv" else "", self.field.casefold()
-        for delimiter in first + _DELIMITERS:
-            cells = next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))
-            names = [cell.strip().casefold() for cell in cells]
-            if (found := names.count(wanted)) > 1:
-                raise ValueError(f"the header at {self._place(number)} has {found} columns {self.field!r}")
-            if found:
-                return delimiter, names.index(wanted)
-        raise ValueError(
-            f"{self._place(number)} must be a header with the column {self.field!r}, but is "
-            f"{header.strip()!r:.200}; pass --column, or remove what stands above the header"
-        )
+    def _place(self, line_number: int) -> str:
+        return f"line {line_number} of {self._name}"

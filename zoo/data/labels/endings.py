@@ -1,96 +1,132 @@
-"""The token with which a model ends each answer. What a template writes after it is not the model's."""
+"""The token with which a model ends each answer. What a template writes after it is not learnt."""
 
 from collections.abc import Callable, Collection
 from typing import Any
 
-from zoo.data.labels.template import MARK
+from zoo.data.labels.template import PLACEHOLDER, Template, numbered_placeholder
 from zoo.data.labels.turns import Turns
-from zoo.data.records.omissions import CALLS, REASONING, TOOL_ROLES
+from zoo.data.records.field_names import CALLS, REASONING, TOOL_ROLES
 
 
 class Endings:
-    """How one template ends answers, as seen from the first answer that is learnt, `turn` of `turns`.
+    """How a chat template ends answers. This is probed once, at the assistant's `turn` among `turns`.
 
-    `backend` is transformers' tokenizer, and the model stops at the tokens `stops`.
+    `backend` is transformers' tokenizer, `encode` tokenises a text without adding special tokens, and the
+    model stops at `stop_ids`.
     """
 
     def __init__(
         self,
         backend: Any,
         encode: Callable[[str], list[int]],
-        stops: Collection[int],
+        stop_ids: Collection[int],
         turns: Turns,
         turn: int,
     ) -> None:
-        self.backend = backend
-        self.encode = encode
-        self.stops = {*stops, backend.eos_token_id} - {None}
-        self.special = {token for token, entry in backend.added_tokens_decoder.items() if entry.special}
-        self.used: set[int] = set()  # the tokens that answers have ended with so far
-        before = turns.messages[:turn]
-        answered = [*before, {"role": "assistant", "content": MARK}]
-        closing = encode(turns.template.render(answered).rpartition(MARK)[2])
-        # A mark that also closes the reasoning cannot be the one that ends the turn.
-        thought = answered[-1] | dict.fromkeys(REASONING, f"{MARK}0")
-        after_thought = turns.template.probe([*before, thought]).partition(f"{MARK}0")[2]
-        inner = encode(after_thought.rpartition(MARK)[0])
-        candidates = [token for token in closing if token in self.stops]
-        candidates += [token for token in closing if token in self.special and token not in inner]
-        self.end_of_turn = candidates[0] if candidates else None
-        self.surplus = closing[closing.index(candidates[0]) + 1 :] if candidates else []
-        # GLM writes no mark of its own: an answer ends where the next role's turn begins.
-        self.ends_at_next_turn = not candidates and self._next_mark(turns, answered, "user") in self.stops
+        self._backend = backend
+        self._encode = encode
+        self._stop_ids = {*stop_ids, backend.eos_token_id} - {None}
+        self._special_ids = {token for token, entry in backend.added_tokens_decoder.items() if entry.special}
+        self.used_ids: set[int] = set()  # the tokens that answers have ended with so far
 
-    def closed(self, answer: list[int], turns: Turns, turn: int) -> tuple[list[int], int]:
-        """An answer's ids, with an ending if the template writes none, and how many the model writes."""
+        conversation = [*turns.messages[:turn], {"role": "assistant", "content": PLACEHOLDER}]
+        closing_ids = self._ids_after_placeholder(turns.template.render(conversation))
+        self._end_of_turn = self._find_end_of_turn(closing_ids, turns.template, conversation)
+        self._ids_after_end: list[int] = []  # what the template writes after that token, such as a line break
+        self._ends_at_next_turn = False
+        if self._end_of_turn is not None:
+            self._ids_after_end = closing_ids[closing_ids.index(self._end_of_turn) + 1 :]
+        else:
+            # GLM writes no token of its own for this: an answer ends where the next role's turn begins.
+            next_token = self._first_token_of_next_turn(turns.template, conversation, "user")
+            self._ends_at_next_turn = next_token in self._stop_ids
+
+    def _find_end_of_turn(
+        self, closing_ids: list[int], template: Template, conversation: list[dict[str, Any]]
+    ) -> int | None:
+        """Among the tokens that follow the last content of `conversation`, the one that ends the turn."""
+        for token in closing_ids:
+            if token in self._stop_ids:
+                return token
+
+        # Otherwise it is a special token. One that also closes the reasoning cannot be it.
+        reasoning = numbered_placeholder(0)
+        reasoned_answer = conversation[-1] | dict.fromkeys(REASONING, reasoning)
+        _, _, after_reasoning = template.probe([*conversation[:-1], reasoned_answer]).partition(reasoning)
+        before_content, _, _ = after_reasoning.rpartition(PLACEHOLDER)
+        reasoning_closing_ids = self._encode(before_content)
+        for token in closing_ids:
+            if token in self._special_ids and token not in reasoning_closing_ids:
+                return token
+        return None
+
+    def end_answer(self, answer: list[int], turns: Turns, turn: int) -> tuple[list[int], int]:
+        """An answer's ids, with an ending if the template writes none, and how many of them are learnt."""
         length = len(answer)
-        if self.surplus and answer[-len(self.surplus) :] == self.surplus:
-            length -= len(self.surplus)
-        while length and answer[length - 1] not in self.stops and self._is_space(answer[length - 1]):
+        if self._ids_after_end and answer[-len(self._ids_after_end) :] == self._ids_after_end:
+            length -= len(self._ids_after_end)
+        while length and answer[length - 1] not in self._stop_ids and self._is_space(answer[length - 1]):
             length -= 1
         if length and self._is_ending(answer[length - 1], turns, turn):
-            self.used.add(answer[length - 1])
+            self.used_ids.add(answer[length - 1])
             return answer, length
+
         ending = self._missing_ending(turns, turn)
-        if ending is None:
-            return answer, len(answer)
-        self.used.add(ending)
-        return [*answer, ending], len(answer) + 1
+        if ending is not None:
+            self.used_ids.add(ending)
+            answer = [*answer, ending]
+        return answer, len(answer)
 
     def _is_ending(self, token: int, turns: Turns, turn: int) -> bool:
-        if token in self.stops or token == self.end_of_turn:
+        if token in self._stop_ids or token == self._end_of_turn:
             return True
         message = turns.messages[turn]
-        if token not in self.special or self.end_of_turn is None or "tool_calls" not in message:
+        if token not in self._special_ids or self._end_of_turn is None or "tool_calls" not in message:
             return False
-        # A turn with calls may have an ending of its own, as gpt-oss's has. One that ends each call is none.
-        doubled = message | {"tool_calls": message["tool_calls"] * 2}
-        once = self.encode(turns.template.render(turns.messages[: turn + 1]))
-        twice = self.encode(turns.template.probe([*turns.messages[:turn], doubled]))
-        return twice.count(token) <= once.count(token)
+        # A turn with calls may have an ending of its own, as gpt-oss's has. But a token that comes more often
+        # when the calls are doubled ends each call, and not the turn.
+        earlier = turns.messages[:turn]
+        doubled_message = message | {"tool_calls": message["tool_calls"] * 2}
+        ids = self._encode(turns.template.render([*earlier, message]))
+        doubled_ids = self._encode(turns.template.probe([*earlier, doubled_message]))
+        return doubled_ids.count(token) <= ids.count(token)
 
     def _missing_ending(self, turns: Turns, turn: int) -> int | None:
-        if self.ends_at_next_turn:
-            mark = self._next_mark(turns, turns.messages[: turn + 1], _next_role(turns, turn))
-            if mark in self.stops or mark in self.special:
-                return mark
-        return self.backend.eos_token_id if self.end_of_turn is None else self.end_of_turn
+        """The token to add to an answer for which the template wrote no ending."""
+        if self._end_of_turn is not None:
+            return self._end_of_turn
+        if self._ends_at_next_turn:
+            conversation = turns.messages[: turn + 1]
+            token = self._first_token_of_next_turn(turns.template, conversation, _next_role(turns, turn))
+            if token in self._stop_ids or token in self._special_ids:
+                return token
+        return self._backend.eos_token_id
 
-    def _next_mark(self, turns: Turns, messages: list[dict[str, Any]], role: str) -> int | None:
-        """The token that follows the last of `messages`, an answer, when `role` speaks next."""
-        answer = messages[-1] | {"content": MARK}
-        ended = turns.template.probe([*messages[:-1], answer]).rpartition(MARK)[2]
-        continued = turns.template.probe([*messages[:-1], answer, {"role": role, "content": "?"}])
-        following = self.encode(continued.rpartition(MARK)[2])[len(self.encode(ended)) :]
-        return next((token for token in following if not self._is_space(token)), None)
+    def _first_token_of_next_turn(
+        self, template: Template, conversation: list[dict[str, Any]], role: str
+    ) -> int | None:
+        """The token that follows `conversation`, which ends in an answer, when `role` speaks next."""
+        answered = [*conversation[:-1], conversation[-1] | {"content": PLACEHOLDER}]
+        continued = [*answered, {"role": role, "content": "?"}]
+        closing_ids = self._ids_after_placeholder(template.probe(answered))
+        continued_ids = self._ids_after_placeholder(template.probe(continued))
+        for token in continued_ids[len(closing_ids) :]:
+            if not self._is_space(token):
+                return token
+        return None
+
+    def _ids_after_placeholder(self, text: str) -> list[int]:
+        _, _, rest = text.rpartition(PLACEHOLDER)
+        return self._encode(rest)
 
     def _is_space(self, token: int) -> bool:
-        return token not in self.special and not self.backend.decode([token]).strip()
+        return token not in self._special_ids and not self._backend.decode([token]).strip()
 
 
 def _next_role(turns: Turns, turn: int) -> str:
     """Who speaks after an answer, even if the record ends with it."""
-    for message in turns.messages[turn + 1 : turn + 2]:
-        if message["role"] in TOOL_ROLES:
-            return message["role"]
+    if turn + 1 < len(turns.messages):
+        role = turns.messages[turn + 1]["role"]
+        if role in TOOL_ROLES:
+            return role
     return "tool" if turns.messages[turn].keys() & CALLS else "user"

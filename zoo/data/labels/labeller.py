@@ -8,16 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from zoo.data.files.json_records import read_records
 from zoo.data.labels.endings import Endings
 from zoo.data.labels.turns import Turns
-from zoo.data.records.omissions import Omissions, checked_names
-from zoo.data.records.supervised import ChatRecord, TextRecord, TokenRecord, parse_record, read_records
+from zoo.data.records.messages import text_of
+from zoo.data.records.omissions import Omissions, checked_ignore
+from zoo.data.records.record import ChatRecord, Record, TextRecord, TokenRecord
+from zoo.data.records.supervised import parse_record
 from zoo.data.samples import SampleReader
 from zoo.definition.blueprint import Blueprint
 from zoo.text.prompts import CHARACTERS_IN_A_TOKEN, PromptReader, namer, one_row
 from zoo.training.samples import MASKED
 
-Labelled = dict[str, list[int]]
+LabelledSample = dict[str, list[int]]  # `input_ids` and `labels`, as `forward_backward` takes them
 # Takes a title and a total, and opens a progress bar: a function that is told how many items are done.
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 
@@ -26,18 +29,18 @@ Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 class LabelledRecords:
     """What `label_records` returns."""
 
-    groups: list[list[Labelled]]  # the samples of each record
+    groups: list[list[LabelledSample]]  # the samples of each record
     # The generation config's new `eos_token_id`, if the answers end with a token at which the model does not
     # stop yet. Otherwise None.
     eos_token_id: list[int] | None
 
     @property
-    def samples(self) -> list[Labelled]:
+    def samples(self) -> list[LabelledSample]:
         return [sample for group in self.groups for sample in group]
 
 
 def label_records(
-    records: Iterable[Mapping[str, Any]] | str | os.PathLike[str],
+    records: Iterable[Mapping[str, Any] | Record] | str | os.PathLike[str],
     *,
     names: Sequence[str] | None,
     ignore: Iterable[str],
@@ -48,7 +51,8 @@ def label_records(
 ) -> LabelledRecords:
     """Turn records, or a JSON file of them, into training samples. This is the work of `Model.samples`.
 
-    Error messages call the records by `names`. `eos_token_id` is that of the model's generation config.
+    Error messages call the records by `names`. A record that is parsed already has its own name and `ignore`.
+    `eos_token_id` is that of the model's generation config.
     """
     if isinstance(records, str | os.PathLike):
         records_by_name = read_records(Path(records).expanduser())
@@ -58,134 +62,167 @@ def label_records(
         raise ValueError(f"records must be a list of dicts, or a file, not {records!r:.80}")
     records = list(records)
     name_of = namer(names, len(records), "record")
+    ignore = checked_ignore(ignore, records)
 
     configured_stop_ids = [eos_token_id] if isinstance(eos_token_id, int) else list(eos_token_id or ())
     stop_ids = set(configured_stop_ids)
     if prompt_reader.has_tokenizer:
         stop_ids.update(prompt_reader.tokenizer.stop_ids)
-    sample_reader = SampleReader(prompt_reader, blueprint, labelled=True)
-    labeller = Labeller(prompt_reader, sample_reader, stop_ids, checked_names(ignore, records))
+    labeller = Labeller(prompt_reader, blueprint, stop_ids)
 
     groups = []
     with progress("Records", len(records)) as report:
         for index, record in enumerate(records):
-            groups.append(labeller.samples(record, name_of(index)))
+            if not isinstance(record, Record):
+                record = parse_record(record, name_of(index), ignore)
+            groups.append(labeller.label(record))
             report(index + 1)
-    if not labeller.taught_stops:
+    if not labeller.new_stop_ids:
         return LabelledRecords(groups, eos_token_id=None)
-    return LabelledRecords(groups, eos_token_id=[*configured_stop_ids, *sorted(labeller.taught_stops)])
+    return LabelledRecords(groups, eos_token_id=[*configured_stop_ids, *sorted(labeller.new_stop_ids)])
 
 
 class Labeller:
-    """The model stops at the tokens `stops`. `taught_stops` gathers the others that answers end with."""
+    """Tokenises parsed records for one model, and masks the labels of all that is not learnt.
 
-    def __init__(
-        self, reader: PromptReader, samples: SampleReader, stops: Collection[int], ignore: Collection[str]
-    ) -> None:
-        self.reader = reader
-        self.sample_reader = samples
-        self.stops = stops
-        self.ignore = ignore
-        self.taught_stops: set[int] = set()
-        self._endings: Endings | None = None
+    The model stops at `stop_ids`. `new_stop_ids` gathers the other tokens that the samples end answers with.
+    """
 
-    def samples(self, record: Any, name: str) -> list[Labelled]:
-        omissions = Omissions(name, self.ignore)
+    def __init__(self, prompt_reader: PromptReader, blueprint: Blueprint, stop_ids: Collection[int]) -> None:
+        self.new_stop_ids: set[int] = set()
+        self._prompt_reader = prompt_reader
+        self._sample_reader = SampleReader(prompt_reader, blueprint, labelled=True)
+        self._stop_ids = stop_ids
+        self._endings: Endings | None = None  # probed at the first conversation
+
+    def label(self, record: Record) -> list[LabelledSample]:
+        name = record.name
         try:
-            match parse_record(record, omissions):
-                case TextRecord(prompt, completion):
-                    samples = [self._text(prompt, completion, name)]
-                case TokenRecord(fields):
-                    samples = self._tokens(dict(fields), omissions)
-                case chat:
-                    samples = self._chat(chat, omissions)
+            samples = self._samples_of(record)
             for sample in samples:
-                self.reader.one(sample["input_ids"], name)
+                self._prompt_reader.one(sample["input_ids"], name)  # checks the length and the ids
         except ValueError as error:
-            raise ValueError(str(error) if name in str(error) else f"{name}: {error}") from None
-        learnt = {label for sample in samples for label in sample["labels"][1:]} - {MASKED}
-        if not learnt:
+            message = str(error) if name in str(error) else f"{name}: {error}"
+            raise ValueError(message) from None
+
+        learnt_ids: set[int] = set()
+        for sample in samples:
+            learnt_ids.update(sample["labels"][1:])  # nothing predicts the first token
+        learnt_ids.discard(MASKED)
+        if not learnt_ids:
             raise ValueError(f"{name} has nothing to learn: every label is masked, or it is one token long")
-        endings = self._endings.used if self._endings else ()
-        self.taught_stops |= learnt & {self._eos, *endings}.difference(self.stops)
+
+        ending_ids = {self._eos_id}
+        if self._endings is not None:
+            ending_ids.update(self._endings.used_ids)
+        self.new_stop_ids |= (learnt_ids & ending_ids).difference(self._stop_ids)
         return samples
 
-    def _text(self, prompt: str, completion: str, name: str) -> Labelled:
-        tokenizer = self.reader.tokenizer
-        (ids,) = tokenizer.encode([self.reader.text(prompt + completion, name)])
-        start = 0
-        if prompt:
-            (given,) = tokenizer.encode([prompt])
-            if given[-1:] == ids[-1:] == [self._eos]:  # the tokenizer closes every text
-                given.pop()
-            if ids[: len(given)] != given:
-                ids = given + self._continuation(prompt, completion)
-            start = len(given)
-        if self._eos is not None and ids[-1:] != [self._eos]:
-            ids.append(self._eos)
-        return {"input_ids": ids, "labels": [MASKED] * start + ids[start:]}
+    def _samples_of(self, record: Record) -> list[LabelledSample]:
+        if isinstance(record, TextRecord):
+            return [self._label_text(record)]
+        if isinstance(record, TokenRecord):
+            return self._label_tokens(record)
+        assert isinstance(record, ChatRecord)
+        return self._label_chat(record)
 
-    def _tokens(self, fields: dict[str, Any], omissions: Omissions) -> list[Labelled]:
-        name = omissions.name
+    def _label_text(self, record: TextRecord) -> LabelledSample:
+        tokenizer = self._prompt_reader.tokenizer
+        text = self._prompt_reader.text(record.prompt + record.completion, record.name)
+        (ids,) = tokenizer.encode([text])
+        prompt_ids: list[int] = []
+        if record.prompt:
+            (prompt_ids,) = tokenizer.encode([record.prompt])
+            if prompt_ids[-1:] == ids[-1:] == [self._eos_id]:  # this tokenizer closes every text
+                prompt_ids.pop()
+            if ids[: len(prompt_ids)] != prompt_ids:  # the prompt's last token merged with the completion
+                ids = prompt_ids + self._encode_after(record.prompt, record.completion)
+        if self._eos_id is not None and ids[-1:] != [self._eos_id]:
+            ids.append(self._eos_id)
+        return {"input_ids": ids, "labels": [MASKED] * len(prompt_ids) + ids[len(prompt_ids) :]}
+
+    def _label_tokens(self, record: TokenRecord) -> list[LabelledSample]:
+        """A sample for each document that is packed into the record, without any padding."""
+        name = record.name
+        fields = dict(record.fields)
         fields.setdefault("labels", one_row(fields["input_ids"], name))
-        if images := sorted(fields.keys() & {*self.reader.family.input_keys} - {"token_type_ids"}):
-            raise ValueError(f"{name} has {images[0]}; give such a sample to forward_backward as it is")
-        for key in self.sample_reader.unread(fields):
+        image_keys = fields.keys() & self._prompt_reader.family.input_keys
+        image_keys.discard("token_type_ids")
+        if image_keys:
+            raise ValueError(f"{name} has {min(image_keys)}; give such a sample to forward_backward as it is")
+        omissions = Omissions(name, record.ignore)
+        for key in self._sample_reader.unread_fields(fields):
             omissions.add(key, f'the default loss would leave out "{key}"')
-        omissions.refuse()
-        documents, _ = self.sample_reader.one(fields, name)
+        omissions.raise_if_any()
+
         samples = []
-        for document in documents:
+        for document in self._sample_reader.check(fields, name).documents:
             ids = document.prompt.ids
-            samples.append({"input_ids": ids, "labels": [MASKED, *document.targets[:-1].tolist()]})
-            if prefix := len(document.prompt.reach or ()):
-                samples[-1]["token_type_ids"] = [0] * prefix + [1] * (len(ids) - prefix)
+            sample = {"input_ids": ids, "labels": [MASKED, *document.targets[:-1].tolist()]}
+            if document.prompt.reach:  # it begins with a prefix, whose tokens see each other
+                prefix_length = len(document.prompt.reach)
+                sample["token_type_ids"] = [0] * prefix_length + [1] * (len(ids) - prefix_length)
+            samples.append(sample)
         return samples
 
-    def _chat(self, record: ChatRecord, omissions: Omissions) -> list[Labelled]:
+    def _label_chat(self, record: ChatRecord) -> list[LabelledSample]:
         """One sample, unless the template rewrites earlier turns. Those then get samples of their own."""
-        name = omissions.name
-        tokenizer = self.reader.tokenizer
-        self.reader.text("".join("".join(message["content"]) for message in record.messages), name)
-        turns = Turns(tokenizer, self._marks, record, omissions)
-        texts = {turn: turns.texts(turn) for turn in reversed(record.learnt)}
-        omissions.refuse()
+        name = record.name
+        reader = self._prompt_reader
+        tokenizer = reader.tokenizer
+        reader.text("".join(map(text_of, record.messages)), name)  # refuses a huge text before it is rendered
+
+        # The last turn comes first, since its sample usually holds the earlier turns too.
+        omissions = Omissions(name, record.ignore)
+        turns = Turns(tokenizer, self._added_tokens, record, omissions)
+        texts_by_turn = {turn: turns.prompt_and_answer(turn) for turn in reversed(record.learnt_turns)}
+        omissions.raise_if_any()
         if self._endings is None:
-            self._endings = Endings(tokenizer.backend, self._encode, self.stops, turns, record.learnt[0])
-        samples: list[Labelled] = []
-        for turn, (prompt_text, answer_text) in texts.items():
-            self.reader.text(prompt_text + answer_text, name)
-            prompt = self.reader.one(tokenizer.chat(turns.messages[:turn], **record.variables), name).ids
-            answer, length = self._endings.closed(self._continuation(prompt_text, answer_text), turns, turn)
-            ids = prompt + answer
-            end = len(prompt) + length
-            if not samples or samples[-1]["input_ids"][:end] != ids[:end]:
+            first_turn = record.learnt_turns[0]
+            self._endings = Endings(tokenizer.backend, self._encode, self._stop_ids, turns, first_turn)
+
+        samples: list[LabelledSample] = []
+        for turn, (prompt_text, answer_text) in texts_by_turn.items():
+            reader.text(prompt_text + answer_text, name)
+            prompt_ids = reader.one(tokenizer.chat(turns.messages[:turn], **record.variables), name).ids
+            answer_ids = self._encode_after(prompt_text, answer_text)
+            answer_ids, learnt_length = self._endings.end_answer(answer_ids, turns, turn)
+            ids = prompt_ids + answer_ids
+            start = len(prompt_ids)
+            end = start + learnt_length
+            is_within_last_sample = samples and samples[-1]["input_ids"][:end] == ids[:end]
+            if not is_within_last_sample:
                 samples.append({"input_ids": ids, "labels": [MASKED] * len(ids)})
-            samples[-1]["labels"][len(prompt) : end] = answer[:length]
+            samples[-1]["labels"][start:end] = ids[start:end]
         return samples
 
-    def _continuation(self, prompt: str, text: str) -> list[int]:
-        """The tokens of `text` after those of `prompt`, even where the two would merge into one token.
+    def _encode_after(self, prompt: str, text: str) -> list[int]:
+        """The tokens of `text` as they follow those of `prompt`, even where the two would merge at the seam.
 
-        On its own, a text may be given a leading space. So it is read after another that it stays apart from.
+        Tokenised on its own, a text may be given a leading space. So it is tokenised after the first lead
+        that it does not merge with.
         """
         for lead in (prompt[-CHARACTERS_IN_A_TOKEN:], "\n", "0", "."):
-            before, joined = self._encode(lead), self._encode(lead + text)
-            if joined[: len(before)] == before:
-                return joined[len(before) :]
+            lead_ids = self._encode(lead)
+            joined_ids = self._encode(lead + text)
+            if joined_ids[: len(lead_ids)] == lead_ids:
+                return joined_ids[len(lead_ids) :]
         return self._encode(text)
 
     def _encode(self, text: str) -> list[int]:
-        return self.reader.tokenizer.backend(text, add_special_tokens=False, verbose=False)["input_ids"]
+        backend = self._prompt_reader.tokenizer.backend
+        return backend(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     @cached_property
-    def _marks(self) -> list[str]:
-        """The added tokens that the chat template writes."""
-        tokenizer = self.reader.tokenizer
-        added = (entry.content for entry in tokenizer.backend.added_tokens_decoder.values())
-        source = tokenizer.template_text
-        return [mark for mark in added if mark.strip() and mark in source]
+    def _added_tokens(self) -> list[str]:
+        """The texts of the added tokens that the chat template writes."""
+        tokenizer = self._prompt_reader.tokenizer
+        template_text = tokenizer.template_text
+        tokens = [entry.content for entry in tokenizer.backend.added_tokens_decoder.values()]
+        return [token for token in tokens if token.strip() and token in template_text]
 
     @cached_property
-    def _eos(self) -> int | None:
-        return self.reader.tokenizer.backend.eos_token_id if self.reader.has_tokenizer else None
+    def _eos_id(self) -> int | None:
+        if not self._prompt_reader.has_tokenizer:
+            return None
+        return self._prompt_reader.tokenizer.backend.eos_token_id

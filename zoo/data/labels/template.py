@@ -1,7 +1,7 @@
-"""A chat template, asked what it does with a record's messages.
+"""Finding out what a chat template does with a record's messages.
 
 Templates are programs: some move the system text, some open the answer with a tag, and some drop reasoning.
-We learn what one does with a text by putting a mark in its place.
+To learn what one does with a text, we put a placeholder in the text's place, and look for it in the output.
 """
 
 import json
@@ -11,11 +11,17 @@ from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
+from zoo.data.records.field_names import CALLS, REASONING
 from zoo.data.records.fields import is_empty
-from zoo.data.records.omissions import CALLS, REASONING, Omissions
+from zoo.data.records.omissions import Omissions
 from zoo.text.tokenizer import Messages, Tokenizer
 
-MARK = "ZooMark"
+PLACEHOLDER = "ZooMark"
+
+
+def numbered_placeholder(number: int) -> str:
+    """One of many placeholders, none of which contains another."""
+    return f"{PLACEHOLDER}{number}x"
 
 
 class Template:
@@ -25,98 +31,134 @@ class Template:
         self.tokenizer = tokenizer
         self.variables = variables
 
-    def render(self, messages: Messages, reply: bool = False) -> str:
-        return self.tokenizer.render(messages, reply, **self.variables)
+    def render(self, messages: Messages, add_generation_prompt: bool = False) -> str:
+        return self.tokenizer.render(messages, add_generation_prompt, **self.variables)
 
-    def probe(self, messages: Messages, reply: bool = False) -> str:
-        """Messages of our own making, or "" if the template refuses them: that is not the record's fault."""
-        with suppress(ValueError):
-            return self.render(messages, reply)
-        return ""
+    def probe(self, messages: Messages, add_generation_prompt: bool = False) -> str:
+        """Render messages that we made up. A refusal gives "", since it is not the record's fault."""
+        try:
+            return self.render(messages, add_generation_prompt)
+        except ValueError:
+            return ""
 
-    def adapted(self, messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        """The messages, with contents and arguments in the forms that this template takes."""
-        joined = [{**message, "content": self._joined(message["content"])} for message in messages]
+    def adapt(self, messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """The messages, with their contents and calls' arguments in the forms that this template takes."""
+        joined = [{**message, "content": self._join_parts(message["content"])} for message in messages]
         if not any(_called_functions(joined)):
             return joined
         # Files hold arguments as objects or as JSON texts, and most templates write only one form rightly.
-        as_objects = deepcopy(joined)
-        for function in _called_functions(as_objects):
-            with suppress(TypeError, ValueError, RecursionError):
-                function["arguments"] = json.loads(function["arguments"] or "{}")
-        if self._takes_objects(as_objects):
-            return as_objects
-        as_texts = deepcopy(joined)
-        for function in _called_functions(as_texts):
-            if not isinstance(function["arguments"], str):
-                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-        return as_texts if self.probe(as_texts) else as_objects
+        with_objects = _with_arguments_as_objects(joined)
+        if self._takes_arguments_as_objects(with_objects):
+            return with_objects
+        with_texts = _with_arguments_as_texts(joined)
+        return with_texts if self.probe(with_texts) else with_objects
 
-    def note_lost_context(self, prompt: Messages, omissions: Omissions) -> None:
-        """Note the messages and variables that the template does not write into a prompt."""
-        marks = {
-            index: f"{MARK}{index}x"
-            for index, message in enumerate(prompt)
-            if message["role"] != "assistant" and message["content"].strip()
-        }
-        marked = [{**each, "content": marks.get(index, each["content"])} for index, each in enumerate(prompt)]
-        written = self.probe(marked, reply=True)
-        for index, mark in marks.items():
-            if written and mark not in written:
-                role = prompt[index]["role"]
+    def _join_parts(self, content: str | list[str]) -> str:
+        """Join a content's texts as `model.chat` does: in the template's way, or else by line breaks."""
+        if isinstance(content, str):
+            return content
+        part = {"type": "text", "text": PLACEHOLDER}
+        text = self.probe([{"role": "user", "content": [part, part]}], add_generation_prompt=True)
+        match = re.search(rf"{PLACEHOLDER}(\s*){PLACEHOLDER}", text)
+        separator = match[1] if match else "\n"
+        return separator.join(content)
+
+    def _takes_arguments_as_objects(self, messages: list[dict[str, Any]]) -> bool:
+        """A template that expects a JSON text fails on an object, or prints it as Python does."""
+        arguments = {PLACEHOLDER: PLACEHOLDER}
+        probed = deepcopy(messages)
+        for function in _called_functions(probed):
+            function["arguments"] = arguments
+        text = self.probe(probed)
+        return bool(text) and str(arguments) not in text
+
+    def note_lost_messages(self, prompt: Messages, omissions: Omissions) -> None:
+        """Note the messages of a prompt, other than the assistant's, that the template does not write."""
+        roles_by_placeholder = {}
+        probed = []
+        for index, message in enumerate(prompt):
+            if message["role"] != "assistant" and message["content"].strip():
+                placeholder = numbered_placeholder(index)
+                roles_by_placeholder[placeholder] = message["role"]
+                message = {**message, "content": placeholder}
+            probed.append(message)
+        text = self.probe(probed, add_generation_prompt=True)
+        for placeholder, role in roles_by_placeholder.items():
+            if text and placeholder not in text:
                 omissions.add(role, f"the chat template leaves out a message from {role!r}")
-        for key in ("tools", "documents"):
-            if self.variables.get(key):
-                others = {name: value for name, value in self.variables.items() if name != key}
-                if self.render(prompt, True) == Template(self.tokenizer, others).probe(prompt, True):
-                    omissions.add(key, f'the chat template leaves out "{key}"')
 
-    def note_lost_calls(self, before: Messages, message: Mapping[str, Any], omissions: Omissions) -> None:
-        """Some templates write no calls, and some only the first."""
+    def note_lost_variables(self, prompt: Messages, omissions: Omissions) -> None:
+        """Note the tools and documents without which the template writes the same prompt."""
+        for key in ("tools", "documents"):
+            if not self.variables.get(key):
+                continue
+            text = self.render(prompt, add_generation_prompt=True)
+            template_without = Template(self.tokenizer, _without(self.variables, key))
+            if text == template_without.probe(prompt, add_generation_prompt=True):
+                omissions.add(key, f'the chat template leaves out "{key}"')
+
+    def note_lost_calls(self, earlier: Messages, message: Mapping[str, Any], omissions: Omissions) -> None:
+        """Note the calls in `message` that are not written. Some templates write none, and some the first."""
         for key in message.keys() & CALLS:
-            without = {name: value for name, value in message.items() if name != key}
-            if self.render([*before, message]) == self.probe([*before, without]):
+            if self.render([*earlier, message]) == self.probe([*earlier, _without(message, key)]):
                 omissions.add(key, f'the chat template leaves out the assistant\'s "{key}"')
-        marked = deepcopy(dict(message))
-        marks = []
-        for index, function in enumerate(_called_functions([marked])):
-            mark = f"{MARK}{index}x"
-            marks.append(mark)
+
+        probed = deepcopy(dict(message))
+        placeholders = []
+        for index, function in enumerate(_called_functions([probed])):
+            placeholder = numbered_placeholder(index)
+            placeholders.append(placeholder)
             if is_empty(function["arguments"]):
-                function["name"] = mark
+                function["name"] = placeholder
+            elif isinstance(function["arguments"], str):
+                function["arguments"] = placeholder
             else:
-                function["arguments"] = mark if isinstance(function["arguments"], str) else {"x": mark}
-        written = self.probe([*before, marked]) if marks else ""
-        if written and not all(mark in written for mark in marks):
+                function["arguments"] = {"x": placeholder}
+        if not placeholders:
+            return
+        text = self.probe([*earlier, probed])
+        if text and not all(placeholder in text for placeholder in placeholders):
             omissions.add("tool_calls", 'the chat template leaves out some of the assistant\'s "tool_calls"')
 
-    def note_lost_reasoning(self, before: Messages, message: Mapping[str, Any], omissions: Omissions) -> None:
+    def note_lost_reasoning(
+        self, earlier: Messages, message: Mapping[str, Any], omissions: Omissions
+    ) -> None:
+        """Note the reasoning of `message`, if the template does not write it even in the last turn."""
         keys = [key for key in REASONING if key in message]
-        written = self.probe([*before, {**message, **dict.fromkeys(keys, MARK)}]) if keys else ""
-        if written and MARK not in written:
+        if not keys:
+            return
+        probed = {**message, **dict.fromkeys(keys, PLACEHOLDER)}
+        text = self.probe([*earlier, probed])
+        if text and PLACEHOLDER not in text:
             advice = 'it may want it in the content, or a switch in "chat_template_kwargs"'
             omissions.add(keys[0], f'the chat template leaves out the assistant\'s "{keys[0]}" ({advice})')
 
-    def _joined(self, content: str | list[str]) -> str:
-        """As in `chat`: parts are joined in the template's way, or else by line breaks."""
-        if isinstance(content, str):
-            return content
-        parts = [{"type": "text", "text": MARK}] * 2
-        found = re.search(rf"{MARK}(\s*){MARK}", self.probe([{"role": "user", "content": parts}], True))
-        return (found[1] if found else "\n").join(content)
 
-    def _takes_objects(self, messages: list[dict[str, Any]]) -> bool:
-        """A template that expects a text fails on an object, or prints it as Python does."""
-        marked = deepcopy(messages)
-        for function in _called_functions(marked):
-            function["arguments"] = {MARK: MARK}
-        written = self.probe(marked)
-        return bool(written) and str({MARK: MARK}) not in written
+def _with_arguments_as_objects(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A copy in which the calls' arguments are decoded, wherever they are a JSON text."""
+    messages = deepcopy(messages)
+    for function in _called_functions(messages):
+        with suppress(TypeError, ValueError, RecursionError):
+            function["arguments"] = json.loads(function["arguments"] or "{}")
+    return messages
+
+
+def _with_arguments_as_texts(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    messages = deepcopy(messages)
+    for function in _called_functions(messages):
+        if not isinstance(function["arguments"], str):
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    return messages
 
 
 def _called_functions(messages: Messages) -> Iterator[dict[str, Any]]:
+    """The `function` of each call that has arguments. Changing one changes the message."""
     for message in messages:
         for call in message.get("tool_calls", ()):
             match call:
                 case {"function": {"arguments": _} as function}:
                     yield function  # type: ignore[misc]
+
+
+def _without(fields: Mapping[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name != key}

@@ -1,1 +1,1 @@
-"""Training records, in the formats of TRL, LLaMA-Factory and OpenAI."""
+"""Parsing training records, in the formats of TRL, LLaMA-Factory and OpenAI. Nothing here needs a model."""

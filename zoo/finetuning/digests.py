@@ -1,0 +1,55 @@
+"""Digests of a run's data and model, by which a resumed run can tell that they are still the same.
+
+Runs store these in train.json, so what goes into a digest can never change.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from loaders.files import companions
+from loaders.files.atomic_switch import current_folder
+from loaders.saving.outputs import weight_files
+
+_DIGITS = 16
+# Weights are too large to read whole, so a digest covers this many evenly spaced parts of each file.
+_SAMPLED_PARTS = 64
+_BYTES_PER_PART = 4096
+
+
+def records_digest(records: Iterable[Any]) -> str:
+    """A digest of every field of the records, and of their order."""
+    text = json.dumps(list(records), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:_DIGITS]
+
+
+def contents_digest(records: Iterable[Mapping[str, Any]]) -> str:
+    """Like `records_digest`, but of the "text" or the "messages" alone where a record has either."""
+    return records_digest(record.get("text") or record.get("messages") or record for record in records)
+
+
+def model_identity(model: str) -> str:
+    """A Hub id as it is. For a folder, which may be moved, a digest of its config and some of its weights."""
+    location = Path(os.path.expanduser(model))  # a folder, or a GGUF file
+    if not location.exists():
+        return model
+    digest = hashlib.sha256()
+    for path in filter(Path.is_file, [location, location / "config.json", *weight_files(location)]):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for part in range(_SAMPLED_PARTS):
+                file.seek(size * part // _SAMPLED_PARTS)
+                digest.update(file.read(_BYTES_PER_PART))
+    return f"sha256:{digest.hexdigest()[:_DIGITS]}"
+
+
+def text_identity(model: str) -> str:
+    """A digest of a folder's tokenizer and chat templates, which decide the tokens that are learnt."""
+    folder = current_folder(Path(os.path.expanduser(model)))
+    digest = hashlib.sha256()
+    for name in companions.present(folder, (*companions.TOKENIZER, *companions.TEMPLATES)):
+        digest.update(folder.read(name))
+    return f"sha256:{digest.hexdigest()[:_DIGITS]}"
