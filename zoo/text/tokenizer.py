@@ -126,7 +126,7 @@ class Tokenizer:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
         from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
-        from zoo.text.native import NativeTokenizer
+        from zoo.text.tokenization.native import NativeTokenizer
 
         settings = self.settings()
         named = settings.get("tokenizer_class")
