@@ -41,6 +41,17 @@ def test_a_bare_sentencepiece_file_gives_the_librarys_ids(tmp_path, name):
     assert [tokenizer.decode([*ids, 2, 5000]) for ids in tokenizer.encode(TEXTS)] == TEXTS
 
 
+def test_each_text_of_a_pair_has_its_own_ends_and_the_mask_shows_them(tmp_path):
+    library = write_sentencepiece(tmp_path / "tokenizer.model")
+    write_json(tmp_path / "tokenizer_config.json", add_eos_token=True)
+    backend = Tokenizer(tmp_path).backend
+    first, second = library.encode(TEXTS[:2], add_bos=True, add_eos=True)
+    for texts, ids in [(TEXTS[:1], first), (TEXTS[:2], first + second)]:
+        encoded = backend(*texts, return_special_tokens_mask=True)
+        assert encoded["input_ids"] == ids
+        assert encoded["special_tokens_mask"] == [library.is_control(token) for token in ids]
+
+
 def test_llama_3s_file_is_split_by_its_pattern_and_has_its_special_tokens(tmp_path):
     write_llama3(tmp_path / "tokenizer.model")
     tokenizer, first = Tokenizer(tmp_path), len(BYTE_PIECES)
