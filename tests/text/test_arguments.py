@@ -126,9 +126,9 @@ def test_tags_that_do_not_pair_up_are_no_call(body, is_stated):
 
 def test_a_form_that_is_stated_after_the_first_reply_is_followed():
     replies = ReplyFormat(chat_tokenizer(), TEMPLATE)
-    assert not replies.is_stated
+    assert not replies.has_response_template
     replies.tokenizer.response_template = TAGS
-    assert replies.is_stated
+    assert replies.has_response_template
 
 
 @pytest.mark.parametrize(

@@ -21,19 +21,25 @@ _TEMPLATE = (
 
 
 class BaichuanTokenizer(Tokenizer):
-    """With `closes_answers`, as in version 1, every past answer is followed by the end of text."""
+    """Names the two tokens that open a turn, and adds a chat template that writes them.
+
+    With `closes_answers`, as in Baichuan 1, every past answer is followed by the EOS token.
+    """
 
     def __init__(self, folder: Path, closes_answers: bool) -> None:
         super().__init__(folder, adds_bos=False)
         self.closes_answers = closes_answers
 
     def settings(self) -> dict[str, Any]:
-        settings, generation = super().settings(), self.files.object("generation_config.json")
-        ids = {role: generation.get(f"{role}_token_id") for role in ("user", "assistant")}
-        if None in ids.values() or settings.get("chat_template"):
+        settings = super().settings()
+        generation_config = self.files.object("generation_config.json")
+        turn_ids = {role: generation_config.get(f"{role}_token_id") for role in ("user", "assistant")}
+        is_chat_model = None not in turn_ids.values()
+        if not is_chat_model or settings.get("chat_template"):
             return settings
-        marks = {str(token): {"content": f"<|{role}_turn|>"} for role, token in ids.items()}
-        return settings | {
-            "added_tokens_decoder": (settings.get("added_tokens_decoder") or {}) | marks,
-            "chat_template": f"{{% set closes_answers = {self.closes_answers} %}}{_TEMPLATE}",
-        }
+
+        added_tokens = dict(settings.get("added_tokens_decoder") or {})
+        for role, token in turn_ids.items():
+            added_tokens[str(token)] = {"content": f"<|{role}_turn|>"}
+        template = f"{{% set closes_answers = {self.closes_answers} %}}{_TEMPLATE}"
+        return settings | {"added_tokens_decoder": added_tokens, "chat_template": template}

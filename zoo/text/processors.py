@@ -1,4 +1,4 @@
-"""Conversations with images, through the checkpoint's processor."""
+"""Conversations with images, through the checkpoint's transformers processor."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -6,26 +6,36 @@ from pathlib import Path
 from typing import Any
 
 from loaders.errors import CheckpointError
-from zoo.text.tokenizer import Messages, Tokenizer
+from zoo.text.messages import Messages, content_parts
+from zoo.text.tokenizer import Tokenizer
 
-_IMAGE_SETTINGS = ("processor_config.json", "preprocessor_config.json")
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 class ImageTokenizer(Tokenizer):
-    """`kind` names a processor in transformers, which gets `options`, and may itself write a missing BOS."""
+    """A tokenizer whose conversations may hold images.
 
-    def __init__(self, folder: Path, kind: str, writes_bos: bool = False, **options: Any) -> None:
+    `processor_name` names a class in transformers, and `options` go to its `from_pretrained`.
+    `writes_bos` says that this processor itself adds a BOS token to a text that lacks one.
+    """
+
+    def __init__(self, folder: Path, processor_name: str, writes_bos: bool = False, **options: Any) -> None:
         super().__init__(folder)
-        self.kind, self.writes_bos, self.options = kind, writes_bos, options
+        self.processor_name = processor_name
+        self.writes_bos = writes_bos
+        self.options = options
 
     def processor_class(self) -> type:
+        """transformers' class, changed to accept None for the parts that zoo does not load."""
         import transformers
 
         class WithoutAbsentParts(transformers.ProcessorMixin):
-            def __init__(self, *parts: Any, **named: Any) -> None:
-                super().__init__(*parts, **{name: part for name, part in named.items() if part is not None})
+            def __init__(self, *parts: Any, **named_parts: Any) -> None:
+                present_parts = {name: part for name, part in named_parts.items() if part is not None}
+                super().__init__(*parts, **present_parts)
 
-        return type(self.kind, (getattr(transformers, self.kind), WithoutAbsentParts), {})
+        original = getattr(transformers, self.processor_name)
+        return type(self.processor_name, (original, WithoutAbsentParts), {})
 
     @cached_property
     def processor(self) -> Any:
@@ -34,8 +44,8 @@ class ImageTokenizer(Tokenizer):
             def get_attributes(cls) -> list[str]:
                 return ["image_processor", "tokenizer"]  # a video processor would need torchvision
 
-        self.files.require(_IMAGE_SETTINGS, "the image processor")
-        ImagesOnly.__name__ = self.kind  # transformers chooses Pixtral's tokenizer by this
+        self.files.require(_PROCESSOR_FILES, "the image processor")
+        ImagesOnly.__name__ = self.processor_name  # transformers chooses Pixtral's tokenizer by this name
         try:
             with self.files.on_disk() as folder:
                 return ImagesOnly.from_pretrained(folder, trust_remote_code=False, **self.options)
@@ -44,74 +54,79 @@ class ImageTokenizer(Tokenizer):
 
     @property
     def template_text(self) -> str:
-        self._require_template()
-        return str(self._template() or "") if self._has_processor else super().template_text
-
-    @property
-    def _has_processor(self) -> bool:
-        return bool(self.files.glob("*processor_config.json"))
+        if not self._has_processor_files:
+            return super().template_text
+        self._require_template_files()
+        return str(self._processor_template() or "")
 
     def chat(self, messages: Messages, reply: bool = True, **variables: Any) -> list[int] | Mapping[str, Any]:
+        """A conversation's token ids or, if it has images, the processor's dict of tensors."""
         from zoo.text.images import read_image
 
-        parts = _image_parts(messages)
-        if not parts and not self._has_processor:
+        if not self._uses_processor(messages):
             return super().chat(messages, reply, **variables)
-        images = [read_image(part.get("image", part.get("path", part.get("url")))) for part in parts]
-        text, bos = self.render(messages, reply, **variables), self.backend.bos_token
-        lacks_bos = not (bos and bos in text)
+        images = [read_image(source) for source in _image_sources(messages)]
+        text = self.render(messages, reply, **variables)
+        bos = self.backend.bos_token
+        lacks_bos = not bos or bos not in text
         if not images:
             return self.backend(text, add_special_tokens=lacks_bos, verbose=False)["input_ids"]
-        processor, special = self.processor, lacks_bos and not self.writes_bos
+
+        processor = self.processor
+        adds_bos = lacks_bos and not self.writes_bos
         try:
-            return processor(images=[images], text=[text], add_special_tokens=special, return_tensors="pt")
+            return processor(images=[images], text=[text], add_special_tokens=adds_bos, return_tensors="pt")
         except (ValueError, LookupError, StopIteration) as error:
-            found = text.count(processor.image_token)
+            placeholders = text.count(processor.image_token)
             raise ValueError(
-                f"the processor refused {len(images)} images with {found} placeholders: {error!r}"
+                f"the processor refused {len(images)} images with {placeholders} placeholders: {error!r}"
             ) from None
 
     def render(self, messages: Messages, reply: bool, **variables: Any) -> str:
         """The conversation as a text, with one placeholder for each image."""
-        from jinja2 import TemplateError
-
-        self._require_template()
-        if not _image_parts(messages) and not self._has_processor:
+        if not self._uses_processor(messages):
             return super().render(messages, reply, **variables)
-        if not (template := self._template()):
+        self._require_template_files()
+        template = self._processor_template()
+        if not template:
             raise ValueError(f"the processor in {self.folder} has no chat template")
-        template = template["default"] if isinstance(template, dict) else template
+        if isinstance(template, dict):
+            template = template["default"]
 
-        def rendered(messages: Messages) -> str:
-            return self.backend.apply_chat_template(
-                messages, chat_template=template, add_generation_prompt=reply, tokenize=False, **variables
-            )
+        text = self._apply_template(messages, reply, variables, chat_template=template)
+        contents = [message.get("content") for message in messages]
+        if all(content.strip() in text for content in contents if isinstance(content, str)):
+            return text
+        # Some templates read only lists of parts, and silently drop a content that is a string.
+        in_parts = [{**message, "content": content_parts(message)} for message in messages]
+        return self._apply_template(in_parts, reply, variables, chat_template=template)
 
-        try:
-            text = rendered(messages)
-            plain = (message["content"] for message in messages if isinstance(message.get("content"), str))
-            if all(content.strip() in text for content in plain):
-                return text
-            # Some templates read only lists of parts, and drop a plain text without a word.
-            return rendered([{**message, "content": content_parts(message)} for message in messages])
-        except (TemplateError, TypeError) as error:
-            raise ValueError(f"the chat template refused the messages: {error}") from None
+    @property
+    def _has_processor_files(self) -> bool:
+        return bool(self.files.glob("*processor_config.json"))
 
-    def _template(self) -> Any:
+    def _uses_processor(self, messages: Messages) -> bool:
+        """A checkpoint with no processor can still chat without images, through its tokenizer's template."""
+        return bool(_image_sources(messages)) or self._has_processor_files
+
+    def _processor_template(self) -> Any:
+        """The processor's template, unless it has none or the program has given the tokenizer another."""
         if self.has_new_template:
             return self.backend.chat_template
         return self.processor.chat_template or self.backend.chat_template
 
-    def _require_template(self) -> None:
-        super()._require_template()
+    def _require_template_files(self) -> None:
+        super()._require_template_files()
         if not self.has_new_template:
-            self.files.require(["chat_template.json", *_IMAGE_SETTINGS], "a conversation")
+            self.files.require(["chat_template.json", *_PROCESSOR_FILES], "a conversation")
 
 
-def _image_parts(messages: Messages) -> list[Mapping[str, Any]]:
-    return [part for message in messages for part in content_parts(message) if part["type"] == "image"]
-
-
-def content_parts(message: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    content = message.get("content") or []
-    return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+def _image_sources(messages: Messages) -> list[Any]:
+    """What each image part gives as its image, in order. None stands for a part that gives nothing."""
+    sources = []
+    for message in messages:
+        for part in content_parts(message):
+            if part["type"] == "image":
+                keys = [key for key in ("image", "path", "url") if key in part]
+                sources.append(part[keys[0]] if keys else None)
+    return sources

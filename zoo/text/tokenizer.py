@@ -1,42 +1,53 @@
-"""A checkpoint's tokenizer, read without running its code."""
+"""A checkpoint's tokenizer and chat template, read without running the checkpoint's code."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from loaders.errors import CheckpointError
 from loaders.files import companions
 from loaders.files.companions import TextFiles
 from loaders.files.folder import Folder
 from loaders.formats.vocabularies import read_vocabulary, vocabulary_file
+from zoo.text.messages import Messages
 from zoo.text.replies.reply import ReplyFormat
 
-Messages = Sequence[Mapping[str, Any]]
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "sentencepiece.bpe.model")
+_TRANSFORMERS_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "sentencepiece.bpe.model")
+
+
+class _Snapshot(NamedTuple):
+    """The parts of a transformers tokenizer that a program may change, and that a save must then write."""
+
+    template: Any
+    tokens: tuple[dict[str, Any], dict[str, int]]
 
 
 class Tokenizer:
-    """Parses its files when first used, since a caller with token ids needs none.
+    """Turns texts and conversations into token ids, and token ids into text.
 
-    `adds_bos` holds for a bare vocabulary file, unless a `tokenizer_config.json` says otherwise.
+    The files are parsed when first used, since a caller who gives token ids needs none of them.
+    `adds_bos` says whether a bare vocabulary file, such as `tokenizer.model`, begins each text with its BOS
+    token. A `tokenizer_config.json` overrides it.
     """
 
     def __init__(self, folder: Path, adds_bos: bool = True) -> None:
-        self.folder, self.adds_bos = folder, adds_bos
-        self._as_read: tuple[Any, Any] | None = None  # the template and the tokens, once `backend` is open
+        self.folder = folder
+        self.adds_bos = adds_bos
+        self._original: _Snapshot | None = None  # taken when `backend` is opened
 
     @cached_property
     def files(self) -> TextFiles:
-        """The folder's files, in memory. `zoo.load` sets them to those that came with the weights."""
+        """The folder's files, in memory. `zoo.load` replaces them with those that came with the weights."""
         folder = Folder(self.folder)
         names = companions.present(folder, (*companions.ALL, "config.json"))
         return TextFiles(self.folder, companions.contents(folder, names))
 
     @cached_property
     def present(self) -> bool:
-        return any(map(self.files.has, _VOCABULARIES)) or vocabulary_file(self.files) is not None
+        """Whether the folder has a vocabulary of any kind."""
+        return self._has_transformers_vocabulary or vocabulary_file(self.files) is not None
 
     @property
     def stop_ids(self) -> list[int]:
@@ -49,33 +60,34 @@ class Tokenizer:
 
     @cached_property
     def backend(self) -> Any:
-        """The transformers tokenizer."""
+        """The transformers tokenizer, which users get as `model.tokenizer`."""
         self.files.require(companions.TOKENIZER, "the tokenizer")
         try:
-            backend = self._open()
+            backend = self._open_backend()
         except Exception as error:  # a damaged file can raise anything
             raise CheckpointError(f"the tokenizer in {self.folder} cannot be read: {error}") from error
-        self._as_read = (copy.copy(backend.chat_template), _tokens(backend))
+        self._original = _Snapshot(copy.copy(backend.chat_template), _special_and_added_tokens(backend))
         return backend
 
     @property
     def has_new_template(self) -> bool:
         """Whether the program has given `backend` another chat template than that of the files."""
-        return self._as_read is not None and self.backend.chat_template != self._as_read[0]
+        return self._original is not None and self.backend.chat_template != self._original.template
 
     @property
     def has_new_tokens(self) -> bool:
         """Whether the program has added tokens to `backend`, or named other special ones."""
-        return self._as_read is not None and _tokens(self.backend) != self._as_read[1]
+        return self._original is not None and _special_and_added_tokens(self.backend) != self._original.tokens
 
     @property
     def template_text(self) -> str:
-        """The chat template's source, or that of all of them."""
-        self._require_template()
+        """The chat template's source. If there are several named templates, it holds all of them."""
+        self._require_template_files()
         return str(self.backend.chat_template or "")
 
     @cached_property
     def replies(self) -> ReplyFormat:
+        """How the model writes its reasoning and tool calls."""
         return ReplyFormat(self.backend, self.template_text)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -83,20 +95,10 @@ class Tokenizer:
         return self.backend(list(texts), verbose=False)["input_ids"]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._decode(ids, skip_special_tokens=True)
-
-    @cached_property
-    def _decode(self) -> Callable[..., str]:
-        """A stream decodes at every token, and transformers' checks cost five times what decoding does."""
-        from transformers import PreTrainedTokenizerFast
-
-        kind = type(self.backend)
-        if (kind.decode, kind._decode) == (PreTrainedTokenizerFast.decode, PreTrainedTokenizerFast._decode):
-            return self.backend.backend_tokenizer.decode
-        return partial(self.backend.decode, clean_up_tokenization_spaces=False)
+        return self._fastest_decode(ids, skip_special_tokens=True)
 
     def chat(self, messages: Messages, reply: bool = True, **variables: Any) -> list[int] | Mapping[str, Any]:
-        """A conversation as a prompt, which if `reply` ends where the assistant's next turn begins.
+        """A conversation's token ids. With `reply`, they end where the assistant's next turn begins.
 
         `variables`, such as `tools`, go to the template.
         """
@@ -106,42 +108,79 @@ class Tokenizer:
 
     def render(self, messages: Messages, reply: bool, **variables: Any) -> str:
         """The text that `chat` tokenises."""
-        from jinja2 import TemplateError
-
-        self._require_template()
+        self._require_template_files()
         if not self.backend.chat_template:
             raise ValueError(f"the tokenizer in {self.folder} has no chat template")
+        return self._apply_template(messages, reply, variables)
+
+    def _apply_template(
+        self, messages: Messages, reply: bool, variables: Mapping[str, Any], **options: Any
+    ) -> str:
+        """The one place where zoo runs a chat template. `options` are arguments of transformers' method."""
+        from jinja2 import TemplateError
+
         try:
             return self.backend.apply_chat_template(
-                messages, add_generation_prompt=reply, tokenize=False, **variables
+                messages, add_generation_prompt=reply, tokenize=False, **options, **variables
             )
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refused the messages: {error}") from None
 
-    def _require_template(self) -> None:
+    def _require_template_files(self) -> None:
+        """Raise if a template is among the files that could not be downloaded, unless it was replaced."""
         if not self.has_new_template:
             self.files.require(["*.jinja", "*/*.jinja"], "a conversation")
 
-    def _open(self) -> Any:
+    @cached_property
+    def _fastest_decode(self) -> Callable[..., str]:
+        """The Rust tokenizer's `decode`, unless the backend's class decodes in a way of its own.
+
+        A stream decodes at every token, and transformers' checks cost five times what decoding does.
+        """
+        from transformers import PreTrainedTokenizerFast
+
+        backend_class = type(self.backend)
+        decodes_in_rust = (
+            backend_class.decode is PreTrainedTokenizerFast.decode
+            and backend_class._decode is PreTrainedTokenizerFast._decode
+        )
+        if decodes_in_rust:
+            return self.backend.backend_tokenizer.decode
+        return partial(self.backend.decode, clean_up_tokenization_spaces=False)
+
+    @property
+    def _has_transformers_vocabulary(self) -> bool:
+        return any(self.files.has(name) for name in _TRANSFORMERS_VOCABULARIES)
+
+    def _open_backend(self) -> Any:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
-        from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
         from zoo.text.tokenization.native import NativeTokenizer
 
         settings = self.settings()
-        named = settings.get("tokenizer_class")
-        is_own_class = named and not any(map(tokenizer_class_from_name, [named, named.removesuffix("Fast")]))
-        is_bare = not named and not any(map(self.files.has, _VOCABULARIES))
-        if (is_own_class or is_bare) and (file := vocabulary_file(self.files)):
-            return NativeTokenizer(read_vocabulary(self.files, file), settings, self.files)
+        class_name = settings.get("tokenizer_class")
+        # A class that transformers lacks is in the checkpoint's code, so only its vocabulary can be used.
+        has_custom_class = class_name and not _is_in_transformers(class_name)
+        is_bare = not class_name and not self._has_transformers_vocabulary
+        if has_custom_class or is_bare:
+            file = vocabulary_file(self.files)
+            if file:
+                return NativeTokenizer(read_vocabulary(self.files, file), settings, self.files)
+
         with self.files.on_disk() as folder:
-            if is_own_class and self.files.has("tokenizer.json"):
-                tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+            if has_custom_class and self.files.has("tokenizer.json"):
+                backend = PreTrainedTokenizerFast.from_pretrained(folder)
             else:
-                tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        tokenizer.name_or_path = str(self.folder)
-        return tokenizer
+                backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        backend.name_or_path = str(self.folder)  # in place of the temporary folder
+        return backend
 
 
-def _tokens(backend: Any) -> tuple[dict[str, Any], dict[str, int]]:
+def _is_in_transformers(class_name: str) -> bool:
+    from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
+
+    return any(tokenizer_class_from_name(name) for name in (class_name, class_name.removesuffix("Fast")))
+
+
+def _special_and_added_tokens(backend: Any) -> tuple[dict[str, Any], dict[str, int]]:
     return dict(backend.special_tokens_map), dict(backend.added_tokens_encoder)

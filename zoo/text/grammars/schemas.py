@@ -1,4 +1,4 @@
-"""JSON schemas, rewritten into what llguidance enforces exactly, and refused if it could not get through."""
+"""JSON schemas, rewritten into what llguidance enforces exactly, and refused if they would overwhelm it."""
 
 import itertools
 import json
@@ -9,26 +9,28 @@ from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
-MOST_PROPERTIES = 5000  # the time to compile grows with their square
-# llguidance fails once 2,000 rules are open at one place. A property that may be skipped opens four.
-_MOST_OPEN_RULES = 1900
-_RULES_OF_A_PROPERTY = 4
-_MOST_LISTED_ARRAYS = 400
+_MAX_PROPERTIES = 5000  # the time to compile a schema grows with the square of their number
+# llguidance fails once 2,000 rules are open at one place in the text.
+_MAX_OPEN_RULES = 1900
+_RULES_PER_OPTIONAL_PROPERTY = 4
+_MAX_LISTED_ARRAYS = 400  # `uniqueItems` is enforced by listing every array that it allows
 
-_HOLD_ONE = ("items", "additionalItems", "additionalProperties", "contains", "not", "propertyNames")
-_HOLD_A_LIST = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
-_HOLD_A_DICT = ("properties", "patternProperties", "$defs", "definitions")
+# The keywords that hold other schemas: one, a list of them, or a dict of them.
+_SINGLE_KEYWORDS = ("items", "additionalItems", "additionalProperties", "contains", "not", "propertyNames")
+_LIST_KEYWORDS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+_DICT_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
 
 _HEX = "[0-9a-fA-F]"
-_YEAR = "([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)"
-_FOURFOLD = "(0[48]|[2468][048]|[13579][26])"
-_DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_DATE = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_FOURFOLD}|{_FOURFOLD}00)-02-29)"
-_MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_MINUTE}:[0-5][0-9](\.[0-9]+)?([zZ]|[+-]{_MINUTE})"
-_BASE64 = "(X{4})*(X[AQgw]==|X{2}[AEIMQUYcgkosw048]=)?"
-# Formats that pydantic writes and llguidance lacks, and those in which it lets 29 February 2023 or a
-# 61st second pass. None is any text.
+_YEAR = "([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)"  # there is no year 0000
+_MULTIPLE_OF_FOUR = "(0[48]|[2468][048]|[13579][26])"
+_LEAP_YEAR = f"([0-9]{{2}}{_MULTIPLE_OF_FOUR}|{_MULTIPLE_OF_FOUR}00)"
+_MONTH_AND_DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_DATE = f"({_YEAR}-{_MONTH_AND_DAY}|{_LEAP_YEAR}-02-29)"
+_HOUR_AND_MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_HOUR_AND_MINUTE}:[0-5][0-9](\.[0-9]+)?([zZ]|[+-]{_HOUR_AND_MINUTE})"
+_BASE64 = "(X{4})*(X[AQgw]==|X{2}[AEIMQUYcgkosw048]=)?"  # X stands for the alphabet
+# Patterns for the formats that pydantic writes and llguidance lacks, and for those in which llguidance lets
+# 29 February 2023 or a 61st second pass. None allows any text.
 _FORMAT_PATTERNS: dict[str, str | None] = {
     **dict.fromkeys(("path", "binary", "password")),
     **{
@@ -43,33 +45,40 @@ _FORMAT_PATTERNS: dict[str, str | None] = {
 }
 
 
-def enforceable_schema(root: Any, folds_duplicates: bool) -> Any:
-    """Changes `root` in place. `folds_duplicates` says that its reader makes a set of an array."""
-    parts = list(_parts(root))
-    properties = sum(len(_field(part, "properties", dict)) for part in parts)
-    if properties > MOST_PROPERTIES:
-        raise ValueError(f"the json_schema has {properties} properties, and the limit is {MOST_PROPERTIES}")
-    for part in parts:
-        _spell_out_format(part)
-        _spell_out_uniqueness(part, root, folds_duplicates)
-        _require_few_optional_properties(part)
-    known: dict[int, int] = {}
-    for part in parts:
-        _require_few_alternatives(part, root, known)
+def enforceable_schema(root: Any, reader_drops_duplicates: bool) -> Any:
+    """Rewrite `root` in place, and return it. Raises ValueError if it cannot be enforced.
+
+    `reader_drops_duplicates` says that the output goes to a pydantic class, which makes a set of an array
+    with `uniqueItems`, so that duplicates do no harm.
+    """
+    schemas = list(_walk(root))
+    properties = sum(len(_field(schema, "properties", dict)) for schema in schemas)
+    if properties > _MAX_PROPERTIES:
+        raise ValueError(f"the json_schema has {properties} properties, and the limit is {_MAX_PROPERTIES}")
+    for schema in schemas:
+        _rewrite_format(schema)
+        _rewrite_unique_items(schema, root, reader_drops_duplicates)
+        _require_few_optional_properties(schema)
+    rule_counts: dict[int, int] = {}
+    for schema in schemas:
+        _require_few_alternatives(schema, root, rule_counts)
     return root
 
 
 def referent(schema: Schema, root: Any) -> Schema:
-    """The part of `root` that the schema's `$ref` points at. Empty if there is no such part."""
-    reference = _field(schema, "$ref", str)
-    start, *steps = unquote(reference).split("/")
-    found = root if start == "#" else None
+    """The part of `root` that the schema's `$ref` points at. It is empty if there is no such part."""
+    start, *steps = unquote(_field(schema, "$ref", str)).split("/")
+    if start != "#":
+        return {}
+    target = root
     for step in steps:
-        if isinstance(found, list):
-            found = {str(index): item for index, item in enumerate(found)}
-        name = step.replace("~1", "/").replace("~0", "~")
-        found = found.get(name) if isinstance(found, dict) else None
-    return found if isinstance(found, dict) else {}
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        if not isinstance(target, dict):
+            return {}
+        key = step.replace("~1", "/").replace("~0", "~")  # the escapes of a JSON pointer
+        target = target.get(key)
+    return target if isinstance(target, dict) else {}
 
 
 def branches(schema: Schema, keyword: str) -> list[Schema]:
@@ -77,27 +86,32 @@ def branches(schema: Schema, keyword: str) -> list[Schema]:
     return [branch for branch in _field(schema, keyword, list) if isinstance(branch, dict)]
 
 
-def _field(schema: Schema, keyword: str, kind: type) -> Any:
-    """A value of another type counts as empty here, since llguidance reports it."""
+def _field(schema: Schema, keyword: str, expected_type: type) -> Any:
+    """A keyword's value. It is empty if absent, or if of the wrong type, which llguidance reports later."""
     value = schema.get(keyword)
-    return value if isinstance(value, kind) else kind()
+    return value if isinstance(value, expected_type) else expected_type()
 
 
-def _parts(schema: Any) -> Iterator[Schema]:
+def _walk(schema: Any) -> Iterator[Schema]:
     """The schema and all those within it."""
     if not isinstance(schema, dict):
         return
     yield schema
-    inner = [schema.get(keyword) for keyword in _HOLD_ONE]
-    for keyword in _HOLD_A_LIST:
-        inner += branches(schema, keyword)
-    for keyword in _HOLD_A_DICT:
-        inner += _field(schema, keyword, dict).values()
-    for part in inner:
-        yield from _parts(part)
+    children = [schema.get(keyword) for keyword in _SINGLE_KEYWORDS]
+    for keyword in _LIST_KEYWORDS:
+        children += branches(schema, keyword)
+    for keyword in _DICT_KEYWORDS:
+        children += _field(schema, keyword, dict).values()
+    for child in children:
+        yield from _walk(child)
 
 
-def _spell_out_format(schema: Schema) -> None:
+def _add_condition(schema: Schema, condition: Schema) -> None:
+    schema["allOf"] = [*_field(schema, "allOf", list), condition]
+
+
+def _rewrite_format(schema: Schema) -> None:
+    """Replace a `format` that llguidance does not enforce exactly with a pattern."""
     name = _field(schema, "format", str)
     if name not in _FORMAT_PATTERNS:
         return
@@ -106,66 +120,79 @@ def _spell_out_format(schema: Schema) -> None:
     if name == "binary" and "maxLength" in schema:
         pattern = r"[\x00-\x7e]*"  # the limit is on bytes, and llguidance counts characters
     if pattern is not None:
-        schema["allOf"] = [*_field(schema, "allOf", list), {"pattern": f"^({pattern})$"}]
+        _add_condition(schema, {"pattern": f"^({pattern})$"})
 
 
-def _spell_out_uniqueness(schema: Schema, root: Any, folds_duplicates: bool) -> None:
-    """No grammar remembers the items so far, so the arrays without duplicates are listed if they are few."""
+def _rewrite_unique_items(schema: Schema, root: Any, reader_drops_duplicates: bool) -> None:
+    """Replace `uniqueItems` with a list of the arrays that it allows: no grammar remembers earlier items."""
     if not isinstance(schema.get("uniqueItems"), bool):
         return
-    if not schema.pop("uniqueItems") or schema.get("maxItems") in (0, 1):
+    must_be_unique = schema.pop("uniqueItems")
+    if not must_be_unique or schema.get("maxItems") in (0, 1):
         return
-    arrays = _distinct_arrays(schema, root)
+    arrays = _arrays_without_duplicates(schema, root)
     if arrays:
-        schema["allOf"] = [*_field(schema, "allOf", list), {"enum": arrays}]
-    elif not folds_duplicates or _field(schema, "minItems", int) > 1:
+        _add_condition(schema, {"enum": arrays})
+        return
+    # Dropping duplicates could leave fewer items than `minItems`, unless that is at most 1.
+    duplicates_are_harmless = reader_drops_duplicates and _field(schema, "minItems", int) <= 1
+    if not duplicates_are_harmless:
         raise ValueError(
             "the json_schema's uniqueItems can be enforced only for items with a few possible values; "
             "ask for a plain list, and drop its duplicates afterwards"
         )
 
 
-def _distinct_arrays(schema: Schema, root: Any) -> list[list[Any]]:
-    """Empty if they are too many to list."""
+def _arrays_without_duplicates(schema: Schema, root: Any) -> list[list[Any]]:
+    """Every such array that the schema allows, or none if they are too many to list."""
     if schema.get("type") != "array" or "prefixItems" in schema:
         return []
     items = _field(schema, "items", dict)
     values = _possible_values(items) or _possible_values(referent(items, root))
-    longest = min(_field(schema, "maxItems", int) or len(values), len(values))
-    lengths = range(max(_field(schema, "minItems", int), 0), longest + 1)
-    if not values or sum(math.perm(len(values), length) for length in lengths) > _MOST_LISTED_ARRAYS:
+    if not values:
         return []
-    return [list(array) for length in lengths for array in itertools.permutations(values, length)]
+    shortest = max(_field(schema, "minItems", int), 0)
+    longest = min(_field(schema, "maxItems", int) or len(values), len(values))
+    lengths = range(shortest, longest + 1)
+    if sum(math.perm(len(values), length) for length in lengths) > _MAX_LISTED_ARRAYS:
+        return []
+    arrays = []
+    for length in lengths:
+        arrays += [list(array) for array in itertools.permutations(values, length)]
+    return arrays
 
 
 def _possible_values(schema: Schema) -> list[Any]:
-    """Empty unless they are few."""
-    values = _field(schema, "enum", list)
-    least = schema.get("minimum", schema.get("exclusiveMinimum"))
-    most = schema.get("maximum", schema.get("exclusiveMaximum"))
+    """Every value that the schema may allow, or none if they are too many to list."""
     if "const" in schema:
         return [schema["const"]]
-    if values and len(values) <= _MOST_LISTED_ARRAYS:
-        return list({json.dumps(value, sort_keys=True): value for value in values}.values())
+    listed = _field(schema, "enum", list)
+    if listed and len(listed) <= _MAX_LISTED_ARRAYS:
+        distinct = {json.dumps(value, sort_keys=True): value for value in listed}
+        return list(distinct.values())
     if schema.get("type") == "boolean":
         return [False, True]
-    is_bounded = schema.get("type") == "integer" and isinstance(least, int) and isinstance(most, int)
-    if is_bounded and most - least <= _MOST_LISTED_ARRAYS:  # type: ignore[operator]
-        return list(range(least, most + 1))  # type: ignore[arg-type, operator]
+    if schema.get("type") == "integer":
+        # An exclusive bound is listed too. The schema's own keyword still rules it out.
+        least = schema.get("minimum", schema.get("exclusiveMinimum"))
+        most = schema.get("maximum", schema.get("exclusiveMaximum"))
+        if isinstance(least, int) and isinstance(most, int) and most - least <= _MAX_LISTED_ARRAYS:
+            return list(range(least, most + 1))
     return []
 
 
 def _require_few_optional_properties(schema: Schema) -> None:
     longest_run = max(_optional_runs(schema))
-    if longest_run * _RULES_OF_A_PROPERTY > _MOST_OPEN_RULES:
+    limit = _MAX_OPEN_RULES // _RULES_PER_OPTIONAL_PROPERTY
+    if longest_run > limit:
         raise ValueError(
             f"the json_schema has an object with {longest_run} optional properties in a row, and the limit "
-            f"is {_MOST_OPEN_RULES // _RULES_OF_A_PROPERTY}; make some required, or group them in objects"
+            f"is {limit}; make some required, or group them in objects"
         )
 
 
-def _require_few_alternatives(schema: Schema, root: Any, known: dict[int, int]) -> None:
-    if _opening_rules(schema, root, known) > _MOST_OPEN_RULES:
+def _require_few_alternatives(schema: Schema, root: Any, rule_counts: dict[int, int]) -> None:
+    if _count_opening_rules(schema, root, rule_counts) > _MAX_OPEN_RULES:
         raise ValueError(
             "the json_schema has a value with too many alternatives, or whose alternatives begin with too "
             "many optional properties; give it fewer, or begin each with a required property"
@@ -184,17 +211,22 @@ def _optional_runs(schema: Schema) -> list[int]:
     return runs
 
 
-def _opening_rules(schema: Schema, root: Any, known: dict[int, int]) -> int:
-    """About how many rules are open at the start of a value. `known` holds the answers so far."""
-    if id(schema) in known or not schema:
-        return known.get(id(schema), 0)
-    known[id(schema)] = 0  # for a schema that refers to itself
-    rules = _optional_runs(schema)[0] * _RULES_OF_A_PROPERTY
+def _count_opening_rules(schema: Schema, root: Any, rule_counts: dict[int, int]) -> int:
+    """About how many rules are open at the start of a value. `rule_counts` caches results by `id`."""
+    if not schema:
+        return 0
+    if id(schema) in rule_counts:
+        return rule_counts[id(schema)]
+    rule_counts[id(schema)] = 0  # this ends the recursion for a schema that refers to itself
+
+    rules = _optional_runs(schema)[0] * _RULES_PER_OPTIONAL_PROPERTY
     rules += sum(isinstance(value, list | dict) for value in _field(schema, "enum", list))
     for part in [referent(schema, root), *branches(schema, "allOf")]:
-        rules += _opening_rules(part, root, known)
+        rules += _count_opening_rules(part, root, rule_counts)
     for alternative in [*branches(schema, "anyOf"), *branches(schema, "oneOf")]:
-        is_scalar = alternative.keys() & {"const", "enum"}  # llguidance joins these into one token
-        rules += _opening_rules(alternative, root, known) + (not is_scalar)
-    known[id(schema)] = rules
+        rules += _count_opening_rules(alternative, root, rule_counts)
+        # Each alternative is a rule too, except for listed values, which llguidance joins into one token.
+        if not alternative.keys() & {"const", "enum"}:
+            rules += 1
+    rule_counts[id(schema)] = rules
     return rules

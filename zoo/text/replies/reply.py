@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from zoo.text.detokenizer import Detokenizer
-from zoo.text.replies.arguments import Tools
+from zoo.text.messages import Tools
 from zoo.text.replies.parsers import (
     CALLS,
     CONTENT,
@@ -17,13 +17,12 @@ from zoo.text.replies.parsers import (
     Piece,
     PlainParser,
     TemplateParser,
-    without_start_of,
 )
-from zoo.text.replies.tool_calls import call_form
+from zoo.text.replies.tool_calls import detect_call_format
+from zoo.text.stop_texts import find_stop_text, without_start_of
 
-_CUE_TOKENS = 8  # enough of a prompt's end to show whether it has opened the reasoning
-_THINKING = {*THINKING_MARKS, *THINKING_MARKS.values()}
-_ID_LENGTH = 9  # Mistral's templates take no other
+_PROMPT_END_TOKENS = 8  # enough of a prompt's end to show whether it has opened the reasoning
+_CALL_ID_LENGTH = 9  # Mistral's templates take no other length
 
 
 class Tokens(Protocol):
@@ -42,50 +41,84 @@ class Turn:
 
     prompt: Sequence[int]
     tools: Tools = ()
-    begun: str = ""  # the text that it continues
-    is_plain: bool = False  # held to a pattern, so that all of it is content
+    begun: str = ""  # the text of the final message, if the reply continues it
+    is_plain: bool = False  # the reply is constrained, so that all of it is content
     stop_ids: Collection[int] = ()
     stop_texts: Sequence[str] = ()
-    min_tokens: int = 0  # within which no stop text counts
+    min_tokens: int = 0  # a stop text does not count within this many tokens
 
 
 class ReplyFormat:
-    """How one model writes its replies. `tokenizer` is transformers', and `template` its chat template."""
+    """How one model writes its replies. `tokenizer` is transformers', and `template` its chat template.
+
+    An output's text leaves out special tokens, but some models write their marks as such. A reply is then
+    decoded a second time, with the marks that its parser must see.
+    """
 
     def __init__(self, tokenizer: Any, template: str) -> None:
-        added = tokenizer.added_tokens_decoder
         self.tokenizer = tokenizer
-        self.special = {token: entry.content for token, entry in added.items() if entry.special}
-        self.form = form = call_form(template, {entry.content for entry in added.values()})
-        marks = {form.opening, form.closing, *form.inner_marks, *_THINKING}
-        self.marks = {token for token, content in self.special.items() if content in marks}
+        added = tokenizer.added_tokens_decoder
+        self._special_tokens = {token: entry.content for token, entry in added.items() if entry.special}
+        call_format = detect_call_format(template, {entry.content for entry in added.values()})
+        self._call_format = call_format
+        self._thinking_ids = self._special_ids({*THINKING_MARKS, *THINKING_MARKS.values()})
+        self._call_ids = self._special_ids(
+            {call_format.opening, call_format.closing, *call_format.inner_marks}
+        )
 
     @property
-    def is_stated(self) -> bool:
-        """A program may give the tokenizer its `response_template` at any time."""
+    def has_response_template(self) -> bool:
+        """Asked anew for each reply, since a program may set the tokenizer's at any time."""
         return bool(getattr(self.tokenizer, "response_template", None))
 
     def parser(self, turn: Turn) -> "ReplyParser":
-        if self.is_stated and not turn.is_plain:
-            stated = TemplateParser(self.tokenizer, self._decode(self.special, turn.prompt), turn.tools)
-            return ReplyParser(turn, stated, "", self._detokenizer(self.special, turn))
-        cue = self._decode(self.special, turn.prompt[-_CUE_TOKENS:])
-        begun = turn.begun if cue[-1:].isspace() else turn.begun.rstrip()  # some templates trim it
         if turn.is_plain:
-            return ReplyParser(turn, PlainParser(), begun, None)
-        begun = begun or next((mark for mark in THINKING_MARKS if cue.rstrip().endswith(mark)), "")
-        thinking = {token for token in self.marks if self.special[token] in _THINKING}
-        parser = MarkParser(self.form if turn.tools else None, turn.tools)
-        return ReplyParser(
-            turn, parser, begun, self._detokenizer(self.marks if turn.tools else thinking, turn)
-        )
+            return ReplyParser(turn, PlainParser(), self._continued_text(turn), detokenizer=None)
+        if self.has_response_template:
+            return self._template_parser(turn)
+        return self._mark_parser(turn)
 
-    def _detokenizer(self, shown: Collection[int], turn: Turn) -> Detokenizer | None:
-        """One that keeps the special tokens that a parser must see. None if an output's own text will do."""
-        return Detokenizer(partial(self._decode, shown), turn.prompt) if shown else None
+    def _template_parser(self, turn: Turn) -> "ReplyParser":
+        prompt = self._decode(self._special_tokens, turn.prompt)
+        parser = TemplateParser(self.tokenizer, prompt, turn.tools)
+        return ReplyParser(turn, parser, "", self._detokenizer(self._special_tokens, turn))
 
-    def _decode(self, shown: Collection[int], ids: Iterable[int]) -> str:
-        kept = [token for token in ids if token in shown or token not in self.special]
+    def _mark_parser(self, turn: Turn) -> "ReplyParser":
+        if turn.tools:
+            parser = MarkParser(self._call_format, turn.tools)
+            shown_ids = self._thinking_ids | self._call_ids
+        else:
+            parser = MarkParser(None, turn.tools)
+            shown_ids = self._thinking_ids
+        start = self._continued_text(turn) or self._open_thinking_mark(turn)
+        return ReplyParser(turn, parser, start, self._detokenizer(shown_ids, turn))
+
+    def _continued_text(self, turn: Turn) -> str:
+        """The text that the reply continues, as the prompt has it: some templates trim its end."""
+        if turn.begun and self._prompt_end(turn)[-1:].isspace():
+            return turn.begun
+        return turn.begun.rstrip()
+
+    def _open_thinking_mark(self, turn: Turn) -> str:
+        """The mark with which the template has opened the reply's reasoning, or "" if it has not."""
+        prompt_end = self._prompt_end(turn).rstrip()
+        return next((mark for mark in THINKING_MARKS if prompt_end.endswith(mark)), "")
+
+    def _prompt_end(self, turn: Turn) -> str:
+        return self._decode(self._special_tokens, turn.prompt[-_PROMPT_END_TOKENS:])
+
+    def _special_ids(self, marks: Collection[str | None]) -> set[int]:
+        return {token for token, content in self._special_tokens.items() if content in marks}
+
+    def _detokenizer(self, shown_ids: Collection[int], turn: Turn) -> Detokenizer | None:
+        """A detokenizer that writes these special tokens. With none of them, the output's own text serves."""
+        if not shown_ids:
+            return None
+        return Detokenizer(partial(self._decode, shown_ids), turn.prompt)
+
+    def _decode(self, shown_ids: Collection[int], ids: Iterable[int]) -> str:
+        """The text of `ids`, in which the only special tokens are those of `shown_ids`."""
+        kept = [token for token in ids if token in shown_ids or token not in self._special_tokens]
         return self.tokenizer.decode(
             kept,
             skip_special_tokens=False,
@@ -95,41 +128,30 @@ class ReplyFormat:
 
 
 class ReplyParser:
-    """Feed it a request's deltas in order, then finish it. The pieces add up to what is new in `message`."""
+    """Parses one reply. Feed it the request's deltas in order, then finish it.
 
-    def __init__(self, turn: Turn, parser: PlainParser, begun: str, detokenizer: Detokenizer | None) -> None:
-        self._turn, self._parser, self._detokenizer = turn, parser, detokenizer
-        self._fields: dict[str, list[Any]] = {CONTENT: [], REASONING: [], CALLS: []}
-        self._tokens = 0
-        self._stop_ids = frozenset(turn.stop_ids)
-        self._held: list[int] = []  # the last token, if it is a stop token
-        # Characters of the detokenizer's: those that were parsed, and those of the first `min_tokens`.
-        self._read = self._unstoppable = 0
-        self._keep(parser.feed(begun))
+    `start` is the part of the reply that the prompt holds. It goes into `message`, but into no piece that is
+    returned. With a `detokenizer` the text is made from the deltas' tokens, and their own text is ignored.
+    """
+
+    def __init__(self, turn: Turn, parser: PlainParser, start: str, detokenizer: Detokenizer | None) -> None:
+        self._turn = turn
+        self._parser = parser
+        self._marked_text = _MarkedText(turn, detokenizer) if detokenizer else None
+        self._values: dict[str, list[Any]] = {CONTENT: [], REASONING: [], CALLS: []}  # of the pieces so far
+        self._parse(start)
 
     def feed(self, delta: Tokens) -> list[Piece]:
-        if self._detokenizer is None:
-            return self._keep(self._parser.feed(delta.text))
-        for token in delta.token_ids:
-            # A stop token that another token follows was text, which a grammar needed.
-            self._held.append(token)
-            spoken = self._held[:-1] if token in self._stop_ids else self._held
-            self._held = self._held[len(spoken) :]
-            for spoken_token in spoken:
-                self._detokenizer.add(spoken_token)
-                self._tokens += 1
-                if self._tokens <= self._turn.min_tokens:
-                    self._unstoppable = len(self._detokenizer.text)
-        return self._keep(self._parser.feed(self._unread(self._detokenizer.text, last=False)))
+        text = self._marked_text.add(delta.token_ids) if self._marked_text else delta.text
+        return self._parse(text)
 
     def finish(self) -> list[Piece]:
         """The pieces that were held back in case they began a mark."""
-        if self._detokenizer is None:
-            return self._keep(self._parser.feed("", last=True))
-        self._detokenizer.finish()
-        return self._keep(self._parser.feed(self._unread(self._detokenizer.text, last=True), last=True))
+        text = self._marked_text.finish() if self._marked_text else ""
+        return self._parse(text, is_last=True)
 
     def whole(self, output: Tokens) -> dict[str, Any]:
+        """The message of a reply that has ended, parsed at once."""
         self.feed(output)
         self.finish()
         return self.message
@@ -137,35 +159,83 @@ class ReplyParser:
     @property
     def message(self) -> dict[str, Any]:
         """The reply so far, in the form that chat templates take."""
-        fields = self._fields
-        others = {self._parser.reasoning_name: "".join(fields[REASONING]), CALLS: list(fields[CALLS])}
-        message = {"role": "assistant", CONTENT: "".join(fields[CONTENT])} | self._parser.other_fields()
-        return message | {name: value for name, value in others.items() if value}
+        message = {
+            "role": "assistant",
+            CONTENT: "".join(self._values[CONTENT]),
+            **self._parser.other_fields(),
+        }
+        if reasoning := "".join(self._values[REASONING]):
+            message[self._parser.reasoning_name] = reasoning
+        if calls := self._values[CALLS]:
+            message[CALLS] = list(calls)
+        return message
 
-    def _unread(self, text: str, last: bool) -> str:
-        """The new text, short of any stop text."""
-        text, stops = text[self._read :], self._turn.stop_texts
-        passed = self._unstoppable - self._read
-        if found := [at for stop in stops if (at := text.find(stop, max(passed + 1 - len(stop), 0))) >= 0]:
-            text = text[: min(found)]
-        elif not last:
-            text = without_start_of(text, stops)
-        self._read += len(text)
+    def _parse(self, text: str, is_last: bool = False) -> list[Piece]:
+        pieces = []
+        for field, value in self._parser.feed(text, is_last):
+            if field == CALLS:
+                value = self._in_openai_form(value)
+            self._values[field].append(value)
+            pieces.append(Piece(field, value))
+        return pieces
+
+    def _in_openai_form(self, call: Mapping[str, Any]) -> dict[str, Any]:
+        call_id = call.get("id") or _derive_call_id(self._turn.prompt, index=len(self._values[CALLS]))
+        function = {"name": call["name"], "arguments": call["arguments"]}
+        return {"id": call_id, "type": "function", "function": function}
+
+
+class _MarkedText:
+    """A reply's text with its marks. Like the output's own text, it leaves out the stop token or text."""
+
+    def __init__(self, turn: Turn, detokenizer: Detokenizer) -> None:
+        self._turn = turn
+        self._detokenizer = detokenizer
+        self._stop_ids = frozenset(turn.stop_ids)
+        self._pending_stop: int | None = None  # the last token, if it is a stop token
+        self._decoded_tokens = 0
+        self._returned_characters = 0
+        self._unstoppable_characters = 0  # those of the first `min_tokens` tokens
+
+    def add(self, token_ids: Iterable[int]) -> str:
+        """Returns the new text, short of any ending that could begin a stop text."""
+        for token in token_ids:
+            # A stop token that another token follows was ordinary text, which a grammar needed.
+            if self._pending_stop is not None:
+                self._decode(self._pending_stop)
+                self._pending_stop = None
+            if token in self._stop_ids:
+                self._pending_stop = token
+            else:
+                self._decode(token)
+        return self._take_new_text(is_last=False)
+
+    def finish(self) -> str:
+        """Returns the text that was held back."""
+        self._detokenizer.finish()
+        return self._take_new_text(is_last=True)
+
+    def _decode(self, token: int) -> None:
+        self._detokenizer.add(token)
+        self._decoded_tokens += 1
+        if self._decoded_tokens <= self._turn.min_tokens:
+            self._unstoppable_characters = len(self._detokenizer.text)
+
+    def _take_new_text(self, is_last: bool) -> str:
+        text = self._detokenizer.text[self._returned_characters :]
+        unstoppable = self._unstoppable_characters - self._returned_characters
+        stop_start = find_stop_text(text, self._turn.stop_texts, searched=unstoppable)
+        if stop_start is not None:
+            text = text[:stop_start]
+        elif not is_last:
+            text = without_start_of(text, self._turn.stop_texts)
+        self._returned_characters += len(text)
         return text
 
-    def _keep(self, pieces: Iterable[Piece]) -> list[Piece]:
-        kept = []
-        for field, value in pieces:
-            kept.append(Piece(field, self._tool_call(value) if field == CALLS else value))
-            self._fields[field].append(kept[-1].value)
-        return kept
 
-    def _tool_call(self, call: Mapping[str, Any]) -> dict[str, Any]:
-        function = {"name": call["name"], "arguments": call["arguments"]}
-        own_id = call.get("id") or call_id(self._turn.prompt, len(self._fields[CALLS]))
-        return {"id": own_id, "type": "function", "function": function}
+def _derive_call_id(prompt: Sequence[int], index: int) -> str:
+    """An id for a call that has none.
 
-
-def call_id(prompt: Sequence[int], index: int) -> str:
-    """Not random, since launched ranks must go on to make the same conversation."""
-    return hashlib.blake2b(f"{prompt}{index}".encode()).hexdigest()[:_ID_LENGTH]
+    It is not random: under a launcher every rank runs the program, and all must build the same conversation.
+    """
+    return hashlib.blake2b(f"{prompt}{index}".encode()).hexdigest()[:_CALL_ID_LENGTH]

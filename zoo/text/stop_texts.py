@@ -1,0 +1,24 @@
+"""Searching a text that is still growing for stop texts and other marks."""
+
+from collections.abc import Iterable
+
+
+def find_stop_text(text: str, stop_texts: Iterable[str], searched: int) -> int | None:
+    """Where the first stop text starts, of those that end after the first `searched` characters."""
+    starts = []
+    for stop_text in stop_texts:
+        earliest_start = max(searched + 1 - len(stop_text), 0)
+        start = text.find(stop_text, earliest_start)
+        if start >= 0:
+            starts.append(start)
+    return min(starts) if starts else None
+
+
+def without_start_of(text: str, marks: Iterable[str]) -> str:
+    """`text` without any ending that more text could complete to one of `marks`."""
+    withheld = 0
+    for mark in marks:
+        for length in range(withheld + 1, len(mark)):
+            if text.endswith(mark[:length]):
+                withheld = length
+    return text[: len(text) - withheld]
