@@ -68,6 +68,11 @@ def test_tekkens_ids_follow_its_special_tokens(tmp_path):
     assert [tokenizer.decode(ids) for ids in tokenizer.encode(TEXTS)] == TEXTS
 
 
+def test_a_tekken_file_that_lists_no_special_tokens_has_mistrals_marks_for_tools(tmp_path):
+    write_tekken(tmp_path / "tekken.json")
+    assert Tokenizer(tmp_path).encode(["[AVAILABLE_TOOLS][/TOOL_RESULTS][TOOL_CALLS]"]) == [[1, 5, 8, 9]]
+
+
 @pytest.mark.parametrize("name", ["tokenizer.model", "tekken.json"])
 @pytest.mark.parametrize("content", [b"", b"{}", b"QQ== 0\nQg==\n", b"QQ== 0\n"])
 def test_a_damaged_vocabulary_is_named(tmp_path, name, content):
