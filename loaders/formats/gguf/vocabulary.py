@@ -19,9 +19,15 @@ class TokenType(IntEnum):
     BYTE = 6
 
 
-# The keys that may give a role's id, without `_token_id`. The first that is set counts.
-ROLE_KEYS = {
-    **{role: (role,) for role in ("bos", "eos", "eot", "eom", "unknown", "padding")},
+# The keys that may give a role's id, without the prefix and `_token_id`. The first that is set counts.
+# "fim" stands for fill-in-the-middle, "eot" for the end of a turn and "eom" for the end of a message.
+_ROLE_KEYS = {
+    "bos": ("bos",),
+    "eos": ("eos",),
+    "eot": ("eot",),
+    "eom": ("eom",),
+    "unknown": ("unknown",),
+    "padding": ("padding",),
     "separator": ("seperator",),  # as the format spells it
     "fim_prefix": ("prefix", "fim_pre"),
     "fim_suffix": ("suffix", "fim_suf"),
@@ -30,11 +36,14 @@ ROLE_KEYS = {
     "fim_repository": ("fim_rep",),
     "fim_separator": ("fim_sep",),
 }
-_USUAL_IDS = {
+# For each kind of tokenizer, the ids that hold where a file states none.
+_DEFAULT_ROLE_IDS = {
     "llama": {"unknown": 0, "bos": 1, "eos": 2},
     "bert": {"unknown": 100, "bos": 101, "separator": 102},
 }
-_FALCON_END = 11  # llama.cpp's guess at both ends of a text for byte pairs; in most vocabularies, a comma
+# For BPE, llama.cpp takes Falcon's id as the default for both BOS and EOS. In most vocabularies that token is
+# a comma, so zoo takes it only if it is a control token.
+_FALCON_EOS = 11
 
 # Where a file gives no id for one of these roles, a token that is spelt so has it.
 ROLE_SPELLINGS = {
@@ -55,116 +64,136 @@ ROLE_SPELLINGS = {
     "fim_separator": ("<|file_sep|>",),
 }
 _STOPPING_ROLES = ("eos", "eot", "eom", "fim_padding", "fim_repository", "fim_separator")
-# A file seldom names more than one end, so the others are known by their spelling, whatever their type.
+# A file seldom names more than one stop token, so the others are known by spelling, whatever their type.
 STOP_SPELLINGS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "</s>"),
     *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<｜end▁of▁sentence｜>", "[e~["),
     *("<end_of_turn>", "<end_of_utterance>", "<eos>", "<turn|>", "<|tool_response>"),
     *("<EOT>", "_<EOT>", "[EOT]", "[EOS]"),
 )
-# These part a reply of gpt-oss into channels, which would run together if the text left them out.
-CHANNEL_MARKS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
-_CHANNEL_STOPS = [{end, call} for end in ("<|return|>", "<|flush|>") for call in ("<|call|>", "<|calls|>")]
-_HTML_TAG_STOPS = {"<|tool_response>", "<|plamo:eos|>"}  # beside one of these, </s> is a tag of HTML
+# These divide a reply of gpt-oss into channels, which would run together if the text left them out.
+_CHANNEL_MARKS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
+# A model that writes channels is known by having a stop token from each of these two sets.
+_CHANNEL_REPLY_ENDS = {"<|return|>", "<|flush|>"}
+_CHANNEL_CALL_ENDS = {"<|call|>", "<|calls|>"}
+# In a vocabulary with one of these stop tokens, </s> is only a tag of HTML.
+_STOPS_THAT_REPLACE_HTML_TAG = {"<|tool_response>", "<|plamo:eos|>"}
 
-_JINA_NAMES = ("jina-v2-de", "jina-v2-es", "jina-v2-code")
+_JINA_PRE_TOKENIZERS = ("jina-v2-de", "jina-v2-es", "jina-v2-code")
 _PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
 
 class Vocabulary:
-    """`fields` is all of a file's metadata. `roles` has the id of each role that some token has."""
+    """The tokens in a file's metadata, `fields`, with the corrections that llama.cpp makes when it loads."""
 
     def __init__(self, fields: Fields) -> None:
         self.fields = fields
-        self.model = fields.text(f"{PREFIX}model")
-        self.tokens: list[str] = list(fields.listed(f"{PREFIX}tokens"))
-        if not self.tokens:
+        self.model = fields.text(f"{PREFIX}model")  # the kind of tokenizer, such as "llama" or "gpt2"
+        texts = fields.listed(f"{PREFIX}tokens")
+        if not texts:
             raise fields.lacking(f"{PREFIX}tokens")
-        self.types: list[int] = self.per_token("token_type", TokenType.NORMAL.value, (int,))
-        for token, text in enumerate(self.tokens):
-            if not text:
-                self.tokens[token] = f"[EMPTY_{token}]"
+        self.tokens: list[str] = [text or f"[EMPTY_{token}]" for token, text in enumerate(texts)]
         self.ids = {text: token for token, text in enumerate(self.tokens)}
-        self.roles = self._usual_roles() | self._stated_roles()
-        self._find_roles_by_spelling()
-        self.stops = self._find_stops()
+        self.types: list[int] = self.per_token("token_type", TokenType.NORMAL.value, (int,))
+        # The id of the token in each role, such as "bos". A role that no token has is left out.
+        self.roles = self._default_roles() | self._stated_roles()
+        self._assign_roles_by_spelling()
+        # The tokens that end generation, beginning with the EOS token.
+        self.stops = self._find_stops_and_correct_types()
 
-    def per_token(self, key: str, default: Any, types: tuple[type, ...]) -> list[Any]:
-        """A copy of an array that has a number for each token."""
-        values = self.fields.typed(PREFIX + key, [default] * len(self.tokens), (list,), "an array")
-        if len(values) < len(self.tokens) or type(values[0]) not in types:
-            raise self.fields.wrong(PREFIX + key, f"a number for each of its {len(self.tokens)} tokens")
-        return values[: len(self.tokens)]
+    def per_token(self, key: str, default: Any, number_types: tuple[type, ...]) -> list[Any]:
+        """A copy of an array that has a number for each token. If it is absent, each has the `default`."""
+        count = len(self.tokens)
+        values = self.fields.typed(PREFIX + key, [default] * count, (list,), "an array")
+        if len(values) < count or type(values[0]) not in number_types:
+            raise self.fields.wrong(PREFIX + key, f"a number for each of its {count} tokens")
+        return values[:count]
 
     def flag(self, key: str, default: bool = False) -> bool:
         return self.fields.flag(PREFIX + key, default)
 
     def added_tokens(self) -> dict[int, dict[str, Any]]:
         """The tokens that are found in a text before it is split, as transformers describes them."""
-        name = self.fields.text("general.name", "").lower()
-        is_phi3 = "phi-3" in name or "phi3" in name
-        # Converters now put a space in that name, and then only the architecture tells.
-        is_phi3 |= self.model == "llama" and self.fields.get("general.architecture") == "phi3"
-        mask = None
-        if self.fields.get(f"{PREFIX}pre") in _JINA_NAMES:
-            mask = "<mask>"
-        elif "modern-bert" in name:
-            mask = "[MASK]"
+        is_phi3 = self._is_phi3()
+        mask_text = self._mask_that_strips_space()
         added = {}
-        for token, kind in enumerate(self.types):
-            if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED):
+        for token, token_type in enumerate(self.types):
+            if token_type in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED):
                 text = self.tokens[token]
                 added[token] = {
                     "content": text,
-                    "special": kind != TokenType.USER_DEFINED,
+                    "special": token_type != TokenType.USER_DEFINED,
                     "normalized": False,
                     "single_word": False,
-                    "lstrip": text == mask,
+                    "lstrip": text == mask_text,
                     "rstrip": is_phi3 and text not in _PHI3_UNSTRIPPED,
                 }
         return added
 
-    def _usual_roles(self) -> dict[str, int]:
-        if self.model == "gpt2" and self.types[_FALCON_END : _FALCON_END + 1] == [TokenType.CONTROL]:
-            return {"bos": _FALCON_END, "eos": _FALCON_END}
-        usual = _USUAL_IDS.get(self.model, {})
-        return {role: token for role, token in usual.items() if token < len(self.tokens)}
+    def _is_phi3(self) -> bool:
+        """Phi-3's added tokens swallow the space after them. No key says so, and llama.cpp goes by name."""
+        name = self.fields.text("general.name", "").lower()
+        if "phi-3" in name or "phi3" in name:
+            return True
+        # Some converters write the name as "Phi 3", and then only the architecture tells.
+        return self.model == "llama" and self.fields.get("general.architecture") == "phi3"
+
+    def _mask_that_strips_space(self) -> str | None:
+        """The text of the mask token, for the models in which it swallows the space before it."""
+        if self.fields.get(f"{PREFIX}pre") in _JINA_PRE_TOKENIZERS:
+            return "<mask>"
+        if "modern-bert" in self.fields.text("general.name", "").lower():
+            return "[MASK]"
+        return None
+
+    def _default_roles(self) -> dict[str, int]:
+        count = len(self.tokens)
+        if self.model == "gpt2" and count > _FALCON_EOS and self.types[_FALCON_EOS] == TokenType.CONTROL:
+            return {"bos": _FALCON_EOS, "eos": _FALCON_EOS}
+        defaults = _DEFAULT_ROLE_IDS.get(self.model, {})
+        return {role: token for role, token in defaults.items() if token < count}
 
     def _stated_roles(self) -> dict[str, int]:
-        """An id beyond the vocabulary, which is how converters write "none", states nothing."""
+        """An id beyond the vocabulary is ignored, since that is how converters write "none"."""
         roles: dict[str, int] = {}
-        for role, keys in ROLE_KEYS.items():
+        for role, keys in _ROLE_KEYS.items():
             for key in keys:
                 token = self.fields.typed(f"{PREFIX}{key}_token_id", -1, (int,), "a token's id")
                 if 0 <= token < len(self.tokens):
                     roles.setdefault(role, token)
         return roles
 
-    def _spelt(self, spellings: tuple[str, ...]) -> list[int]:
+    def _ids_of(self, spellings: tuple[str, ...]) -> list[int]:
+        """The ids of those spellings that are tokens, lowest first."""
         return sorted(self.ids[text] for text in spellings if text in self.ids)
 
-    def _find_roles_by_spelling(self) -> None:
+    def _assign_roles_by_spelling(self) -> None:
         for role, spellings in ROLE_SPELLINGS.items():
-            found = self._spelt(spellings)
-            if found and role not in self.roles:
-                self.roles[role] = found[0]
-                self.types[found[0]] = TokenType.CONTROL
+            candidates = self._ids_of(spellings)
+            if candidates and role not in self.roles:
+                token = candidates[0]
+                self.roles[role] = token
+                self.types[token] = TokenType.CONTROL
 
-    def _find_stops(self) -> list[int]:
-        """The end of a text comes first. Corrects the types of the tokens that it knows by spelling."""
-        spelt = self._spelt(STOP_SPELLINGS)
-        named = [self.roles[role] for role in _STOPPING_ROLES if role in self.roles]
+    def _find_stops_and_correct_types(self) -> list[int]:
+        """A token that is known by its spelling gets the type that goes with it, whatever the file says."""
+        by_role = [self.roles[role] for role in _STOPPING_ROLES if role in self.roles]
+        by_spelling = self._ids_of(STOP_SPELLINGS)
         # llama.cpp stops at any </s>, but for Qwen and Gemma it is a tag of HTML, and their files say so.
-        tag = self.ids.get("</s>")
-        if tag is not None and tag not in named and self.types[tag] != TokenType.CONTROL:
-            spelt.remove(tag)
-        for token in spelt:
+        html_tag = self.ids.get("</s>")
+        if html_tag is not None and html_tag not in by_role and self.types[html_tag] != TokenType.CONTROL:
+            by_spelling.remove(html_tag)
+        for token in by_spelling:
             self.types[token] = TokenType.CONTROL
-        for token in self._spelt(CHANNEL_MARKS):
+        for token in self._ids_of(_CHANNEL_MARKS):
             self.types[token] = TokenType.USER_DEFINED
-        stops = {self.tokens[token]: token for token in (*named, *spelt)}
-        if "<|end|>" in stops and any(pair <= stops.keys() for pair in _CHANNEL_STOPS):
-            self.types[stops.pop("<|end|>")] = TokenType.USER_DEFINED  # it closes only one channel
-        if "</s>" in stops and _HTML_TAG_STOPS & stops.keys():
-            self.types[stops.pop("</s>")] = TokenType.NORMAL
+
+        stops = {self.tokens[token]: token for token in (*by_role, *by_spelling)}
+        has_channels = stops.keys() & _CHANNEL_REPLY_ENDS and stops.keys() & _CHANNEL_CALL_ENDS
+        if has_channels and "<|end|>" in stops:
+            channel_end = stops.pop("<|end|>")  # it closes only one channel, and the reply goes on
+            self.types[channel_end] = TokenType.USER_DEFINED
+        if stops.keys() & _STOPS_THAT_REPLACE_HTML_TAG and "</s>" in stops:
+            html_tag = stops.pop("</s>")
+            self.types[html_tag] = TokenType.NORMAL
         return list(stops.values())
