@@ -3,7 +3,6 @@
 import importlib.util
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,6 @@ from torch import Tensor
 from loaders.formats import sentence_transformers
 from zoo.api.load import Model, load
 from zoo.checkpoint.checkpoint import Checkpoint
-from zoo.client.generation.output import Output
 from zoo.core.checks import whole_number
 from zoo.verification.limits import Limit, length_limits
 from zoo.verification.reference import (
@@ -25,16 +23,19 @@ from zoo.verification.reference import (
 
 TOLERANCE = 1e-3  # rounding stays far below this in float32, and real faults far above
 MAX_TOKENS = 5000  # enough to pass the common window of 4096
-_TOKENS, _DECODED = 48, 4
+_SHORT_PROMPT_TOKENS = 48
+_DECODED_TOKENS = 4
 _IMAGE_SHAPE = (336, 644, 3)  # not square, and wide enough for two tiles and for several windows of patches
 _TEXTS = ["Tides", "The Moon pulls on the oceans, and so they rise and fall twice a day."]
+# These override the checkpoint's generation config, so that the likeliest token is always drawn.
+_GREEDY: Any = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True, "stop": []}
 
 Inputs = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
 class Difference:
-    part: str
+    part: str  # what was compared, such as "layer 3"
     error: float  # a token's distance from the reference, as a share of the reference's length
 
     @property
@@ -50,71 +51,89 @@ class Report(NamedTuple):
 def compare(
     arch: str, tp: int, pp: int, prompt: str | None = None, max_tokens: int = MAX_TOKENS, **options: Any
 ) -> Report:
-    """Every part on a short prompt. Then prompts of up to `max_tokens` past each limit, and an image."""
+    """Compare every part on a short prompt, then on prompts past each length limit, and then on an image.
+
+    No prompt is longer than `max_tokens`. `options` go to `zoo.load`.
+    """
     whole_number("max_tokens", max_tokens)
-    naming: dict[str, Any] = {name: options.get(name) for name in ("revision", "subfolder", "adapter")}
-    checkpoint = Checkpoint(arch, **naming)
+    checkpoint = Checkpoint(
+        arch,
+        revision=options.get("revision"),
+        subfolder=options.get("subfolder"),
+        adapter=options.get("adapter"),
+    )
     if checkpoint.folder is None:
         raise ValueError(f"{arch!r} is a registered name; verify needs a checkpoint")
-    kind = reference_class(checkpoint)
-    fields = kind.config_class.from_pretrained(checkpoint.folder).get_text_config().to_dict()
+    model_class = reference_class(checkpoint)
+    reference_config = model_class.config_class.from_pretrained(checkpoint.folder).get_text_config()
+
     # The model is closed before the reference is loaded, so that the two never share the memory.
     with load(arch, tp, pp, dtype="float32", **options) as model:
         trials = _Trials(model)
-        length = trials.run_short(prompt)
-        for limit in length_limits(model.blueprint, fields):
-            if limit.tokens > length // 2:
-                trials.run_past(limit, max_tokens)
+        short_length = trials.run_short_prompt(prompt)
+        for limit in length_limits(model.blueprint, reference_config.to_dict()):
+            is_covered = limit.tokens <= short_length // 2  # the short prompt went well past it
+            if not is_covered:
+                trials.run_past_limit(limit, max_tokens)
         if checkpoint.family.sees_images:
             trials.run_image()
         if model.task == "embed" and checkpoint.root and sentence_transformers.detect(checkpoint.root):
-            trials.run_modules(checkpoint)
+            trials.run_sentence_transformers(checkpoint)
         labels = model.blueprint.task.labels if model.task == "value" else None
-    reference = load_reference(checkpoint, kind, labels)
+
+    reference = load_reference(checkpoint, model_class, labels)
+    differences: list[Difference] = []
     with torch.no_grad():
-        differences = [found for comparison in trials.comparisons for found in comparison(reference)]
+        for comparison in trials.comparisons:
+            differences += comparison(reference)
     return Report(differences, trials.unchecked)
 
 
 class _Trials:
-    """Runs the model. Each run leaves a function that compares its results with a reference's."""
+    """Runs zoo's model. Each run leaves a function that later compares its results with a reference's."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.blueprint = model.blueprint
+        self.family = model.blueprint.family
         self.generates = model.task == "generate"
-        self.longest = model.max_length - _DECODED if self.generates else model.max_length
+        self.max_prompt_length = model.max_length - _DECODED_TOKENS if self.generates else model.max_length
         self.comparisons: list[Callable[[Any], Iterator[Difference]]] = []
         self.unchecked: list[str] = []
 
-    def run_short(self, prompt: str | None) -> int:
-        """Returns the number of tokens that it ran."""
+    def run_short_prompt(self, prompt: str | None) -> int:
+        """Every layer and the head, on `prompt` or on random tokens. Returns the prompt's length."""
         model = self.model
-        ids = self._random_ids(min(_TOKENS, self.longest)) if prompt is None else model.tokenize(prompt)[0]
+        if prompt is None:
+            ids = self._random_ids(min(_SHORT_PROMPT_TOKENS, self.max_prompt_length))
+        else:
+            ids = model.tokenize(prompt)[0]
         inputs = {"input_ids": torch.tensor([ids])}
-        if self.blueprint.family.config.get("type_vocab_size", 0) > 1:
-            inputs["token_type_ids"] = (torch.arange(len(ids)) >= len(ids) // 2).long()[None]
+        if self.family.config.get("type_vocab_size", 0) > 1:
+            is_second_half = torch.arange(len(ids)) >= len(ids) // 2
+            inputs["token_type_ids"] = is_second_half.long()[None]
         states = model.hidden_states([inputs])[0]
         logits = model.logits([inputs])[0] if self.generates else None
         values = model.values([inputs])[0] if model.task == "value" else None
         score = model.score([inputs], truncate=False)[0] if model.task == "value" else None
 
         def comparison(reference: Any) -> Iterator[Difference]:
-            expected = reference(**inputs, output_hidden_states=True)
-            for name, own, theirs in self._layers(states, expected.hidden_states):
-                yield Difference(name, _errors(own, theirs).max().item())
+            output = reference(**inputs, output_hidden_states=True)
+            for name, actual, expected in self._pair_layers(states, output.hidden_states):
+                yield Difference(name, _max_error(actual, expected))
             if logits is not None:
-                yield Difference("the head", _errors(logits, expected.logits[0]).max().item())
+                yield Difference("the head", _max_error(logits, output.logits[0]))
             if values is not None and score is not None:
-                yield Difference("the value head", _value_error(values, score, expected.logits[0]))
+                yield Difference("the value head", _value_error(values, score, output.logits[0]))
 
         self.comparisons.append(comparison)
-        self._decode(inputs, "cached decoding")
+        self._run_decoding(inputs, "cached decoding")
         return len(ids)
 
-    def run_past(self, limit: Limit, max_tokens: int) -> None:
-        # A few keys more or fewer would be lost among those of a long window.
-        length = min(limit.tokens + max(_TOKENS, limit.tokens // 8), self.longest)
+    def run_past_limit(self, limit: Limit, max_tokens: int) -> None:
+        """Every layer, on the tokens of a long prompt that lie past `limit`."""
+        # The margin grows with the limit, since a few keys too many would be lost among a long window's.
+        margin = max(_SHORT_PROMPT_TOKENS, limit.tokens // 8)
+        length = min(limit.tokens + margin, self.max_prompt_length)
         if length <= limit.tokens:
             self.unchecked.append(f"{limit}: the model's longest prompt does not reach past it")
             return
@@ -123,119 +142,138 @@ class _Trials:
             return
         inputs = {"input_ids": torch.tensor([self._random_ids(length)])}
         states = [rows[limit.tokens :].clone() for rows in self.model.hidden_states([inputs])[0]]
-        few_logits = {"logits_to_keep": 1, "use_cache": False} if self.generates else {}
+        memory_savers = {"logits_to_keep": 1, "use_cache": False} if self.generates else {}
 
         def comparison(reference: Any) -> Iterator[Difference]:
-            expected = reference(**inputs, output_hidden_states=True, **few_logits).hidden_states
-            # The median, because among thousands of tokens a few choose other experts by rounding alone.
-            found = [
-                Difference(f"{name}, past {limit}", _errors(own, theirs[limit.tokens :]).median().item())
-                for name, own, theirs in self._layers(states, expected)
-            ]
-            faulty = [difference for difference in found if not difference.matches]
-            worst = max(difference.error for difference in found)
-            yield faulty[0] if faulty else Difference(f"every layer, past {limit}", worst)
+            output = reference(**inputs, output_hidden_states=True, **memory_savers)
+            worst_error = 0.0
+            for name, actual, expected in self._pair_layers(states, output.hidden_states):
+                # The median, because among thousands of tokens a few choose other experts by rounding alone.
+                error = _token_errors(actual, expected[limit.tokens :]).median().item()
+                difference = Difference(f"{name}, past {limit}", error)
+                if not difference.matches:
+                    yield difference
+                    return
+                worst_error = max(worst_error, error)
+            yield Difference(f"every layer, past {limit}", worst_error)
 
         self.comparisons.append(comparison)
-        self._decode(inputs, f"cached decoding, past {limit}")
+        self._run_decoding(inputs, f"cached decoding, past {limit}")
 
     def run_image(self) -> None:
-        from PIL import Image
-
-        generator = torch.Generator().manual_seed(0)
-        pixels = torch.randint(256, _IMAGE_SHAPE, dtype=torch.uint8, generator=generator)
-        image = {"type": "image", "image": Image.fromarray(pixels.numpy())}
-        message = {"role": "user", "content": [image, {"type": "text", "text": "What is this?"}]}
+        """The vision tower, by the first and last hidden states of a conversation with a random image."""
+        reader = self.model.prompt_reader
+        message = _message_with_image()
         try:
-            inputs: Any = self.model.prompt_reader.tokenizer.chat([message])
-            length = len(self.model.prompt_reader.one(inputs, "the prompt with an image").ids)
+            inputs: Any = reader.tokenizer.chat([message])
+            length = len(reader.one(inputs, "the prompt with an image").ids)
         except (ValueError, OSError) as error:
             self.unchecked.append(f"the vision tower: no image can be prepared, since {error}")
             return
-        if any("video" in key for key in self.blueprint.family.input_keys):
+        if any("video" in key for key in self.family.input_keys):
             self.unchecked.append("videos: the vision tower was shown an image only")
-        # The states between the two ends are not the same ones for every family with a tower.
+        # For some families with a tower, transformers records the states in between at other places than zoo.
         first, last = self.model.hidden_states([inputs], layers=[0, -1])[0]
 
         def comparison(reference: Any) -> Iterator[Difference]:
             expected = reference(**inputs, output_hidden_states=True, use_cache=False).hidden_states
-            errors = torch.cat([_errors(first, expected[0][0]), _errors(last, expected[-1][0])])
+            errors = torch.cat([_token_errors(first, expected[0][0]), _token_errors(last, expected[-1][0])])
             yield Difference("the vision tower, through every layer", errors.max().item())
 
         self.comparisons.append(comparison)
-        if length <= self.longest:
-            self._decode(inputs, "cached decoding, after an image")
+        if length <= self.max_prompt_length:
+            self._run_decoding(inputs, "cached decoding, after an image")
         elif self.generates:
             self.unchecked.append("cached decoding, after an image: the image fills the model's length")
 
-    def run_modules(self, checkpoint: Checkpoint) -> None:
+    def run_sentence_transformers(self, checkpoint: Checkpoint) -> None:
+        """The modules that follow the transformer, against the sentence-transformers library."""
         part = "the sentence-transformers modules"
         if checkpoint.adapter or not self.model.prompt_reader.has_tokenizer:
             self.unchecked.append(f"{part}: their reference needs a whole model with its tokenizer")
-        elif not importlib.util.find_spec("sentence_transformers"):
+            return
+        if not importlib.util.find_spec("sentence_transformers"):
             self.unchecked.append(f"{part}: pip install sentence-transformers")
-        else:
-            assert checkpoint.root is not None
-            vectors = self.model.embed(_TEXTS)
-            folder = checkpoint.root.path
+            return
+        assert checkpoint.root is not None
+        folder = checkpoint.root.path
+        vectors = self.model.embed(_TEXTS)
 
-            def comparison(_: Any) -> Iterator[Difference]:
-                yield Difference(part, _errors(vectors, sentence_vectors(folder, _TEXTS)).max().item())
+        def comparison(_reference: Any) -> Iterator[Difference]:
+            yield Difference(part, _max_error(vectors, sentence_vectors(folder, _TEXTS)))
 
-            self.comparisons.append(comparison)
+        self.comparisons.append(comparison)
 
-    def _decode(self, inputs: Inputs, part: str) -> None:
+    def _run_decoding(self, inputs: Inputs, part: str) -> None:
+        """The log-probs of a few greedy tokens, which go through the KV cache."""
         if not self.generates:
             return
-        plain: Any = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True, "stop": []}
-        output = self.model.generate([inputs], max_tokens=_DECODED, **plain)[0]
-        # Past a rotary's switch, the keys in a cache keep the angles of the length at which they were made.
-        length = inputs["input_ids"].shape[1] + _DECODED
-        has_switched = any((own.stable_length or length) < length for own in self.blueprint.rotaries)
-        stepwise = has_switched or "pixel_values" in inputs
-        self.comparisons.append(partial(_compare_decoding, part, inputs, output, stepwise))
+        output = self.model.generate([inputs], max_tokens=_DECODED_TOKENS, **_GREEDY)[0]
+        final_length = inputs["input_ids"].shape[1] + _DECODED_TOKENS
+        # Once rotary angles depend on the length, cached keys keep the angles of the length at which they
+        # were made, so one longer pass of the reference would give other results.
+        is_stepwise = self._passes_rotary_switch(final_length) or "pixel_values" in inputs
 
-    def _layers(
-        self, states: Sequence[Tensor], expected: Sequence[Tensor]
+        def comparison(reference: Any) -> Iterator[Difference]:
+            if is_stepwise:
+                logits = logits_step_by_step(reference, inputs, output.token_ids)
+            else:
+                logits = logits_in_one_pass(reference, inputs["input_ids"], output.token_ids)
+            best_logprobs = logits.log_softmax(-1).amax(-1)
+            errors = (torch.tensor(output.logprobs) - best_logprobs).abs()
+            yield Difference(part, errors.max().item())
+
+        self.comparisons.append(comparison)
+
+    def _passes_rotary_switch(self, length: int) -> bool:
+        rotaries = self.model.blueprint.rotaries
+        return any(rotary.stable_length and rotary.stable_length < length for rotary in rotaries)
+
+    def _pair_layers(
+        self, states: Sequence[Tensor], reference_states: Sequence[Tensor]
     ) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """The name of each layer, with its output here and in the reference, for a prompt with no image."""
-        family = self.blueprint.family
+        """Each layer's name, with its output in zoo and in the reference, for a prompt with no image."""
         # The reference has no entry for a layer that attends only to images.
-        skipped = family.config.get("cross_attention_layers", ())
-        *inner, _ = (index for index in range(family.depth) if index not in skipped)
-        names = ["the embedding", *(f"layer {index}" for index in inner)]
-        names.append(f"layer {family.depth - 1} with the final norm")
-        own = [states[0], *(states[index + 1] for index in inner), states[-1]]
-        return zip(names, own, (batch[0] for batch in expected), strict=True)
+        image_layers = self.family.config.get("cross_attention_layers", ())
+        text_layers = [index for index in range(self.family.depth) if index not in image_layers]
+        outputs = {"the embedding": states[0]}
+        for index in text_layers[:-1]:
+            outputs[f"layer {index}"] = states[index + 1]
+        outputs[f"layer {self.family.depth - 1} with the final norm"] = states[-1]
+        for name, batch in zip(outputs, reference_states, strict=True):
+            yield name, outputs[name], batch[0]
 
     def _random_ids(self, length: int) -> list[int]:
         # The upper half of a vocabulary holds the placeholders for images, and the first ids are special too.
-        vocabulary = self.blueprint.family.vocabulary
+        lowest = self.family.vocabulary // 8
+        highest = self.family.vocabulary // 2
         generator = torch.Generator().manual_seed(0)
-        ids = torch.randint(vocabulary // 8, vocabulary // 2 + 1, (max(length, 1),), generator=generator)
-        return ids.tolist()
+        return torch.randint(lowest, highest + 1, (max(length, 1),), generator=generator).tolist()
 
 
-def _compare_decoding(
-    part: str, inputs: Inputs, output: Output, stepwise: bool, reference: Any
-) -> Iterator[Difference]:
-    if stepwise:
-        logits = logits_step_by_step(reference, inputs, output.token_ids)
-    else:
-        logits = logits_in_one_pass(reference, inputs["input_ids"], output.token_ids)
-    best = logits.log_softmax(-1).amax(-1)
-    yield Difference(part, (torch.tensor(output.logprobs) - best).abs().max().item())
+def _message_with_image() -> dict[str, Any]:
+    from PIL import Image
+
+    generator = torch.Generator().manual_seed(0)
+    pixels = torch.randint(256, _IMAGE_SHAPE, dtype=torch.uint8, generator=generator)
+    image = {"type": "image", "image": Image.fromarray(pixels.numpy())}
+    return {"role": "user", "content": [image, {"type": "text", "text": "What is this?"}]}
 
 
-def _errors(actual: Tensor, expected: Tensor) -> Tensor:
+def _token_errors(actual: Tensor, expected: Tensor) -> Tensor:
     """For each token, its distance from the reference as a share of the reference's length."""
-    expected = expected.reshape(actual.shape)  # transformers gives residual streams an axis
+    expected = expected.reshape(actual.shape)  # transformers gives several residual streams an axis
     return (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(1e-12)
 
 
+def _max_error(actual: Tensor, expected: Tensor) -> float:
+    return _token_errors(actual, expected).max().item()
+
+
 def _value_error(values: Tensor, score: Tensor, expected: Tensor) -> float:
-    """A classifier of tokens gives every token's values, and one of sequences gives the score alone."""
+    """A reference that classifies tokens gives all their `values`. One for sequences gives the `score`."""
     actual = values if expected.dim() == 2 else score
     # A single value may lie near zero by chance, so the measure is the usual length of a token's values.
     usual_length = values.norm(dim=-1).mean().clamp(1e-12)
-    return ((actual - expected).norm(dim=-1).max() / usual_length).item()
+    distance = (actual - expected).norm(dim=-1).max()
+    return (distance / usual_length).item()

@@ -13,6 +13,7 @@ _WINDOW = "the window"
 _SWITCH = "the switch of positions"
 _SPARSE = "the limit of sparse attention"
 _GROUP = "the compressed group"
+# The fields of a config whose values are such lengths.
 _FIELDS = {
     "sliding_window": _WINDOW,
     "local_attention": _WINDOW,
@@ -24,25 +25,27 @@ _FIELDS = {
 
 class Limit(NamedTuple):
     tokens: int
-    kind: str
+    kind: str  # as the report words it
 
     def __str__(self) -> str:
         return f"{self.kind} of {self.tokens} tokens"
 
 
 def length_limits(blueprint: Blueprint, fields: Mapping[str, Any]) -> list[Limit]:
-    """One for each length, shortest first. `fields` are the config's as transformers reads them.
+    """One limit for each length, shortest first. `fields` are the config's, as transformers reads them.
 
-    Both are asked, since a faulty definition may lack a limit of the config's, or have one of its own.
+    Both the config and zoo's definition are asked, since a faulty definition may lack a limit that the config
+    has, or have one that the config lacks.
     """
     kinds: dict[int, str] = {}
-    for tokens, kind in (*_in_config(fields), *_in_definition(blueprint)):
+    for tokens, kind in (*_limits_in_config(fields), *_limits_in_definition(blueprint)):
         if type(tokens) is int and 1 < tokens < blueprint.family.max_length:
             kinds.setdefault(tokens, kind)
     return [Limit(tokens, kinds[tokens]) for tokens in sorted(kinds)]
 
 
-def _in_config(fields: Mapping[str, Any]) -> Iterator[tuple[Any, str]]:
+def _limits_in_config(fields: Mapping[str, Any]) -> Iterator[tuple[Any, str]]:
+    """Pairs of a length and its kind. A length that is not set comes as None."""
     for name, kind in _FIELDS.items():
         yield fields.get(name), kind
     rates = fields.get("compress_rates") or {}
@@ -50,16 +53,21 @@ def _in_config(fields: Mapping[str, Any]) -> Iterator[tuple[Any, str]]:
         yield rate, _GROUP
     if budget := fields.get("index_topk"):
         yield budget * rates.get("compressed_sparse_attention", 1), _SPARSE
-    rope = fields.get("rope_parameters") or {}
-    by_layer_type = [own for own in rope.values() if isinstance(own, Mapping)]
-    for own in by_layer_type or [rope]:
-        if own.get("rope_type") == "dynamic":
+    for rope in _rope_settings(fields):
+        if rope.get("rope_type") == "dynamic":
             yield fields.get("max_position_embeddings"), _SWITCH
-        if own.get("rope_type") == "longrope" or own.get("llama_4_scaling_beta"):
-            yield own.get("original_max_position_embeddings"), _SWITCH
+        if rope.get("rope_type") == "longrope" or rope.get("llama_4_scaling_beta"):
+            yield rope.get("original_max_position_embeddings"), _SWITCH
 
 
-def _in_definition(blueprint: Blueprint) -> Iterator[tuple[Any, str]]:
+def _rope_settings(fields: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """`rope_parameters` holds either the settings themselves, or a set of them for each type of layer."""
+    parameters = fields.get("rope_parameters") or {}
+    by_layer_type = [value for value in parameters.values() if isinstance(value, Mapping)]
+    return by_layer_type or [parameters]
+
+
+def _limits_in_definition(blueprint: Blueprint) -> Iterator[tuple[Any, str]]:
     for state in blueprint.states.values():
         if isinstance(state, Paged):
             yield state.window, _WINDOW
