@@ -1,7 +1,13 @@
-"""The vLLM plugin. Only `register` and the modules that it names import vLLM."""
+"""The vLLM plugin, which serves zoo's model definitions inside vLLM.
 
-# The model types that vLLM once had. Serving them unasked changes no run that would have worked.
+`register` gives vLLM the classes in `hooks` and `model`. Those two modules and what they import need vLLM.
+`checkpoint`, `coverage` and `guard` work without it, so that `zoo serve` can use them before vLLM starts.
+"""
+
+# The model types that vLLM has no definition of. zoo serves these without `config_format="zoo"`, which
+# changes no run that would have worked.
 DROPPED = ("internlm", "baichuan", "xverse", "aquila", "Yi")
+# The model class for each of zoo's tasks.
 CLASSES = {"generate": "ZooForCausalLM", "embed": "ZooForEmbedding", "value": "ZooForSequenceClassification"}
 
 
@@ -17,13 +23,14 @@ def register() -> None:
 
     from zoo.integrations.vllm import hooks
 
-    if CLASSES["generate"] in ModelRegistry.get_supported_archs():
+    is_registered = CLASSES["generate"] in ModelRegistry.get_supported_archs()
+    if is_registered:
         return
     for name in CLASSES.values():
         ModelRegistry.register_model(name, f"zoo.integrations.vllm.model:{name}")
-        MODELS_CONFIG_MAP[name] = hooks.Settle
+        MODELS_CONFIG_MAP[name] = hooks.ConfigUpdater
     for model_type in DROPPED:
-        AutoConfig.register(model_type, hooks.stand_in(model_type))
+        AutoConfig.register(model_type, hooks.stand_in_config_class(model_type))
     register_config_parser("zoo")(hooks.ConfigParser)
     register_model_loader("zoo")(hooks.Loader)
     TokenizerRegistry.register("zoo", hooks.__name__, hooks.TokenizerReader.__name__)

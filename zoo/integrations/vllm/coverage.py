@@ -20,25 +20,30 @@ class LeftToVllm(ValueError):
         self.architecture = architecture
 
 
-def sketch(family: Family) -> Blueprint:
+def unsplit_blueprint(family: Family) -> Blueprint:
+    """The family's model on one rank and without weights, to see what its blocks declare."""
     return Blueprint(family, Task(family.tasks[0]), torch.float32, Layout())
 
 
 def lacking(family: Family) -> str | None:
     """What the model needs that the plugin cannot ask of vLLM, if anything."""
-    return "images" if family.sees_images else next(_needs(sketch(family)), None)
+    if family.sees_images:
+        return "images"
+    return next(_unmet_needs(unsplit_blueprint(family)), None)
 
 
-def _needs(blueprint: Blueprint) -> Iterator[str]:
-    """vLLM gives each layer one ordinary KV cache, and attention's output alone."""
-    states, blocks = blueprint.states.values(), stateful_blocks(blueprint.whole).values()
+def _unmet_needs(blueprint: Blueprint) -> Iterator[str]:
+    """vLLM gives each layer one ordinary KV cache, and its attention returns nothing but the output."""
+    states = blueprint.states.values()
+    blocks = stateful_blocks(blueprint.whole).values()
     if any(isinstance(state, Slot) for state in states):
         yield "a state for each sequence"
     if any(isinstance(state, Alias) for state in states):
         yield "keys that layers share"
     if any(type(block) is not CachedAttention for block in blocks):
         yield "a cache of its own kind"
-    if len(set(blueprint.state_layers.values())) < len(states):
+    layers_with_state = set(blueprint.state_layers.values())
+    if len(layers_with_state) < len(states):
         yield "several attention blocks in a layer"
     heads = blueprint.family.heads
     for spec in blueprint.specs.values():

@@ -1,4 +1,4 @@
-"""zoo's rules of access, as middleware for vLLM's server, whose own key guards only some of its routes."""
+"""zoo's rules of access, as middleware for vLLM's server, whose own API key guards only some routes."""
 
 import json
 import os
@@ -6,9 +6,11 @@ from typing import Any
 
 from zoo.server.access import Access, Guard
 
-ACCESS = "ZOO_VLLM_ACCESS"  # vLLM gives middleware no arguments, so `zoo serve` leaves them in this variable
+# vLLM passes middleware no arguments, so `zoo serve` leaves the rules in this environment variable, as JSON.
+ACCESS = "ZOO_VLLM_ACCESS"
 
 
 class VllmGuard(Guard):
     def __init__(self, app: Any) -> None:
-        super().__init__(app, Access(**json.loads(os.environ[ACCESS])))
+        rules = json.loads(os.environ[ACCESS])
+        super().__init__(app, Access(**rules))

@@ -1,4 +1,8 @@
-"""What vLLM calls to read a checkpoint through zoo. Every vLLM run imports this, and no more of ours."""
+"""What vLLM calls to read a checkpoint through zoo.
+
+Every run of vLLM imports this module, even one that does not use zoo. So the rest of zoo is imported only
+inside the functions.
+"""
 
 import logging
 from typing import Any
@@ -15,10 +19,11 @@ from vllm.transformers_utils.config_parser_base import ConfigParserBase
 _LOG = logging.getLogger("vllm.zoo")  # vLLM shows only the loggers below its own
 
 
-def _config(model: Any, revision: str | None, fields: Any) -> PreTrainedConfig:
-    from zoo.integrations.vllm.checkpoint import open_checkpoint, summary
+def _read_config(model: Any, revision: str | None, overrides: Any) -> PreTrainedConfig:
+    from zoo.integrations.vllm.checkpoint import config_for_vllm, open_checkpoint
 
-    return PreTrainedConfig(name_or_path=str(model), **summary(open_checkpoint(model, revision, fields)))
+    checkpoint = open_checkpoint(model, revision, overrides)
+    return PreTrainedConfig(name_or_path=str(model), **config_for_vllm(checkpoint))
 
 
 class ConfigParser(ConfigParserBase):
@@ -30,7 +35,7 @@ class ConfigParser(ConfigParserBase):
         from zoo.integrations.vllm.coverage import LeftToVllm
 
         try:
-            config = _config(model, revision, options.get("hf_overrides"))
+            config = _read_config(model, revision, options.get("hf_overrides"))
         except LeftToVllm as reason:
             if reason.architecture not in ModelRegistry.get_supported_archs():
                 raise ValueError(
@@ -41,44 +46,47 @@ class ConfigParser(ConfigParserBase):
         return config.to_dict(), config
 
 
-def stand_in(model_type: str) -> type:
-    """A config class that takes the place of the code in a checkpoint of this type."""
+def stand_in_config_class(model_type: str) -> type:
+    """A config class for `AutoConfig`, so that it need not run the code in a checkpoint of this type."""
 
     def from_dict(fields: dict[str, Any], name_or_path: Any, **options: Any) -> PreTrainedConfig:
-        return _config(name_or_path, None, fields)
+        return _read_config(name_or_path, revision=None, overrides=fields)
 
     members = {"model_type": model_type, "from_dict": staticmethod(from_dict), "__module__": __name__}
     return type("StandIn", (PreTrainedConfig,), members)
 
 
-class Settle(VerifyAndUpdateConfig):
+class ConfigUpdater(VerifyAndUpdateConfig):
+    """vLLM calls this while it builds its configs, for each of zoo's model classes."""
+
     @staticmethod
     def verify_and_update_model_config(model_config: ModelConfig) -> None:
-        from zoo.integrations.vllm.options import settle_model
+        from zoo.integrations.vllm.options import update_model_config
 
-        settle_model(model_config)
+        update_model_config(model_config)
 
     @staticmethod
     def verify_and_update_config(vllm_config: VllmConfig) -> None:
-        from zoo.integrations.vllm.options import settle_engine
+        from zoo.integrations.vllm.options import update_engine_config
 
-        settle_engine(vllm_config)
+        update_engine_config(vllm_config)
 
 
 class Loader(BaseModelLoader):
-    """Has each rank pull its own slices, where vLLM's loaders push whole tensors to all."""
+    """Has each rank read only its own slices. vLLM's loaders would hand whole tensors to every rank."""
 
     def download_model(self, model_config: ModelConfig) -> None:
         from zoo.integrations.vllm.checkpoint import served_checkpoint
 
-        _ = served_checkpoint(model_config, config_only=False).stored
+        checkpoint = served_checkpoint(model_config, config_only=False)
+        _ = checkpoint.stored  # opening the tensors downloads their files
 
     def load_weights(self, model: Any, model_config: ModelConfig) -> None:
-        model.pull_weights()
+        model.read_weights()
 
 
 class TokenizerReader:
-    """The family's tokenizer, which never needs a checkpoint's code."""
+    """Gives vLLM the family's tokenizer, which never needs a checkpoint's code."""
 
     @staticmethod
     def from_pretrained(model: Any, *, revision: str | None, truncation_side: str, **options: Any) -> Any:

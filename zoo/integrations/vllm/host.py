@@ -31,10 +31,10 @@ class VllmGroup(Communicator):
         return self.coordinator.all_reduce(tensor)
 
     def all_gather(self, tensor: Tensor, sizes: Sequence[int]) -> Tensor:
-        widest = max(sizes)  # vLLM gathers equal parts only
-        parts = self.coordinator.all_gather(F.pad(tensor, (0, widest - sizes[self.rank])), -1).split(
-            widest, -1
-        )
+        # vLLM gathers only parts of equal width, so each is padded to the widest and then cut again.
+        widest = max(sizes)
+        padded = F.pad(tensor, (0, widest - sizes[self.rank]))
+        parts = self.coordinator.all_gather(padded, -1).split(widest, -1)
         return torch.cat([part[..., :size] for part, size in zip(parts, sizes, strict=True)], -1)
 
 
@@ -47,10 +47,12 @@ class VllmAttention(nn.Module):
         super().__init__()
         if not spec.causal and spec.soft_cap:
             raise ValueError(f"vLLM's bidirectional attention would ignore the soft cap of {spec.soft_cap}")
-        self.layer, self.spec = at.layer, spec
+        self.layer = at.layer
+        self.spec = spec
         self.padding = padded_head_size(spec.head_size) - spec.head_size
+        attention_class = Attention if spec.causal else EncoderOnlyAttention
         with set_default_torch_dtype(at.dtype), device:
-            self.attn = (Attention if spec.causal else EncoderOnlyAttention)(
+            self.attn = attention_class(
                 spec.heads,
                 spec.head_size + self.padding,
                 spec.scale,
@@ -67,12 +69,13 @@ class VllmAttention(nn.Module):
             raise ValueError("vLLM's attention gives no log-sum-exp, which this model's sinks need")
         if not self.padding:
             return self.attn(q, k, v).view(q.shape)
-        padded = [F.pad(x, (0, self.padding)) for x in (q, k, v)]
-        return self.attn(*padded).view(padded[0].shape)[..., : -self.padding]
+        q, k, v = (F.pad(heads, (0, self.padding)) for heads in (q, k, v))
+        output = self.attn(q, k, v).view(q.shape)
+        return output[..., : -self.padding]
 
-    def set_scales(self, keys: float, values: float) -> None:
+    def set_scales(self, k_scale: float, v_scale: float) -> None:
         """Set an FP8 cache's scales in each of the forms that vLLM's back ends read."""
-        for name, scale in [("_k_scale", keys), ("_v_scale", values)]:
+        for name, scale in [("_k_scale", k_scale), ("_v_scale", v_scale)]:
             getattr(self.attn, name).fill_(scale)
             getattr(self.attn, f"{name}_cpu").fill_(scale)
             setattr(self.attn, f"{name}_float", scale)

@@ -34,12 +34,15 @@ from zoo.kernels import choose_kernels
 
 @contextmanager
 def _torch_defaults() -> Iterator[None]:
-    """vLLM builds under the model's dtype and device, where rotary frequencies would lose their precision."""
+    """Restores float32 and the CPU as torch's defaults.
+
+    vLLM builds a model with the model's dtype as the default, in which rotary frequencies lose precision.
+    """
     with set_default_torch_dtype(torch.float32), torch.device("cpu"):
         yield
 
 
-class Adapter(nn.Module):
+class ZooModel(nn.Module):
     """One rank's `Network`, on vLLM's groups, layer range and attention."""
 
     supports_pp = True
@@ -47,8 +50,11 @@ class Adapter(nn.Module):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
-        config, tp, pp = vllm_config.model_config, VllmGroup(get_tp_group()), get_pp_group()
-        self.tp_rank, self.device = tp.rank, torch.get_default_device()
+        config = vllm_config.model_config
+        tp = VllmGroup(get_tp_group())
+        pp = get_pp_group()
+        self.tp_rank = tp.rank
+        self.device = torch.get_default_device()
         # With the pooling runner, vLLM derives an embedding model from a generator.
         task = "embed" if config.convert_type == "embed" else self.task
         with _torch_defaults():
@@ -58,15 +64,20 @@ class Adapter(nn.Module):
             kernels = choose_kernels("auto", self.device, dtype=self.blueprint.dtype)
             attend = partial(VllmAttention, vllm_config, prefix, self.device)
             at = Scope(tp, config.dtype, kernels.pack, kernels=kernels, attend=attend)
-            local = range(*get_pp_indices(family.depth, pp.rank_in_group, pp.world_size))
-            self.network = Network(family, at, local, self.blueprint.task)
-        file = vllm_config.additional_config.get("kv_scales")
-        fp8_cache = vllm_config.cache_config.cache_dtype in ("fp8", "fp8_e4m3")
-        if file is not None and not fp8_cache:
-            raise ValueError("kv_scales are for an FP8 cache; pass kv_cache_dtype='fp8' too")
-        self.scales = self.checkpoint.kv_scales(self.blueprint, file, used=True) if fp8_cache else {}
+            layers = range(*get_pp_indices(family.depth, pp.rank_in_group, pp.world_size))
+            self.network = Network(family, at, layers, self.blueprint.task)
 
-    def pull_weights(self) -> None:
+        scales_file = vllm_config.additional_config.get("kv_scales")
+        has_fp8_cache = vllm_config.cache_config.cache_dtype in ("fp8", "fp8_e4m3")
+        if scales_file is not None and not has_fp8_cache:
+            raise ValueError("kv_scales are for an FP8 cache; pass kv_cache_dtype='fp8' too")
+        # By layer and then by tp rank: the scales of the keys and of the values.
+        self.kv_scales = (
+            self.checkpoint.kv_scales(self.blueprint, scales_file, used=True) if has_fp8_cache else {}
+        )
+
+    def read_weights(self) -> None:
+        """zoo's loader calls this, in place of `load_weights`."""
         with _torch_defaults():
             load_weights(self.network, self.checkpoint.source(self.blueprint), self.device)
 
@@ -76,11 +87,12 @@ class Adapter(nn.Module):
     def process_weights_after_loading(self) -> None:
         """Called once vLLM has reset the attention layers' scales to 1."""
         for module in self.network.modules():
-            if isinstance(module, VllmAttention) and module.layer in self.scales:
-                module.set_scales(*self.scales[module.layer][self.tp_rank])
+            if isinstance(module, VllmAttention) and module.layer in self.kv_scales:
+                k_scale, v_scale = self.kv_scales[module.layer][self.tp_rank]
+                module.set_scales(k_scale, v_scale)
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
-        """vLLM knows a model by this method, but calls it only for inputs that we refuse."""
+        """vLLM knows a model by this method, but calls it only for inputs that zoo refuses."""
         raise NotImplementedError("zoo's models in vLLM take token ids, not embeddings")
 
     def make_empty_intermediate_tensors(
@@ -98,22 +110,26 @@ class Adapter(nn.Module):
         token_type_ids: Tensor | None = None,
     ) -> Tensor | IntermediateTensors:
         ids = torch.zeros_like(positions) if input_ids is None else input_ids.long()
-        # Sequences end before any rotary depends on their length, so positions can stand for the horizons.
+        # Sequences end before any rotary depends on their length (see `length_limit`), so the positions can
+        # stand in for the horizons.
         batch = Batch(ids, positions, horizons=positions)
         if token_type_ids is not None:
-            batch.chunks = [Chunk.whole(TypedPrompt(ids.tolist(), token_types=token_type_ids.tolist()))]
-        hidden = self.network(batch, None if intermediate_tensors is None else intermediate_tensors["hidden"])
+            # Blocks read token types from the prompts, so the whole batch is shown to them as one prompt.
+            prompt = TypedPrompt(ids.tolist(), token_types=token_type_ids.tolist())
+            batch.chunks = [Chunk.whole(prompt)]
+        received = None if intermediate_tensors is None else intermediate_tensors["hidden"]
+        hidden = self.network(batch, received)
         return hidden if self.network.last else IntermediateTensors({"hidden": hidden})
 
 
-class ZooForCausalLM(Adapter):
+class ZooForCausalLM(ZooModel):
     task = "generate"
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self.network.head(hidden_states)
 
 
-class ZooForEmbedding(Adapter):
+class ZooForEmbedding(ZooModel):
     is_pooling_model = True
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
@@ -124,29 +140,39 @@ class ZooForEmbedding(Adapter):
                 self.checkpoint.root, self.blueprint.family.table_width, pooling.lower()
             )
         head = EmbeddingPoolerHead(self._project, torch.float32, PoolerNormalize())
-        self.pooler = DispatchPooler({"embed": SequencePooler(get_seq_pooling_method(pooling), head)})
+        pooler = SequencePooler(get_seq_pooling_method(pooling), head)
+        self.pooler = DispatchPooler({"embed": pooler})
 
     def _project(self, vectors: Tensor) -> Tensor:
+        """Run the sentence-transformers modules that follow the pooling, whose weights are on the CPU."""
         for step in self.pipeline.steps:
             vectors = step(vectors.cpu())
         return vectors.to(self.device)
 
 
-class ZooForSequenceClassification(Adapter):
+class ZooForSequenceClassification(ZooModel):
     is_pooling_model = True
     score_type = "cross-encoder"
     task = "value"
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        head: Any = self.blueprint.whole.head
-        scored = head.scored
-        pooling = get_seq_pooling_method("MEAN" if scored is None else "CLS" if scored == 0 else "LAST")
-        if scored == -1 and head.padding_id is not None:
-            pooling = LastUnpadded(head.scored_place)
+        pooling = _classifier_pooling(self.blueprint.whole.head)
         config = vllm_config.model_config.pooler_config
         self.pooler = DispatchPooler.for_seq_cls(config, pooling=pooling, classifier=self._classify)
 
-    def _classify(self, hidden: Tensor) -> Tensor:
-        head, rows = self.network.head, hidden.to(self.blueprint.dtype)
+    def _classify(self, pooled: Tensor) -> Tensor:
+        head = self.network.head
+        rows = pooled.to(self.blueprint.dtype)
         return head.of_rows(rows) if head.scored is None else head(rows)
+
+
+def _classifier_pooling(head: Any) -> Any:
+    """vLLM's pooling for a value head, whose `scored` is the token that it reads, or None for the mean."""
+    if head.scored is None:
+        return get_seq_pooling_method("MEAN")
+    if head.scored == 0:
+        return get_seq_pooling_method("CLS")
+    if head.scored == -1 and head.padding_id is not None:
+        return LastUnpadded(head.scored_place)
+    return get_seq_pooling_method("LAST")

@@ -12,7 +12,11 @@ from zoo.core.prompt import Prompt
 
 
 class LastUnpadded(SequencePoolingMethod):
-    """`scored_place` is the head's. The prefix cache must be off, or that token might not be computed."""
+    """Takes the hidden state of each prompt's last token before its padding.
+
+    `scored_place` is the value head's function that finds that token. The prefix cache must be off, or the
+    token might not be computed.
+    """
 
     def __init__(self, scored_place: Callable[[Prompt], int]) -> None:
         super().__init__()
@@ -25,11 +29,14 @@ class LastUnpadded(SequencePoolingMethod):
         cursor = pooling_metadata.get_pooling_cursor()
         rows = []
         for index, ids in enumerate(pooling_metadata.get_prompt_token_ids_cpu()):
-            computed = int(cursor.seq_lens_cpu[index])
-            padding = computed - 1 - self._scored_place(Prompt(ids[:computed].tolist()))
+            computed_tokens = int(cursor.seq_lens_cpu[index])
+            chunk_tokens = int(cursor.num_scheduled_tokens_cpu[index])
+            scored_place = self._scored_place(Prompt(ids[:computed_tokens].tolist()))
+            padding = computed_tokens - 1 - scored_place
             # A prompt's last chunk may be all padding, so each chunk's row is kept for the next.
-            kept = pooling_metadata.pooling_states[index].hidden_states_cache
-            if padding < int(cursor.num_scheduled_tokens_cpu[index]):
-                kept[:] = [hidden_states[cursor.last_token_indices_gpu[index] - padding].clone()]
-            rows.append(kept[0])
+            kept_row = pooling_metadata.pooling_states[index].hidden_states_cache
+            if padding < chunk_tokens:
+                row_index = cursor.last_token_indices_gpu[index] - padding
+                kept_row[:] = [hidden_states[row_index].clone()]
+            rows.append(kept_row[0])
         return torch.stack(rows) if rows else hidden_states[:0]
