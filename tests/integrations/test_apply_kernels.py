@@ -13,7 +13,8 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 from zoo.integrations.transformers import apply_kernels
 
-VOCABULARY, IMAGE = 101, 100
+VOCABULARY = 101
+IMAGE = 100  # the placeholder token
 TEXT = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
@@ -86,7 +87,8 @@ VISION_FAMILIES = {
 
 def build(family="llama", auto=hf.AutoModelForCausalLM, **overrides):
     if family in VISION_FAMILIES:
-        auto, fields = hf.AutoModelForImageTextToText, copy.deepcopy(VISION_FAMILIES[family])
+        auto = hf.AutoModelForImageTextToText
+        fields = copy.deepcopy(VISION_FAMILIES[family])
     else:
         fields = TEXT | TEXT_FAMILIES.get(family, {}) | overrides
     return randomized(auto.from_config(hf.AutoConfig.for_model(family, **fields)))
@@ -109,14 +111,15 @@ def batch(family="llama"):
     inputs = {"input_ids": ids, "attention_mask": mask, "labels": labels}
     if family not in VISION_FAMILIES:
         return inputs
-    ids[:, 0], ids[:, 1:5] = 99, IMAGE
-    kinds = (ids == IMAGE).long()
+    ids[:, 0] = 99  # Qwen's mark before an image
+    ids[:, 1:5] = IMAGE
+    is_image = (ids == IMAGE).long()
     if family.startswith("qwen"):
         grid = torch.tensor([[1, 4, 4]] * 2)
         return inputs | {
             "pixel_values": torch.randn(32, 48),
             "image_grid_thw": grid,
-            "mm_token_type_ids": kinds,
+            "mm_token_type_ids": is_image,
         }
     if family == "mllama":
         return inputs | {
@@ -125,8 +128,11 @@ def batch(family="llama"):
             "aspect_ratio_mask": torch.ones(2, 1, 1, dtype=torch.long),
             "cross_attention_mask": torch.ones(2, 11, 1, 1, dtype=torch.long),
         }
-    kinds = {"gemma3": {"token_type_ids": kinds}, "paligemma": {"token_type_ids": (labels >= 0).long()}}
-    return inputs | {"pixel_values": torch.randn(2, 3, 8, 8)} | kinds.get(family, {})
+    if family == "gemma3":
+        inputs["token_type_ids"] = is_image
+    if family == "paligemma":
+        inputs["token_type_ids"] = (labels >= 0).long()
+    return inputs | {"pixel_values": torch.randn(2, 3, 8, 8)}
 
 
 def gradients(model):
@@ -142,20 +148,36 @@ def assert_same_step(patched, plain, inputs):
     return outputs
 
 
-_STEPS = {"norm": "Norm", "rotate": "Rotate", "gated": "Gated", "modulate": "Gated"}
-_STEPS |= {"cross_entropy": "CrossEntropy", "SummedLoss": "LinearCrossEntropy"}
+# The fused step that each word in the name of one of zoo's autograd nodes stands for.
+_STEPS = {
+    "norm": "Norm",
+    "rotate": "Rotate",
+    "gated": "Gated",
+    "modulate": "Gated",
+    "cross_entropy": "CrossEntropy",
+    "SummedLoss": "LinearCrossEntropy",
+}
+
+
+def autograd_nodes(loss):
+    nodes = set()
+    stack = [loss.grad_fn]
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in nodes:
+            nodes.add(node)
+            stack += [parent for parent, _ in node.next_functions]
+    return nodes
 
 
 def fused_steps(loss):
-    """The names of our autograd functions behind `loss`."""
-    seen, stack = set(), [loss.grad_fn]
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
-            stack += [parent for parent, _ in node.next_functions]
-    ours = [node for node in seen if node.name().startswith("_")]
-    names = (node.gradients.__qualname__ if hasattr(node, "gradients") else node.name() for node in ours)
-    return {step for name in names for word, step in _STEPS.items() if word in name}
+    """The fused steps that `loss` was computed with."""
+    steps = set()
+    for node in autograd_nodes(loss):
+        if node.name().startswith("_"):  # zoo's autograd functions are private classes
+            name = node.gradients.__qualname__ if hasattr(node, "gradients") else node.name()
+            steps |= {step for word, step in _STEPS.items() if word in name}
+    return steps
 
 
 @pytest.mark.parametrize("require_logits", [False, True])
@@ -191,7 +213,8 @@ def test_packed_rows_with_positions_of_their_own():
 
 
 def test_a_tuple_keeps_its_order():
-    ours, theirs = (model(**batch(), return_dict=False) for model in (apply_kernels(build()), build()))
+    ours = apply_kernels(build())(**batch(), return_dict=False)
+    theirs = build()(**batch(), return_dict=False)
     torch.testing.assert_close(ours[0], theirs[0])
     assert ours[1] is None and len(ours) == len(theirs)
 
@@ -203,7 +226,8 @@ def test_a_bad_label_is_refused(label):
 
 
 def test_evaluation_and_generation_get_logits():
-    patched, plain = apply_kernels(build("gemma2")), build("gemma2")
+    patched = apply_kernels(build("gemma2"))
+    plain = build("gemma2")
     ids = batch()["input_ids"]
     torch.testing.assert_close(patched(ids).logits, plain(ids).logits)
     ours, theirs = assert_same_step(patched.eval(), plain.eval(), batch())
@@ -225,8 +249,9 @@ def test_autocast_is_as_close_to_float32_as_it_is_unpatched(family):
         loss.backward()
         return torch.cat([grad.flatten() for grad in gradients(model).values()])
 
-    exact = gradient(build(family), False)
-    ours, theirs = gradient(apply_kernels(build(family)), True), gradient(build(family), True)
+    exact = gradient(build(family), autocast=False)
+    ours = gradient(apply_kernels(build(family)), autocast=True)
+    theirs = gradient(build(family), autocast=True)
     assert (ours - exact).norm() < 1.5 * (theirs - exact).norm()
 
 
@@ -254,7 +279,8 @@ def test_lora(options, patch_first):
 
 
 def test_a_custom_loss_function_is_kept():
-    patched, plain = apply_kernels(build()), build()
+    patched = apply_kernels(build())
+    plain = build()
     patched.loss_function = plain.loss_function = lambda logits, **_: logits.square().mean()
     assert_same_step(patched, plain, batch())
 
@@ -277,7 +303,7 @@ def test_copies_and_saves(tmp_path):
 
 
 def test_data_parallel_is_refused():
-    """It would need two GPUs to get as far as this call."""
+    """The method is called directly, since `nn.DataParallel` calls it only if there are two GPUs."""
     patched = apply_kernels(build())
     for model in patched, copy.deepcopy(patched):
         with pytest.raises(ValueError, match="DataParallel.*torchrun"):
@@ -349,6 +375,7 @@ def test_trainer_with_gradient_accumulation(tmp_path):
         steps = [[log["loss"], log["grad_norm"]] for log in trainer.state.log_history if "loss" in log]
         return torch.tensor(steps), torch.tensor(trainer.predict(rows).predictions)
 
-    ours, theirs = train(apply_kernels(build())), train(build())
+    ours = train(apply_kernels(build()))
+    theirs = train(build())
     assert len(ours[0]) == 6
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support.characters import folder
+from tests.support.chatting import QUESTION, chat_model
 from tests.support.command import run_zoo
 from tests.support.tiny import assert_close
 
@@ -45,10 +46,12 @@ def test_scores_are_those_of_the_hf_model(tmp_path, load):
 
     write_tasks(tmp_path)
     manager = TaskManager(include_path=str(tmp_path), include_defaults=False)
-    ours, theirs = (
-        simple_evaluate(model, tasks=list(TASKS), task_manager=manager, bootstrap_iters=0)
-        for model in (ZooLM(load(folder(), 2, 2)), HFLM(str(folder()), device="cpu", dtype="float32"))
-    )
+
+    def evaluate(model):
+        return simple_evaluate(model, tasks=list(TASKS), task_manager=manager, bootstrap_iters=0)
+
+    ours = evaluate(ZooLM(load(folder(), 2, 2)))
+    theirs = evaluate(HFLM(str(folder()), device="cpu", dtype="float32"))
 
     def responses(results, task):
         return [sample["resps"] for sample in results["samples"][task]]
@@ -62,3 +65,16 @@ def test_scores_are_those_of_the_hf_model(tmp_path, load):
     scores = json.loads((tmp_path / "scores.json").read_text())["results"]
     for task, name in ("choosing", "acc,none"), ("reading", "bits_per_byte,none"):
         assert_close(scores[task][name], theirs["results"][task][name])
+
+
+def test_a_chat_is_rendered_as_by_the_hf_model(load):
+    from lm_eval.models.huggingface import HFLM
+
+    from zoo.integrations.lm_eval import ZooLM
+
+    ours = ZooLM(load(chat_model().folder))
+    theirs = HFLM(str(chat_model().folder), device="cpu")
+    assert ours.apply_chat_template(QUESTION) == theirs.apply_chat_template(QUESTION)
+    begun = [*QUESTION, {"role": "assistant", "content": "It is"}]
+    expected = theirs.apply_chat_template(begun, add_generation_prompt=False)
+    assert ours.apply_chat_template(begun, add_generation_prompt=False) == expected

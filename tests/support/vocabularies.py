@@ -12,30 +12,39 @@ BYTE_PIECES = [bytes([byte]) for byte in range(256)] + [b"th", b"the", b" the", 
 
 
 @cache
-def _trained():
+def _sentencepiece_model():
     file = io.BytesIO()
-    options = {"model_type": "bpe", "vocab_size": 300, "byte_fallback": True, "minloglevel": 2}
-    options |= {"remove_extra_whitespaces": False, "normalization_rule_name": "identity"}
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(_CORPUS), model_writer=file, **options)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(_CORPUS),
+        model_writer=file,
+        model_type="bpe",
+        vocab_size=300,
+        byte_fallback=True,
+        remove_extra_whitespaces=False,
+        normalization_rule_name="identity",
+        minloglevel=2,
+    )
     return file.getvalue()
 
 
 def write_sentencepiece(path):
-    """Returns the library's own reader of it."""
-    path.write_bytes(_trained())
-    return sentencepiece.SentencePieceProcessor(model_proto=_trained())
+    """Returns SentencePiece's own processor for the file, as a reference."""
+    path.write_bytes(_sentencepiece_model())
+    return sentencepiece.SentencePieceProcessor(model_proto=_sentencepiece_model())
 
 
 def write_llama3(path):
-    path.write_text(
-        "".join(f"{b64encode(piece).decode()} {rank}\n" for rank, piece in enumerate(BYTE_PIECES))
-    )
+    lines = [f"{b64encode(piece).decode()} {rank}\n" for rank, piece in enumerate(BYTE_PIECES)]
+    path.write_text("".join(lines))
 
 
 def write_tekken(path):
     """Ten special tokens come first, and the last piece is not used."""
-    config = {"pattern": r" ?\S+|\s+", "default_num_special_tokens": 10}
-    config["default_vocab_size"] = 10 + len(BYTE_PIECES) - 1
+    config = {
+        "pattern": r" ?\S+|\s+",
+        "default_num_special_tokens": 10,
+        "default_vocab_size": 10 + len(BYTE_PIECES) - 1,
+    }
     vocab = [
         {"rank": rank, "token_bytes": b64encode(piece).decode()} for rank, piece in enumerate(BYTE_PIECES)
     ]

@@ -11,7 +11,7 @@ import pytest
 from tests.support.chatting import TEMPLATE, chat_tokenizer
 from zoo.text.replies.reply import ReplyFormat, Turn
 
-TAGS = {
+RESPONSE_TEMPLATE = {
     "start_anchor": "<|im_start|>assistant\n",
     "fields": {
         "content": {"close": "<|im_end|>"},
@@ -47,7 +47,7 @@ class Note(pydantic.BaseModel):
     text: str
 
 
-OTHERS = {
+OTHER_PROPERTIES = {
     "bare": {"enum": ["1", "2"]},
     "fixed": {"const": "007"},
     "wrapped": {"allOf": [{"$ref": "#/$defs/Version"}]},
@@ -56,20 +56,21 @@ OTHERS = {
     "circular": {"$ref": "#/properties/circular"},
 }
 SCHEMA = Note.model_json_schema()
-SCHEMA["properties"] |= OTHERS
+SCHEMA["properties"] |= OTHER_PROPERTIES
 TOOLS = [{"type": "function", "function": {"name": "note", "parameters": SCHEMA}}]
 
 
 @cache
-def reply_format(is_stated):
-    stated = {"response_template": TAGS} if is_stated else {}
-    return ReplyFormat(chat_tokenizer(plain=["<tool_call>", "</tool_call>"], **stated), TEMPLATE)
+def reply_format(has_template):
+    options = {"response_template": RESPONSE_TEMPLATE} if has_template else {}
+    return ReplyFormat(chat_tokenizer(plain=["<tool_call>", "</tool_call>"], **options), TEMPLATE)
 
 
-def message(text, is_stated=False):
-    replies = reply_format(is_stated)
+def message(text, has_template=False):
+    replies = reply_format(has_template)
     turn = Turn(replies.tokenizer.encode("<|im_start|>assistant\n"), TOOLS)
-    return replies.parser(turn).whole(SimpleNamespace(text=text, token_ids=replies.tokenizer.encode(text)))
+    output = SimpleNamespace(text=text, token_ids=replies.tokenizer.encode(text))
+    return replies.parser(turn).whole(output)
 
 
 def tagged(body):
@@ -80,7 +81,7 @@ def parameter(key, text):
     return f"<parameter={key}>\n{text}\n</parameter>\n"
 
 
-@pytest.mark.parametrize("is_stated", [False, True])
+@pytest.mark.parametrize("has_template", [False, True])
 @pytest.mark.parametrize(
     ("key", "text", "expected"),
     [
@@ -102,13 +103,13 @@ def parameter(key, text):
         ("text", "  Write <parameter=NAME> first.", "  Write <parameter=NAME> first."),
     ],
 )
-def test_a_value_in_tags_has_the_type_that_its_schema_gives(key, text, expected, is_stated):
-    (call,) = message(tagged(parameter(key, text)), is_stated)["tool_calls"]
-    found = call["function"]["arguments"][key]
-    assert (found, type(found)) == (expected, type(expected))
+def test_a_value_in_tags_has_the_type_that_its_schema_gives(key, text, expected, has_template):
+    (call,) = message(tagged(parameter(key, text)), has_template)["tool_calls"]
+    value = call["function"]["arguments"][key]
+    assert (value, type(value)) == (expected, type(expected))
 
 
-@pytest.mark.parametrize("is_stated", [False, True])
+@pytest.mark.parametrize("has_template", [False, True])
 @pytest.mark.parametrize(
     "body",
     [
@@ -120,14 +121,14 @@ def test_a_value_in_tags_has_the_type_that_its_schema_gives(key, text, expected,
         parameter("text", "a\n</parameter>\nb"),
     ],
 )
-def test_tags_that_do_not_pair_up_are_no_call(body, is_stated):
-    assert message(tagged(body), is_stated) == {"role": "assistant", "content": tagged(body)}
+def test_tags_that_do_not_pair_up_are_no_call(body, has_template):
+    assert message(tagged(body), has_template) == {"role": "assistant", "content": tagged(body)}
 
 
-def test_a_form_that_is_stated_after_the_first_reply_is_followed():
+def test_a_response_template_that_is_set_after_the_first_reply_is_followed():
     replies = ReplyFormat(chat_tokenizer(), TEMPLATE)
     assert not replies.has_response_template
-    replies.tokenizer.response_template = TAGS
+    replies.tokenizer.response_template = RESPONSE_TEMPLATE
     assert replies.has_response_template
 
 

@@ -8,10 +8,12 @@ import zoo
 from tests.server.support import call, serving
 from tests.support.chatting import QUESTION, TEMPLATE, WEATHER, chat_model
 
+# It has a place for one system message, at the start, and none for a tool's message.
 ONE_SYSTEM = (
     "{% if messages[0].role == 'system' %}Rules: {{ messages[0].content }}|{% endif %}"
     "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }}|{% endfor %}"
 )
+# It refuses a later system message, where ONE_SYSTEM drops it.
 STRICT = (
     "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('it must be first') }}{% endfor %}"
     + ONE_SYSTEM
@@ -24,6 +26,10 @@ CALL = {"type": "function", "function": {"name": "weather", "arguments": {}}}
 
 def said(role, content, **fields):
     return {"role": role, "content": content, **fields}
+
+
+def in_parts(message):
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
 @pytest.fixture(scope="module")
@@ -45,11 +51,11 @@ def test_opening_instructions_share_a_templates_one_place(model, template):
         assert prompt(model, template, messages) == expected
     assert prompt(model, template, [said("developer", "Be brief."), *QUESTION]) == "Rules: Be brief.|Rain?|"
     messages[1]["role"] = "developer"
-    with serving(model) as found:
+    with serving(model) as server:
         body = {"messages": messages, "max_tokens": 1, "return_token_ids": True}
-        (choice,) = call(found.port, "/v1/chat/completions", body)[1]["choices"]
-        tokens = call(found.port, "/tokenize", {"messages": messages})[1]["tokens"]
-        status, answer = call(found.port, "/v1/chat/completions", body | {"messages": messages[::-1]})
+        (choice,) = call(server.port, "/v1/chat/completions", body)[1]["choices"]
+        tokens = call(server.port, "/tokenize", {"messages": messages})[1]["tokens"]
+        status, answer = call(server.port, "/v1/chat/completions", body | {"messages": messages[::-1]})
     assert tokens == choice["prompt_token_ids"] and model.tokenizer.decode(tokens) == expected
     assert status == 400 and "chat template" in answer["error"]["message"]
 
@@ -57,10 +63,9 @@ def test_opening_instructions_share_a_templates_one_place(model, template):
 def test_a_conversation_that_loses_nothing_is_as_in_transformers(model):
     messages = [said("system", " a "), said("developer", '"b"'), said("user", ""), said("user", "a")]
     for template in TEMPLATE, "{% for m in messages %}{{ m.content | trim | tojson }}{% endfor %}":
-        found = prompt(model, template, messages)
-        assert found == model.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True
-        )
+        rendered = prompt(model, template, messages)
+        expected = model.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        assert rendered == expected
 
 
 @pytest.mark.parametrize(
@@ -112,12 +117,14 @@ def test_with_trls_templates_a_message_is_in_the_prompt_or_refused(load):
     for file in templates:
         template = file.read_text()
         for messages in [plain, *awkward]:
-            in_parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
-            found, refusals = [], []
-            for form in messages, in_parts:
+            prompts = []
+            refusals = []
+            for form in (messages, [in_parts(message) for message in messages]):
                 try:
-                    found.append(prompt(model, template, form))
+                    prompts.append(prompt(model, template, form))
                 except ValueError as error:
                     refusals.append(error)
-            assert found or messages is not plain, (file.name, refusals)
-            assert all(each["content"] in text for each in messages for text in found), file.name
+            if messages is plain:
+                assert prompts, (file.name, refusals)
+            for text in prompts:
+                assert all(message["content"] in text for message in messages), file.name

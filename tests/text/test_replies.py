@@ -1,3 +1,5 @@
+"""A reply is sorted into content, reasoning and tool calls, in each format that models write."""
+
 from functools import cache, partial
 
 import pytest
@@ -7,14 +9,15 @@ from zoo.client.generation.output import OutputBuilder
 from zoo.engine.sampling.params import SamplingParams
 from zoo.text.replies.reply import ReplyFormat, Turn
 
-OSLO, ROME = ("weather", {"city": "Oslo"}), ("weather", {"city": "Rome", "days": 2})
+OSLO = ("weather", {"city": "Oslo"})
+ROME = ("weather", {"city": "Rome", "days": 2})
 OSLO_JSON = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 ROME_JSON = '{"name": "weather", "arguments": {"city": "Rome", "days": 2}}'
 LLAMA_JSON = OSLO_JSON.replace("arguments", "parameters")
 TAGS = (
     "<function=weather>\n<parameter=city>\n12\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>"
 )
-STATED = {
+RESPONSE_TEMPLATE = {
     "defaults": {"role": "assistant"},
     "start_anchor": "<|im_start|>assistant\n",
     "fields": {
@@ -37,21 +40,28 @@ def reply_format(form):
         "hermes": lambda: chat_tokenizer(plain=["<tool_call>", "</tool_call>", "<think>", "</think>"]),
         "llama": lambda: chat_tokenizer("<|python_tag|>"),
         "mistral": lambda: chat_tokenizer("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"),
-        "stated": lambda: chat_tokenizer("<|muse|>", "<|call|>", "<|done|>", response_template=STATED),
+        "template": lambda: chat_tokenizer(
+            "<|muse|>", "<|call|>", "<|done|>", response_template=RESPONSE_TEMPLATE
+        ),
     }[form]()
     return ReplyFormat(tokenizer, TEMPLATE)
 
 
-def parsed(form, text, cue="", stops=(), **turn):
+def parsed(form, text, prompt_end="", stops=(), **turn_fields):
     """The message, which must be the same whether its tokens come at once or one by one."""
     replies = reply_format(form)
     tokenizer = replies.tokenizer
-    prompt, ids = tokenizer.encode(f"<|im_start|>assistant\n{cue}"), tokenizer.encode(f"{text}<|im_end|>")
-    turn = Turn(prompt, **{"tools": [WEATHER]} | turn, stop_ids=ids[-1:], stop_texts=stops)
+    prompt = tokenizer.encode(f"<|im_start|>assistant\n{prompt_end}")
+    ids = tokenizer.encode(f"{text}<|im_end|>")
+    turn_fields.setdefault("tools", [WEATHER])
+    turn = Turn(prompt, stop_ids=ids[-1:], stop_texts=stops, **turn_fields)
     decode = partial(tokenizer.decode, skip_special_tokens=True)
     builder = OutputBuilder(decode, prompt, stops, SamplingParams(min_tokens=turn.min_tokens))
     builder.reply_parser = lambda: replies.parser(turn)
-    parser, pieces, characters = builder.reply_parser(), [], 0
+
+    parser = replies.parser(turn)
+    pieces = []
+    characters = 0
     for index, token in enumerate(ids):
         builder.add([token], [0.0], 0, "stop" if index == len(ids) - 1 else "")
         delta, _ = builder.since(index, characters)
@@ -100,14 +110,11 @@ def calls(message):
 )
 def test_each_form_is_parsed(form, text, content, reasoning, expected):
     message = parsed(form, text)
-    assert (message["content"], message.get("reasoning_content"), calls(message)) == (
-        content,
-        reasoning,
-        expected,
-    )
-    assert len({call["id"] for call in message.get("tool_calls", []) if len(call["id"]) == 9}) == len(
-        expected
-    )
+    assert message["content"] == content
+    assert message.get("reasoning_content") == reasoning
+    assert calls(message) == expected
+    ids = {call["id"] for call in message.get("tool_calls", [])}
+    assert [len(call_id) for call_id in ids] == [9] * len(expected)
 
 
 @pytest.mark.parametrize(
@@ -118,26 +125,26 @@ def test_each_form_is_parsed(form, text, content, reasoning, expected):
         ("llama", '{"name": "Ada"}'),
         ("llama", f"Like {LLAMA_JSON}"),
         ("mistral", "[TOOL_CALLS] no"),
-        ("stated", '<|call|>{"name": "wea'),
+        ("template", '<|call|>{"name": "wea'),
     ],
 )
 def test_what_is_no_call_stays_content(form, text):
     assert parsed(form, text) == {"role": "assistant", "content": text}
 
 
-def test_a_tokenizer_that_states_its_form_is_parsed_as_transformers_does():
+def test_a_tokenizer_with_a_response_template_is_parsed_as_transformers_does():
     text = f"Hm.\n<|done|> Let me see. <|call|>{OSLO_JSON}<|done|><|call|>{ROME_JSON}<|done|>"
-    message = parsed("stated", text, cue="<|muse|>")
+    message = parsed("template", text, prompt_end="<|muse|>")
     assert calls(message) == [OSLO, ROME]
     for call in message["tool_calls"]:
         del call["id"]
-    assert message == reply_format("stated").tokenizer.parse_response(text, prefix="<|muse|>")
+    assert message == reply_format("template").tokenizer.parse_response(text, prefix="<|muse|>")
 
 
 def test_the_prompt_and_the_options_bear_on_the_parsing():
-    assert parsed("hermes", "Hm.</think>No.", cue="<think>\n")["reasoning_content"] == "Hm."
-    assert parsed("hermes", "[1]", cue="<think>\n", is_plain=True)["content"] == "[1]"
-    assert parsed("hermes", " is dry", cue="It", begun="It ")["content"] == "It is dry"
+    assert parsed("hermes", "Hm.</think>No.", prompt_end="<think>\n")["reasoning_content"] == "Hm."
+    assert parsed("hermes", "[1]", prompt_end="<think>\n", is_plain=True)["content"] == "[1]"
+    assert parsed("hermes", " is dry", prompt_end="It", begun="It ")["content"] == "It is dry"
     assert parsed("llama", LLAMA_JSON, tools=[])["content"] == LLAMA_JSON
     assert parsed("mistral", "Dry. End.", stops=[" En"])["content"] == "Dry."
     assert parsed("mistral", "Dry. End. So", stops=["."], min_tokens=4)["content"] == "Dry. End"

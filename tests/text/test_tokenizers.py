@@ -24,8 +24,8 @@ def write_json(path, **fields):
     path.write_text(json.dumps(fields))
 
 
-def own_class(folder, case, **settings):
-    """The tokenizer of a folder whose configs name code of its own."""
+def custom_tokenizer(folder, case, **settings):
+    """zoo's tokenizer for a folder whose configs name the checkpoint's own code, which must not run."""
     (folder / "own.py").write_text("raise SystemExit('the checkpoint ran its code')")
     config = json.loads((tiny(case).folder / "config.json").read_text())
     write_json(folder / "config.json", **config, auto_map={"AutoConfig": "own.Config"})
@@ -36,7 +36,8 @@ def own_class(folder, case, **settings):
 
 @pytest.mark.parametrize("name", ["tokenizer.model", "tokenizer.model.v3"])
 def test_a_bare_sentencepiece_file_gives_the_librarys_ids(tmp_path, name):
-    library, tokenizer = write_sentencepiece(tmp_path / name), Tokenizer(tmp_path)
+    library = write_sentencepiece(tmp_path / name)
+    tokenizer = Tokenizer(tmp_path)
     assert tokenizer.encode(TEXTS) == library.encode(TEXTS, add_bos=True)
     assert [tokenizer.decode([*ids, 2, 5000]) for ids in tokenizer.encode(TEXTS)] == TEXTS
 
@@ -54,9 +55,10 @@ def test_each_text_of_a_pair_has_its_own_ends_and_the_mask_shows_them(tmp_path):
 
 def test_llama_3s_file_is_split_by_its_pattern_and_has_its_special_tokens(tmp_path):
     write_llama3(tmp_path / "tokenizer.model")
-    tokenizer, first = Tokenizer(tmp_path), len(BYTE_PIECES)
+    tokenizer = Tokenizer(tmp_path)
+    bos = len(BYTE_PIECES)  # the first special token
     # Digits go in threes, so the piece "1234" is never reached.
-    assert tokenizer.encode(["1234 the<|eot_id|>"]) == [[first, 260, ord("4"), 258, first + 9]]
+    assert tokenizer.encode(["1234 the<|eot_id|>"]) == [[bos, 260, ord("4"), 258, bos + 9]]
     texts = [*TEXTS, "a" * 60_000]
     assert [tokenizer.decode(ids) for ids in tokenizer.encode(texts)] == texts
 
@@ -93,7 +95,7 @@ def test_a_damaged_vocabulary_is_named(tmp_path, name, content):
 )
 def test_a_checkpoints_own_class_is_read_as_plain_sentencepiece(tmp_path, case, settings, bos):
     library = write_sentencepiece(tmp_path / "tokenizer.model")
-    assert own_class(tmp_path, case, **settings).encode(TEXTS) == library.encode(TEXTS, add_bos=bos)
+    assert custom_tokenizer(tmp_path, case, **settings).encode(TEXTS) == library.encode(TEXTS, add_bos=bos)
 
 
 @pytest.mark.parametrize("settings", [{}, {"tokenizer_class": "PreTrainedTokenizerFast", "auto_map": {}}])
@@ -102,7 +104,9 @@ def test_a_tokenizer_json_is_read_as_it_is(tmp_path, case, settings):
     library = tokenizers.ByteLevelBPETokenizer()
     library.train_from_iterator(TEXTS * 2, vocab_size=270, show_progress=False)
     library.save(str(tmp_path / "tokenizer.json"))
-    assert own_class(tmp_path, case, **settings).encode(TEXTS) == [library.encode(text).ids for text in TEXTS]
+    assert custom_tokenizer(tmp_path, case, **settings).encode(TEXTS) == [
+        library.encode(text).ids for text in TEXTS
+    ]
 
 
 def test_internlm2s_turn_marks_replace_pieces_and_a_chat_has_one_bos(tmp_path):
@@ -112,7 +116,7 @@ def test_internlm2s_turn_marks_replace_pieces_and_a_chat_has_one_bos(tmp_path):
         "40": {"content": "<|im_end|>", "special": True},
     }
     template = "{{ bos_token }}<|im_start|>{{ messages[0].role }}\n{{ messages[0].content }}<|im_end|>"
-    tokenizer = own_class(tmp_path, "internlm2", added_tokens_decoder=marks, chat_template=template)
+    tokenizer = custom_tokenizer(tmp_path, "internlm2", added_tokens_decoder=marks, chat_template=template)
     ids = tokenizer.chat(CHAT[1:2])
     assert ids == [1, 41, *library.encode("user\nhello"), 40]
     assert tokenizer.decode(ids) == "user\nhello"
@@ -121,14 +125,14 @@ def test_internlm2s_turn_marks_replace_pieces_and_a_chat_has_one_bos(tmp_path):
 
 
 def test_internlm2_stops_at_its_usual_mark_where_no_file_names_it(tmp_path):
-    assert own_class(tmp_path, "internlm2").stop_ids == [92542]
+    assert custom_tokenizer(tmp_path, "internlm2").stop_ids == [92542]
 
 
 @pytest.mark.parametrize(("case", "between"), [("baichuan/1-7b", [2]), ("baichuan", [])])
 def test_baichuans_chat_is_built_from_its_token_ids(tmp_path, case, between):
     library = write_sentencepiece(tmp_path / "tokenizer.model")
     write_json(tmp_path / "generation_config.json", user_token_id=195, assistant_token_id=196)
-    tokenizer = own_class(tmp_path, case)
+    tokenizer = custom_tokenizer(tmp_path, case)
     system, first, answer, second = (library.encode(message["content"]) for message in CHAT)
     assert tokenizer.chat(CHAT) == [*system, 195, *first, 196, *answer, *between, 195, *second, 196]
     assert tokenizer.chat(CHAT[1:3], reply=False) == [195, *first, 196, *answer, 2]

@@ -93,6 +93,7 @@ def test_a_limit_beyond_the_longest_prompt_is_named():
 
 
 def never_switching(select):
+    """A faulty `select`, to which every sequence is short."""
     return lambda self, horizons: select(self, horizons.clamp(max=1))
 
 
@@ -126,7 +127,8 @@ def test_a_tower_is_compared(load, monkeypatch, case):
     status, printed = verify(folder)
     assert status == 0 and "the vision tower, through" in printed and "after an image" in printed, printed
     has_videos = case.startswith(("qwen", "gemma4"))
-    assert ("Not checked: videos" in printed) == has_videos == ("Everything" not in printed)
+    assert ("Not checked: videos" in printed) == has_videos
+    assert ("Everything" not in printed) == has_videos
     spoil(monkeypatch, type(vision.tower_of(load(folder))))
     assert_fails_in(folder, "the vision tower")
 
@@ -148,7 +150,9 @@ def test_sentence_transformers_modules_are_compared(monkeypatch):
 @pytest.mark.parametrize("case", [case for case in CASES if "/" in case])
 def test_every_variant_that_transformers_has_passes(case):
     folder = tiny(case).folder
-    if transformers.PretrainedConfig.get_config_dict(folder)[0]["architectures"][0] not in dir(transformers):
+    config, _ = transformers.PretrainedConfig.get_config_dict(folder)
+    if config["architectures"][0] not in dir(transformers):
         pytest.skip("transformers lacks this family")
     differences, unchecked = compare(str(folder), 1, 1, device="cpu")
-    assert [found for found in differences if not found.matches] == unchecked == []
+    assert [difference for difference in differences if not difference.matches] == []
+    assert unchecked == []

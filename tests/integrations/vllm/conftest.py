@@ -20,15 +20,15 @@ def vllm():
 
 @pytest.fixture
 def engine(vllm):
-    """Starts vLLM on a tiny model, by default on our definition. It runs until the next starts."""
+    """Starts vLLM on a tiny model, by default with zoo's definition. It runs until the next one starts."""
     with contextlib.ExitStack() as running:
 
         def engine(model, **options):
             running.close()
             gc.collect()  # an old engine that is freed later takes the new one's process groups with it
-            no_words = isinstance(model, Path) and not any(model.glob("tokenizer*"))
-            usual = {"config_format": "zoo", "dtype": "float32", "skip_tokenizer_init": no_words}
-            llm = vllm.LLM(str(model), kv_cache_memory_bytes=2**25, **usual | options)
+            lacks_tokenizer = isinstance(model, Path) and not any(model.glob("tokenizer*"))
+            defaults = {"config_format": "zoo", "dtype": "float32", "skip_tokenizer_init": lacks_tokenizer}
+            llm = vllm.LLM(str(model), kv_cache_memory_bytes=2**25, **defaults | options)
             running.callback(llm.llm_engine.engine_core.shutdown)
             return llm
 

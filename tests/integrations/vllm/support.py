@@ -1,3 +1,5 @@
+"""What the tests of the vLLM plugin share."""
+
 import json
 import shutil
 
@@ -24,14 +26,15 @@ NEW_TOKENS = 8
 def changed(folder, **fields):
     """A copy of a checkpoint, with other fields in its config."""
     copy = shutil.copytree(folder, new_folder(), dirs_exist_ok=True)
-    (copy / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
+    config = json.loads((folder / "config.json").read_text())
+    (copy / "config.json").write_text(json.dumps(config | fields))
     return copy
 
 
 def with_words(folder, **fields):
     """A copy of a checkpoint with a tokenizer, in which each id is spelt as its number."""
     folder = changed(folder, **fields)
-    words = {str(id): id for id in range(SIZES["vocab_size"])}
+    words = {str(token): token for token in range(SIZES["vocab_size"])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
@@ -56,18 +59,17 @@ def generate(llm, prompts=PROMPTS, count=NEW_TOKENS):
     from vllm import SamplingParams
 
     sampling = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, logprobs=0, detokenize=False)
-    outputs = [request.outputs[0] for request in llm.generate(as_requests(prompts), sampling, use_tqdm=False)]
-    return [
-        (
-            list(out.token_ids),
-            torch.tensor([out.logprobs[i][id].logprob for i, id in enumerate(out.token_ids)]),
-        )
-        for out in outputs
-    ]
+    results = []
+    for request in llm.generate(as_requests(prompts), sampling, use_tqdm=False):
+        output = request.outputs[0]
+        logprobs = [output.logprobs[step][token].logprob for step, token in enumerate(output.token_ids)]
+        results.append((list(output.token_ids), torch.tensor(logprobs)))
+    return results
 
 
 def assert_matches(results, reference, prompts=PROMPTS):
     for prompt, (tokens, logprobs) in zip(prompts, results, strict=True):
-        expected = reference.logits(prompt + tokens)[len(prompt) - 1 : -1].log_softmax(-1).max(-1)
+        logits = reference.logits(prompt + tokens)[len(prompt) - 1 : -1]
+        expected = logits.log_softmax(-1).max(-1)
         assert tokens == expected.indices.tolist()
         assert_close(logprobs, expected.values)

@@ -22,8 +22,8 @@ def with_own_code(monkeypatch):
 
     def with_own_code(case, **settings):
         reference = CASES[case]()
-        own = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
-        folder = changed(reference.folder, auto_map=own)
+        auto_map = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+        folder = changed(reference.folder, auto_map=auto_map)
         (folder / "own.py").write_text("raise SystemExit('the checkpoint ran its code')")
         named = {"tokenizer_class": "OwnTokenizer", "auto_map": {"AutoTokenizer": ["own.OwnTokenizer", None]}}
         (folder / "tokenizer_config.json").write_text(json.dumps(named | settings))

@@ -99,14 +99,14 @@ def test_kv_scales_bring_large_values_into_an_fp8_cache(engine, even_llama, tmp_
     save_file(tensors, folder / "model.safetensors")
     cache = {"dtype": "float8_e4m3fn", "scaling_factor": {0: dict.fromkeys(range(3), gain)}}
     (tmp_path / "scales.json").write_text(json.dumps({"model_type": "llama", "kv_cache": cache}))
-    given = {"kv_scales": str(tmp_path / "scales.json")} if place == "file" else {}
+    additional_config = {"kv_scales": str(tmp_path / "scales.json")} if place == "file" else {}
 
     fp8 = {"kv_cache_dtype": "fp8", "dtype": "bfloat16"}
     ones = {"dtype": "float8_e4m3fn", "scaling_factor": {0: dict.fromkeys(range(3), 1.0)}}
     (tmp_path / "ones.json").write_text(json.dumps({"model_type": "llama", "kv_cache": ones}))
-    unit = {"kv_scales": str(tmp_path / "ones.json")}
-    expected = generate(engine(even_llama.folder, additional_config=unit, **fp8))
-    results = generate(engine(folder, additional_config=given, **fp8))
+    unit_scales = {"kv_scales": str(tmp_path / "ones.json")}
+    expected = generate(engine(even_llama.folder, additional_config=unit_scales, **fp8))
+    results = generate(engine(folder, additional_config=additional_config, **fp8))
     for (tokens, logprobs), (plain_tokens, plain_logprobs) in zip(results, expected, strict=True):
         assert tokens == plain_tokens
         assert_close(logprobs, plain_logprobs)

@@ -1,3 +1,5 @@
+"""Embeddings and classifiers inside real vLLM, against transformers."""
+
 import json
 
 import pytest
@@ -25,12 +27,12 @@ def states(model):
 
 def with_modules(folder, **configs):
     """A copy of a checkpoint in which these sentence-transformers modules follow the transformer."""
-    folder, kind = with_words(folder), "sentence_transformers.models.{}".format
-    modules = [{"type": kind("Transformer"), "path": ""}]
+    folder = with_words(folder)
+    modules = [{"type": "sentence_transformers.models.Transformer", "path": ""}]
     for name, config in configs.items():
         (folder / name).mkdir()
         (folder / name / "config.json").write_text(json.dumps(config))
-        modules.append({"type": kind(name), "path": name})
+        modules.append({"type": f"sentence_transformers.models.{name}", "path": name})
     (folder / "modules.json").write_text(json.dumps(modules))
     return folder
 
@@ -87,7 +89,8 @@ def test_a_classifier_is_read_before_its_padding(engine):
 
 @pytest.mark.hub
 def test_a_cross_encoder_scores_pairs(engine):
-    name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "What do bees make?"
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    query = "What do bees make?"
     texts = ["Bees make honey and wax.", "The night train leaves at ten."]
     outputs = engine(name).score(query, texts, use_tqdm=False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

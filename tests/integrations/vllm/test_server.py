@@ -85,10 +85,11 @@ def test_chat_and_streaming_at_pp_2(tmp_path):
         with pytest.raises(Exception, match="does not answer to the name"):
             client.models.list(extra_headers={"Host": "other.test"})
 
-        sockets = [
-            found for process in [server, *server.children(True)] for found in process.net_connections()
-        ]
-        assert {found.laddr.ip for found in sockets if found.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        connections = []
+        for process in [server, *server.children(recursive=True)]:
+            connections += process.net_connections()
+        listening = [connection for connection in connections if connection.status == psutil.CONN_LISTEN]
+        assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
 
 
 def test_embeddings_from_a_users_own_family(tmp_path):

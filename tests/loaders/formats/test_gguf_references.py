@@ -80,9 +80,8 @@ def test_gemma4_takes_each_run_of_line_breaks_that_is_a_token_whole():
 def test_command_r_keeps_its_three_templates():
     values = container(vocabulary_file("command-r")).metadata
     expected = {name: values[f"tokenizer.chat_template.{name}"] for name in ("tool_use", "rag")}
-    assert tokenizer_of(values).backend.chat_template == expected | {
-        "default": values["tokenizer.chat_template"]
-    }
+    expected["default"] = values["tokenizer.chat_template"]
+    assert tokenizer_of(values).backend.chat_template == expected
 
 
 def small_tokenizer(model="gpt2", pre="gpt-2"):
@@ -102,9 +101,12 @@ def test_each_pre_tokenizer_is_followed_or_refused_by_name():
 
 
 def words(patterns, texts):
-    splits = [tokenizers.pre_tokenizers.Split(tokenizers.Regex(own), "isolated") for own in patterns]
+    splits = [tokenizers.pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
     splitter = tokenizers.pre_tokenizers.Sequence(splits)
-    return [[word for word, _ in splitter.pre_tokenize_str(text)] for text in texts]
+    words_of_texts = []
+    for text in texts:
+        words_of_texts.append([word for word, _ in splitter.pre_tokenize_str(text)])
+    return words_of_texts
 
 
 @cache
@@ -134,8 +136,8 @@ def reference_patterns(name):
 @cache
 def assert_same_words(ours, theirs):
     texts = common_texts() + edges_of_ranges(ours + theirs)
-    for text, found, expected in zip(texts, words(ours, texts), words(theirs, texts), strict=True):
-        assert found == expected, text
+    for text, actual, expected in zip(texts, words(ours, texts), words(theirs, texts), strict=True):
+        assert actual == expected, text
 
 
 @pytest.mark.parametrize("name", PRE_TOKENIZERS)
@@ -147,12 +149,11 @@ def test_a_pre_tokenizer_has_the_words_and_switches_of_the_table(name):
     assert_same_words(tuple(ours), tuple(reference_patterns(name)))
     switches = tables.pre_tokenizers()[name]
     adds_bos = "add_bos" in switches or switches["pre_type"].endswith("GEMMA4")
-    assert pipeline.encode("").ids == [1] * adds_bos
+    assert pipeline.encode("").ids == ([1] if adds_bos else [])
     assert pipeline.model.ignore_merges == ("ignore_merges" in switches)
     assert (steps[-1]["type"] == "ByteLevel") == tables.is_byte_level(name)
-    assert (pipeline.normalizer is not None and pipeline.normalizer.normalize_str(" ") == "▁") == (
-        "escape_whitespaces" in switches
-    )
+    escapes_spaces = pipeline.normalizer is not None and pipeline.normalizer.normalize_str(" ") == "▁"
+    assert escapes_spaces == ("escape_whitespaces" in switches)
 
 
 def with_normal_token(text):
@@ -169,7 +170,7 @@ def test_each_spelling_stops_and_is_retyped_as_in_the_table():
     for text in controls - {"</s>"}:
         vocabulary = with_normal_token(text)
         assert vocabulary.types[token] == TokenType.CONTROL, text
-        assert vocabulary.stops == [token] * (text in stopping), text
+        assert vocabulary.stops == ([token] if text in stopping else []), text
     assert len(tables.shown_spellings()) == 4
     for text in tables.shown_spellings():
         assert with_normal_token(text).types[token] == TokenType.USER_DEFINED
@@ -216,6 +217,8 @@ def test_each_key_of_a_model_changes_its_config_or_is_refused_by_name(model_type
         *("rope.scaling.finetuned", "attention.layer_norm_epsilon"),  # in no computation of these models
         "rope.scale_linear",  # an older spelling, which gives way
     }
-    harmless |= {"feed_forward_length"} if model_type in ("mixtral", "gpt_oss") else set()
-    harmless |= {"attn_logit_softcapping"} if model_type == "gemma3_text" else set()
+    if model_type in ("mixtral", "gpt_oss"):
+        harmless.add("feed_forward_length")
+    if model_type == "gemma3_text":
+        harmless.add("attn_logit_softcapping")
     assert ignored <= harmless

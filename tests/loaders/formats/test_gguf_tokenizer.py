@@ -10,7 +10,9 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from tests.support.gguf_files import family_model, metadata, text_metadata, tokenizer_of, write_gguf
 
-NORMAL, CONTROL, USER_DEFINED = TokenType.NORMAL, TokenType.CONTROL, TokenType.USER_DEFINED
+NORMAL = TokenType.NORMAL
+CONTROL = TokenType.CONTROL
+USER_DEFINED = TokenType.USER_DEFINED
 BYTES = dict.fromkeys(sorted(ByteLevel.alphabet()), NORMAL)
 MERGES = ["1 2", "12 3", "123 4", "a b"]
 MERGED = dict.fromkeys(["12", "123", "1234", "ab"], NORMAL)
@@ -25,15 +27,17 @@ MESSAGES = [{"role": "user", "content": "a"}]
 TOOLS = [{"type": "function", "function": {"name": "b", "parameters": {"type": "object", "properties": {}}}}]
 
 
-def byte_pairs(more=None, pre="qwen2", **keys):
-    return text_metadata("gpt2", BYTES | MERGED | (more or {}), **{"pre": pre, "merges": MERGES} | keys)
+def byte_pairs(extra_tokens=None, pre="qwen2", merges=MERGES, **keys):
+    """The metadata of a byte-level BPE vocabulary. `extra_tokens` have the ids from 260."""
+    return text_metadata("gpt2", BYTES | MERGED | (extra_tokens or {}), pre=pre, merges=merges, **keys)
 
 
-def sentencepiece(more=None, **keys):
-    return text_metadata("llama", PIECES | (more or {}), **keys)
+def sentencepiece(extra_tokens=None, **keys):
+    return text_metadata("llama", PIECES | (extra_tokens or {}), **keys)
 
 
 def spelt(values, text):
+    """The tokens, by name, that a file with this metadata gives a text."""
     (ids,) = tokenizer_of(values).encode([text])
     return [values["tokenizer.ggml.tokens"][token] for token in ids]
 
@@ -157,13 +161,13 @@ def test_templates_stops_and_sampling_hold_before_and_after_a_save(load, tmp_pat
     model.save(tmp_path)
     ids = tokenizer_of(values).encode(["a 1234"])
     prompts = []
-    for own in (model, load(tmp_path)):
-        assert own.tokenize(["a 1234"]) == ids
+    for loaded in (model, load(tmp_path)):
+        assert loaded.tokenize(["a 1234"]) == ids
         for tools, text in ((None, "aa"), (TOOLS, "ba")):
-            (reply,) = own.chat(MESSAGES, tools=tools, max_tokens=5, logit_bias={end: 100})
+            (reply,) = loaded.chat(MESSAGES, tools=tools, max_tokens=5, logit_bias={end: 100})
             assert (reply.token_ids, reply.text, reply.finish_reason) == ([end], "", "stop")
             assert reply.prompt_token_ids[-1] == end
-            assert own.tokenizer.decode(reply.prompt_token_ids[:-1]) == text
+            assert loaded.tokenizer.decode(reply.prompt_token_ids[:-1]) == text
             prompts.append((tools, reply.prompt_token_ids))
     saved = transformers.GenerationConfig.from_pretrained(tmp_path)
     assert end in saved.eos_token_id
