@@ -1,7 +1,7 @@
 """Streamed text only grows, by whole characters, and ends at the first stop text."""
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
@@ -45,6 +45,7 @@ def up_to_first_stop(text, stops):
 
 
 @given(st.sampled_from(DECODERS), PARTS, PARTS)
+@example(DECODERS[1], ["\ufffd"] * 9, [" word"])
 def test_text_only_grows_and_never_by_a_broken_character(decode, prompt, parts):
     detokenizer = Detokenizer(decode, [WORD, *encoded(prompt)])
     whole = "".join(parts)

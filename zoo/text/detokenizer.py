@@ -21,7 +21,7 @@ class Detokenizer:
     def __init__(self, decode: Decode, prompt: Sequence[int]) -> None:
         self.decode = decode
         self.text = ""
-        self._window = _shortest_context(decode, prompt)
+        self._window = _first_context(decode, prompt)
         self._context_tokens = len(self._window)
         self._known_characters = len(decode(self._window))  # those of the window's text that are not new
         self._broken_run = 0  # after how many tokens in a row the text has ended in a broken character
@@ -87,12 +87,17 @@ class Detokenizer:
             self._known_characters = len(shorter_text) - len(pending_text)
 
 
-def _shortest_context(decode: Decode, prompt: Sequence[int]) -> list[int]:
-    """The fewest of a prompt's last tokens that can serve as context. Empty if the last few cannot."""
+def _first_context(decode: Decode, prompt: Sequence[int]) -> list[int]:
+    """A few of a prompt's tokens that can serve as context: if possible, its last ones."""
     for count in range(1, _TOKENS_PER_CHARACTER + 1):
         tail = list(prompt[-count:])
         if _is_context(decode(tail)):
             return tail
+    if decode(tail).endswith(_REPLACEMENT):
+        # Any earlier token with a whole text also shows the decoder that new tokens do not begin the text.
+        for token in reversed(prompt):
+            if _is_context(decode([token])):
+                return [token]
     return []
 
 
