@@ -46,6 +46,7 @@ def up_to_first_stop(text, stops):
 
 @given(st.sampled_from(DECODERS), PARTS, PARTS)
 @example(DECODERS[1], ["\ufffd"] * 9, [" word"])
+@example(DECODERS[1], ["a"], list("aaa\ufffd\naaaa\ufffd\ufffd" + "a" * 29))
 def test_text_only_grows_and_never_by_a_broken_character(decode, prompt, parts):
     detokenizer = Detokenizer(decode, [WORD, *encoded(prompt)])
     whole = "".join(parts)

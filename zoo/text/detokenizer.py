@@ -78,8 +78,8 @@ class Detokenizer:
         """Drop the middle of a window that cannot advance, because its tokens are broken or have no text."""
         context = self._window[: self._context_tokens]
         windows = [context + self._window[-_KEPT_TOKENS - extra :] for extra in range(_TOKENS_PER_CHARACTER)]
-        # A cut between characters breaks none of them, and so gives the shortest text.
-        window = min(windows, key=lambda candidate: len(self.decode(candidate)))
+        # A cut between characters breaks none of them, and so gives the fewest replacement characters.
+        window = min(windows, key=lambda candidate: self.decode(candidate).count(_REPLACEMENT))
         shorter_text = self.decode(window)
         pending_text = window_text[self._known_characters :]
         if shorter_text.endswith(pending_text):
