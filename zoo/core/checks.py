@@ -1,4 +1,4 @@
-"""Checks of the values that callers give."""
+"""Checks of the values that callers give. `name` is always what the error calls the value."""
 
 import math
 from collections.abc import Collection
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_SHORT_DTYPES = {
+_DTYPE_ALIASES = {
     "fp32": "float32",
     "float": "float32",
     "bf16": "bfloat16",
@@ -18,27 +18,40 @@ _SHORT_DTYPES = {
 
 
 def whole_number(name: str, value: Any, least: float = 1, most: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
-        limits = f" from {least} to {most}" if most < math.inf else f" of at least {least}"
-        raise ValueError(f"{name} must be a whole number{limits if least > -math.inf else ''}, not {value!r}")
-    return int(value)
+    """An integer from `least` to `most`, both included. A bool is refused."""
+    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
+    if is_integer and least <= int(value) <= most:
+        return int(value)
+
+    if least == -math.inf:
+        limits = ""
+    elif most == math.inf:
+        limits = f" of at least {least}"
+    else:
+        limits = f" from {least} to {most}"
+    raise ValueError(f"{name} must be a whole number{limits}, not {value!r}")
 
 
 def number(name: str, value: Any, most: float = math.inf, zero: bool = True) -> float:
-    """A finite number from 0, or if not `zero` from above it, up to `most`."""
-    valid = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-    if not valid or not 0 <= value <= most or not (zero or value):
-        limits = ("at least 0" if zero else "above 0") + (f" and at most {most}" if most < math.inf else "")
-        raise ValueError(f"{name} must be a finite number, {limits}, not {value!r}")
-    return float(value)
+    """A finite number from 0 to `most`. With `zero=False`, 0 itself is refused."""
+    is_finite = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    if is_finite and 0 <= value <= most and (zero or value != 0):
+        return float(value)
+
+    limits = "at least 0" if zero else "above 0"
+    if most < math.inf:
+        limits += f" and at most {most}"
+    raise ValueError(f"{name} must be a finite number, {limits}, not {value!r}")
 
 
 def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
-    if value not in list(choices):
+    if value not in list(choices):  # a list, since the value may be unhashable
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return value
 
 
 def as_dtype(dtype: Any) -> torch.dtype:
+    """The dtype that a `torch.dtype`, its name or a short name such as "bf16" stands for."""
     name = str(dtype).lower().removeprefix("torch.")
-    return DTYPES[one_of("dtype", _SHORT_DTYPES.get(name, name), DTYPES)]
+    name = _DTYPE_ALIASES.get(name, name)
+    return DTYPES[one_of("dtype", name, DTYPES)]

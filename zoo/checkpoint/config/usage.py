@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from parallel.mesh import Layout
-from zoo.core.config import Config, Read, recorded_reads
+from zoo.core.config import Config, Read, recording_reads
 from zoo.definition.blueprint import Blueprint
 from zoo.definition.network import Task
 
@@ -87,7 +87,8 @@ class Usage:
 
     def _reads_of(self, make: Callable[[], Fields], task: Task, is_text_only: bool) -> set[Read]:
         # A part that was left out may be one that cannot be built.
-        with recorded_reads() as reads, _quiet_transformers(), suppress(Exception):
+        reads: set[Read] = set()
+        with recording_reads(reads), _quiet_transformers(), suppress(Exception):
             config = Config(self.kind.complete(make()) | {"language_model_only": is_text_only})
             Blueprint(self.kind(config), task, self.blueprint.dtype, Layout())
         return reads
