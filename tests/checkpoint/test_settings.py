@@ -19,7 +19,7 @@ from tests.support.tiny import SIZES, Tiny, assert_close, new_folder, random_mod
 from zoo.checkpoint import config as settings
 from zoo.checkpoint.config import generation
 from zoo.checkpoint.config.model_code import ModelCode, transformers_code
-from zoo.checkpoint.config.usage import Usage, leaves, variants
+from zoo.checkpoint.config.reads import Usage, leaves, variants
 from zoo.core.config import Config
 from zoo.definition.blueprint import Blueprint
 from zoo.definition.family import transformers_config

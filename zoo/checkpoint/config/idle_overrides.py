@@ -6,9 +6,9 @@ from typing import Any
 
 from loaders.names import listing
 from loaders.quantized import unread_settings
-from zoo.checkpoint.config.differences import OPTIONAL_FIELDS
 from zoo.checkpoint.config.generation import DECISIVE
 from zoo.checkpoint.config.harmless import HARMLESS_NAMES, USED_ELSEWHERE, is_harmless, is_noise, is_size
+from zoo.checkpoint.config.optional_fields import OPTIONAL_FIELDS
 from zoo.checkpoint.config.overrides import (
     DERIVED_FROM,
     QUANTIZATION,
@@ -17,7 +17,7 @@ from zoo.checkpoint.config.overrides import (
     is_whole_config,
     with_changes,
 )
-from zoo.checkpoint.config.usage import Fields, Place, Usage, dotted, leaves
+from zoo.checkpoint.config.reads import Fields, Place, Usage, dotted, leaves
 
 _SIMILARITY = 0.85  # of a misspelt name to the right one
 

@@ -15,7 +15,7 @@ from zoo.checkpoint.config.harmless import is_harmless
 from zoo.checkpoint.config.idle_overrides import refuse_idle_changes
 from zoo.checkpoint.config.model_code import ModelCode, is_older_spelling, transformers_code
 from zoo.checkpoint.config.overrides import DERIVED_FROM, ROTARY_FIELDS, ROTARY_SECTIONS, SUB_CONFIGS
-from zoo.checkpoint.config.usage import Fields, Place, Usage, dotted, leaves, without
+from zoo.checkpoint.config.reads import Fields, Place, Usage, dotted, leaves, without
 from zoo.definition.blueprint import Blueprint
 from zoo.definition.family import transformers_config
 

@@ -12,7 +12,7 @@ from loaders.formats.peft import Adapter, trained_base
 from loaders.formats.peft.trained_base import weights_digest
 from loaders.tensors.sources import Source
 from zoo.checkpoint import config as settings
-from zoo.checkpoint.config.usage import leaves
+from zoo.checkpoint.config.reads import leaves
 
 
 def is_unrecorded_run(adapter: Adapter) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from loaders.formats.transformers import VERSION_FIELD
 from zoo.checkpoint.config.model_code import ModelCode, names_own_code, transformers_code
 from zoo.checkpoint.config.overrides import ROTARY_SECTIONS, given_fields, is_whole_config
-from zoo.checkpoint.config.usage import leaves
+from zoo.checkpoint.config.reads import leaves
 from zoo.definition.family import Family
 
 FOLLOWS_FIELD = "zoo_follows"
