@@ -1,4 +1,4 @@
-"""What `draft=` names, checked against the model that it drafts for."""
+"""The model that `draft=` names for speculative decoding, checked against the model that it drafts for."""
 
 import os
 import warnings
@@ -14,58 +14,77 @@ from zoo.definition.blueprint import Blueprint
 from zoo.definition.drafts import DraftFamily
 from zoo.definition.network import Task
 
-_WITHOUT_CHECKPOINT = ("ngram", "mtp")
+# A tuned model may have added a few tokens, which its draft then never guesses.
+_LEAST_SHARE_OF_SAME_TOKENS = 0.99
+_ANY_NAME = ""  # a pattern that every tensor's name matches
 
 
 @dataclass(frozen=True)
 class DraftModel:
-    blueprint: Blueprint  # for one rank
+    blueprint: Blueprint  # for one rank, since a draft model is never split
     source: Source
     snapshot: FileSnapshot
 
 
 def draft_kind(draft: Any) -> str | None:
+    """What `draft=` asks for: "ngram", "mtp", "checkpoint" or None."""
     if not isinstance(draft, str | os.PathLike | None):
         raise ValueError(f"draft must be 'ngram', 'mtp' or a smaller checkpoint, not {draft!r:.80}")
-    return draft if draft is None or draft in _WITHOUT_CHECKPOINT else "checkpoint"  # type: ignore[return-value]
+    if draft is None:
+        return None
+    return str(draft) if draft in ("ngram", "mtp") else "checkpoint"
 
 
 def draft_model(draft: Any, checkpoint: Checkpoint, blueprint: Blueprint) -> DraftModel | None:
+    """The model that drafts for `checkpoint`, or None if `draft` needs no model."""
     kind = draft_kind(draft)
     if kind and blueprint.task.name != "generate":
         raise ValueError(f"draft is for generation, but the task is {blueprint.task.name!r}")
     if kind == "mtp":
-        return _own_layers(checkpoint, blueprint)
-    return _smaller(Checkpoint(draft, vision=False), checkpoint, blueprint) if kind == "checkpoint" else None
+        return _from_draft_layers(checkpoint, blueprint)
+    if kind == "checkpoint":
+        return _from_smaller_checkpoint(Checkpoint(draft, vision=False), checkpoint, blueprint)
+    return None
 
 
-def _own_layers(checkpoint: Checkpoint, main: Blueprint) -> DraftModel:
-    if (keys := main.family.draft_layers()) is None:
+def _from_draft_layers(checkpoint: Checkpoint, main: Blueprint) -> DraftModel:
+    keys = main.family.draft_layers()
+    if keys is None:
         raise ValueError(
             f"draft='mtp' needs draft layers, and zoo knows of none in {checkpoint.architecture}"
         )
-    family, stored = DraftFamily(main.family, keys), checkpoint.stored
-    blueprint = Blueprint(family, Task("generate"), main.dtype, Layout(), main.quantization)
+    blueprint = Blueprint(
+        DraftFamily(main.family, keys), Task("generate"), main.dtype, Layout(), main.quantization
+    )
     inventory = blueprint.inventory
-    if not any(inventory.key(name) and not main.inventory.key(name) for name in stored.tensors):
+
+    source = checkpoint.stored
+    if not any(inventory.key(name) and not main.inventory.key(name) for name in source.tensors):
         raise ValueError(f"draft='mtp' needs draft layers, and the checkpoint {checkpoint.name!r} has none")
-    source = unpacked(stored, main.quantization, inventory) if main.quantization else stored
-    return DraftModel(blueprint, inventory.match(source, unused=[""]), checkpoint.snapshot)
+    if main.quantization:
+        source = unpacked(source, main.quantization, inventory)
+    return DraftModel(blueprint, inventory.match(source, unused=[_ANY_NAME]), checkpoint.snapshot)
 
 
-def _smaller(draft: Checkpoint, checkpoint: Checkpoint, main: Blueprint) -> DraftModel:
+def _from_smaller_checkpoint(draft: Checkpoint, checkpoint: Checkpoint, main: Blueprint) -> DraftModel:
     blueprint = draft.blueprint(Layout(), "generate", main.dtype)
-    tokenizers = [own for own in (draft.tokenizer(), checkpoint.tokenizer()) if own and own.present]
-    if len(tokenizers) == 2:
-        # A tuned model may have added a few tokens, which its draft then never guesses.
-        theirs, ours = (own.backend.get_vocab() for own in tokenizers)
-        same = sum(ours.get(piece) == token for piece, token in theirs.items()) > 0.99 * len(ours)
-    else:
-        same = blueprint.family.vocabulary == main.family.vocabulary
-    if not same:
+    if not _have_same_vocabulary(draft, checkpoint):
         raise ValueError(f"the draft {draft.name!r} has another vocabulary than {checkpoint.name!r}")
-    if 2 * blueprint.weights_for_a_token * main.layout.tp > main.weights_for_a_token:
+    main_weights_per_rank = main.weights_for_a_token / main.layout.tp
+    if blueprint.weights_for_a_token > main_weights_per_rank / 2:
         warnings.warn(
             f"the draft {draft.name!r} is too large to save much time, so it will seldom run", stacklevel=5
         )
     return DraftModel(blueprint, draft.source(blueprint), draft.snapshot)
+
+
+def _have_same_vocabulary(draft: Checkpoint, main: Checkpoint) -> bool:
+    """Compares the tokenizers, or only the sizes of the vocabularies if either model has no tokenizer."""
+    draft_tokenizer = draft.tokenizer()
+    main_tokenizer = main.tokenizer()
+    if not (draft_tokenizer and draft_tokenizer.present and main_tokenizer and main_tokenizer.present):
+        return draft.family.vocabulary == main.family.vocabulary
+    draft_ids = draft_tokenizer.backend.get_vocab()
+    main_ids = main_tokenizer.backend.get_vocab()
+    same_count = sum(main_ids.get(token) == token_id for token, token_id in draft_ids.items())
+    return same_count > _LEAST_SHARE_OF_SAME_TOKENS * len(main_ids)

@@ -1,5 +1,6 @@
-"""How a saved model computed, where its stored tensors do not tell."""
+"""The dtype and the activations that a saved model computed with, which its tensors do not always tell."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,23 +10,26 @@ from loaders.files.fields import Fields
 from loaders.tensors.sources import Source
 from zoo.core.checks import DTYPES
 
-FIELD = "zoo_compute"  # in config.json
+FIELD = "zoo_compute"  # the section of config.json in which a save records them
 
 
 def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def configured_dtype_name(fields: Mapping[str, Any]) -> str:
+    """The dtype that a config names in either spelling, or "None"."""
+    return dtype_name(fields.get("dtype") or fields.get("torch_dtype"))
+
+
 def usual_dtype(fields: Mapping[str, Any], stored: Source) -> torch.dtype:
     """What `dtype="auto"` means for a config and its tensors."""
-    named = dtype_name(fields.get("dtype") or fields.get("torch_dtype"))
+    configured = configured_dtype_name(fields)
     recorded = _record(fields).choice("dtype", [None, *DTYPES])
-    # Training saves its float32 master weights. If they are of another type now, the record is out of date.
-    if recorded and named == "float32":
+    # Training saves its float32 master weights. If they have another dtype now, the record is out of date.
+    if recorded and configured == "float32":
         return DTYPES[recorded]
-    matrices = [each.dtype for each in stored.tensors.values() if len(each.shape) > 1]
-    dtypes = [dtype for dtype in matrices if dtype in DTYPES.values()]
-    return DTYPES.get(named) or max(dict.fromkeys(dtypes), key=dtypes.count, default=torch.float32)
+    return DTYPES.get(configured) or _commonest_dtype(stored)
 
 
 def recorded_activations(fields: Mapping[str, Any]) -> str | None:
@@ -34,3 +38,10 @@ def recorded_activations(fields: Mapping[str, Any]) -> str | None:
 
 def _record(fields: Mapping[str, Any]) -> Fields:
     return Fields(fields).section(FIELD)
+
+
+def _commonest_dtype(stored: Source) -> torch.dtype:
+    """The dtype of most stored matrices, among those that a model can compute in."""
+    matrices = [tensor for tensor in stored.tensors.values() if len(tensor.shape) > 1]
+    counts = Counter(matrix.dtype for matrix in matrices if matrix.dtype in DTYPES.values())
+    return max(counts, key=counts.__getitem__, default=torch.float32)

@@ -1,4 +1,4 @@
-"""A model's tokenizer, templates and generation config, and what an adapter makes of them."""
+"""A model's tokenizer, templates and generation config, and how an adapter's own replace them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,11 +13,13 @@ from zoo.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True, eq=False)
 class PromptFiles:
-    text: TextFiles | None  # None for random weights
-    generation: dict[str, Any]
+    """What it takes to turn a prompt into tokens and to end its answer, held in memory."""
+
+    text: TextFiles | None  # the files of the tokenizer, templates and processor, or None for random weights
+    generation: dict[str, Any]  # the defaults of generation
 
     def tokenizer(self, family: Family) -> Tokenizer | None:
-        """A new one, which reads the files as they were at loading."""
+        """A new tokenizer, which reads the files as they were at loading."""
         if self.text is None:
             return None
         tokenizer = family.tokenizer(self.text.path)
@@ -34,37 +36,40 @@ class PromptFiles:
         return is_same and self.text.absent == other.text.absent
 
     def require_generation_config(self, changes: Mapping[str, Any], purpose: str) -> None:
-        """Offline it may be absent. Stop tokens among the caller's `changes` then stand in for it."""
+        """Refuse to go on if the file could not be downloaded, unless the `changes` give the stop tokens."""
         if self.text and "eos_token_id" not in changes:
             self.text.require([companions.GENERATION], purpose)
 
     def with_adapter(self, folder: Folder, family: Family) -> "PromptFiles":
-        """What the adapter in `folder` was trained with, as far as it has files of its own."""
-        own = companions.text_files(folder)
-        generation = self.generation | own.object(companions.GENERATION)
+        """The files that the adapter in `folder` was trained with: its own, and the base's for the rest."""
+        adapter_files = companions.text_files(folder)
+        generation = self.generation | adapter_files.object(companions.GENERATION)
         if generation.get("eos_token_id") is None:
             generation["eos_token_id"] = self.generation.get("eos_token_id")
-        adapted = PromptFiles(self.text and self.text.replaced_by(own), generation)
-        # Other trainers save no generation config, and show a new end of answers only in the tokenizer.
-        if (
-            self.text
-            and not own.has(companions.GENERATION)
-            and _end_text(own) not in (None, _end_text(self.text))
-        ):
-            adapted._stop_at_end_of_text(family)
+        if self.text is None:
+            return PromptFiles(None, generation)
+
+        adapted = PromptFiles(self.text.replaced_by(adapter_files), generation)
+        # Other trainers save no generation config, so a new EOS token shows only in their tokenizer.
+        if not adapter_files.has(companions.GENERATION) and _has_new_eos(adapter_files, self.text):
+            adapted._add_eos_to_stop_tokens(family)
         return adapted
 
-    def _stop_at_end_of_text(self, family: Family) -> None:
+    def _add_eos_to_stop_tokens(self, family: Family) -> None:
         tokenizer = self.tokenizer(family)
         if tokenizer is None or not tokenizer.present:
             return
         stored = self.generation["eos_token_id"]
-        stops = [stored] if isinstance(stored, int) else list(stored or ())
-        end = tokenizer.backend.eos_token_id
-        if end is not None and end not in stops:
-            self.generation["eos_token_id"] = [*stops, end]
+        stop_ids = [stored] if isinstance(stored, int) else list(stored or ())
+        eos_id = tokenizer.backend.eos_token_id
+        if eos_id is not None and eos_id not in stop_ids:
+            self.generation["eos_token_id"] = [*stop_ids, eos_id]
 
 
-def _end_text(files: TextFiles) -> str | None:
+def _has_new_eos(adapter_files: TextFiles, base_files: TextFiles) -> bool:
+    return _eos_token(adapter_files) not in (None, _eos_token(base_files))
+
+
+def _eos_token(files: TextFiles) -> str | None:
     token = files.object("tokenizer_config.json").get("eos_token")
     return token.get("content") if isinstance(token, dict) else token

@@ -11,9 +11,14 @@ from zoo.definition.family import Family
 
 
 class DraftFamily(Family):
+    """The model that `draft="mtp"` runs. `keys` says where the checkpoint of `main` has its draft layers."""
+
     def __init__(self, main: Family, keys: DraftLayers) -> None:
+        # It takes the main family's sizes and names, and reads no config itself.
         vars(self).update(vars(main), head_key=main.head_key, naming=main.naming)
-        self.main, self.keys, self.depth = main, keys, len(keys.layers)
+        self.main = main
+        self.keys = keys
+        self.depth = len(keys.layers)
 
     def table(self, at: Scope) -> VocabularyTable:
         return self.main.table(at)
@@ -22,8 +27,9 @@ class DraftFamily(Family):
         return DraftEmbedding(at / self.keys.root, table, self.width, self.keys)
 
     def layer(self, at: Scope, index: int) -> nn.Module:
-        key, alike = list(self.keys.layers.items())[index]
-        return self.main.layer(replace(at, key=key), alike)
+        """A draft layer is built like one of the main model's layers, under a key of its own."""
+        key, main_index = list(self.keys.layers.items())[index]
+        return self.main.layer(replace(at, key=key), main_index)
 
     def final(self, at: Scope) -> nn.Module:
         return self.keys.norm(at / self.keys.final_norm)

@@ -16,76 +16,93 @@ from zoo.definition.family import Family
 
 @dataclass(frozen=True)
 class Task:
-    """What the last stage is for. The other fields describe the head of the task "value"."""
+    """What the last stage is for: "generate", "embed" or "value". The other fields describe a value head."""
 
     name: str
     key: str = "score"
     labels: int = 1
     bias: bool = False
-    fresh: bool = False
+    fresh: bool = False  # whether the head starts from random values, and not from the checkpoint's
 
 
 class Network(nn.Module):
     """The layers `local`, with the embedding if they are the first, and the head if they are the last.
 
-    A network that is only measured may build `only` some layers.
+    A network that is measured but never run may save time by building `only` some of its layers.
     """
 
     def __init__(
         self, family: Family, at: Scope, local: range, task: Task, only: Container[int] | None = None
     ) -> None:
         super().__init__()
-        self.local, self.adapters = local, at.adapters
-        self.first, self.last = local.start == 0, local.stop == family.depth
-        self.inbound = self.outbound = Boundary(family.hidden_width)  # the blueprint adds the bundle
-        table = family.table(at) if self.first else None
-        if table is not None and not family.trains_padding:
-            table.padding_id = family.config.get("pad_token_id")
-        self.embedding = PPMissingLayer() if table is None else family.embedding(at, table)
-        self.layers = stage_layers(
-            family.depth,
-            local if only is None else only,
-            lambda i: family.layer(replace(at / family.layers_key / i, layer=i), i),
-        )
+        self.local = local
+        self.adapters = at.adapters
+        self.first = local.start == 0
+        self.last = local.stop == family.depth
+        # If entries of the bundle cross stages, `Blueprint.build` replaces both boundaries.
+        self.inbound = Boundary(family.hidden_width)
+        self.outbound = Boundary(family.hidden_width)
+
+        table = None
+        self.embedding: nn.Module = PPMissingLayer()
+        if self.first:
+            table = _embedding_table(family, at)
+            self.embedding = family.embedding(at, table)
+
+        def build_layer(index: int) -> nn.Module:
+            return family.layer(replace(at / family.layers_key / index, layer=index), index)
+
+        self.layers = stage_layers(family.depth, local if only is None else only, build_layer)
         if at.kernels.fuses_add_and_norm:
             fuse_adds_and_norms(self.layers[index] for index in local)
+
         self.final = family.final(at) if self.last else PPMissingLayer()
-        self.head: nn.Module
-        if not self.last:
-            self.head = PPMissingLayer()
-        elif task.name == "embed":
-            self.head = nn.Identity()
-        elif task.name == "value":
-            value_head = family.value_head(at, task.key, task.labels, task.bias)
-            value_head.padding_id = family.config.get("pad_token_id")
-            self.head = value_head
-        elif family.tied:
-            self.head = family.head(at, table or family.table(at))
-        else:
-            self.head = family.head(
-                at, VocabularyTable(at / family.head_key, family.vocabulary, family.table_width)
-            )
+        self.head = _head(family, at, task, table) if self.last else PPMissingLayer()
 
     def forward(
         self, batch: Batch, hidden: Tensor | None = None, watch: Callable[[int, Tensor], None] | None = None
     ) -> Tensor:
         """This stage's output, which on the last stage is the head's input.
 
-        `hidden` is the previous stage's. `watch` is shown each layer's input under the layer's index, and the
-        final states under the number of layers.
+        `hidden` is the previous stage's output. `watch` is called with each layer's index and input, and
+        then with the number of layers and the final states.
         """
         self.adapters.follow(batch)
-        x = (
-            self.embedding(batch)
-            if hidden is None
-            else self.inbound.unpack(hidden, len(batch.ids), batch.bundle)
-        )
+        if hidden is None:
+            states = self.embedding(batch)
+        else:
+            states = self.inbound.unpack(hidden, len(batch.ids), batch.bundle)
+
         for index in self.local:
             if watch:
-                watch(index, x)
-            x = self.layers[index](x, batch)
-        if self.last:
-            x = self.final(x)
-            if watch:
-                watch(self.local.stop, x)
-        return x if self.last else self.outbound.pack(x, batch.bundle)
+                watch(index, states)
+            states = self.layers[index](states, batch)
+
+        if not self.last:
+            return self.outbound.pack(states, batch.bundle)
+        states = self.final(states)
+        if watch:
+            watch(self.local.stop, states)
+        return states
+
+
+def _embedding_table(family: Family, at: Scope) -> VocabularyTable:
+    table = family.table(at)
+    if not family.trains_padding:
+        table.padding_id = family.config.get("pad_token_id")
+    return table
+
+
+def _head(family: Family, at: Scope, task: Task, embedding_table: VocabularyTable | None) -> nn.Module:
+    """The head for `task`. `embedding_table` is None unless the last stage is also the first."""
+    if task.name == "embed":
+        return nn.Identity()
+    if task.name == "value":
+        value_head = family.value_head(at, task.key, task.labels, task.bias)
+        value_head.padding_id = family.config.get("pad_token_id")
+        return value_head
+    if family.tied:
+        table = embedding_table or family.table(at)
+    else:
+        table = VocabularyTable(at / family.head_key, family.vocabulary, family.table_width)
+    return family.head(at, table)

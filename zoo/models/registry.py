@@ -19,8 +19,13 @@ Definition = TypeVar("Definition", bound="type[Family]")
 
 _families: dict[str, "type[Family]"] = {}
 
-# Before Python 3.12 these hold a lock, which would keep a user's family from reaching the workers.
-copyreg.pickle(cached_property, lambda each: (cached_property, (each.func,), {"attrname": each.attrname}))
+
+def _reduce_cached_property(descriptor: cached_property) -> Any:
+    return cached_property, (descriptor.func,), {"attrname": descriptor.attrname}
+
+
+# Before Python 3.12 a cached_property holds a lock, which would keep a user's family from being pickled.
+copyreg.pickle(cached_property, _reduce_cached_property)
 
 
 def register(architecture: str, *aliases: str, model_type: str) -> Callable[[Definition], Definition]:
@@ -32,19 +37,30 @@ def register(architecture: str, *aliases: str, model_type: str) -> Callable[[Def
         if not (isinstance(family, type) and issubclass(family, Family)):
             raise ValueError(f"{architecture} must be defined by a subclass of zoo.Family, not {family!r}")
         if not family.__module__.startswith("zoo.models."):
-            _import_families()  # first, so that a user's definition replaces ours
-            if family.__module__ != "builtins" and (module := sys.modules.get(family.__module__)):
-                # Workers then get the class itself, and never run the user's file.
-                send_by_value(module)
+            _import_families()  # first, so that a user's definition replaces zoo's
+            _send_to_workers_by_value(family)
         family.architectures = (architecture, *aliases)
         family.model_type = model_type
-        # A definition that takes a family's model_type and a class name of it takes its other names too.
-        if (earlier := _families.get(model_type)) and {*earlier.architectures} & {*family.architectures}:
-            _families.update({name: family for name, each in _families.items() if each is earlier})
-        _families.update(dict.fromkeys([*family.architectures, model_type], family))
+        for name in (*_inherited_names(family), *family.architectures, model_type):
+            _families[name] = family
         return family
 
     return add
+
+
+def _send_to_workers_by_value(family: "type[Family]") -> None:
+    """Make the workers get the class itself, so that they never run the user's file."""
+    module = sys.modules.get(family.__module__)
+    if module and family.__module__ != "builtins":
+        send_by_value(module)
+
+
+def _inherited_names(family: "type[Family]") -> list[str]:
+    """All the names of the family that this one replaces, by having its `model_type` and a class name."""
+    earlier = _families.get(family.model_type)
+    if earlier is None or set(earlier.architectures).isdisjoint(family.architectures):
+        return []
+    return [name for name, registered in _families.items() if registered is earlier]
 
 
 @cache
@@ -75,10 +91,11 @@ def nearest(name: str, fields: Mapping[str, Any] | None = None) -> str:
 
     `fields` is the config that has the name, if one does.
     """
-    if kind := _kind_not_offered(fields or {"model_type": name}):
+    if kind := _unsupported_kind(fields or {"model_type": name}):
         return f"It is {kind}, which zoo does not run, and which no definition of a family can add."
-    known = {_stem(known): known for known in architectures()}
-    matches = [known[stem] for stem in difflib.get_close_matches(_stem(name), known, n=3, cutoff=0.75)]
+    names_by_stem = {_stem(registered): registered for registered in architectures()}
+    close_stems = difflib.get_close_matches(_stem(name), names_by_stem, n=3, cutoff=0.75)
+    matches = [names_by_stem[stem] for stem in close_stems]
     similar = f"Similar names are {', '.join(matches)}. " if matches else ""
     return (
         f"{similar}`zoo list` shows the registered names. docs/adding-a-family.md tells how to add one, "
@@ -86,15 +103,15 @@ def nearest(name: str, fields: Mapping[str, Any] | None = None) -> str:
     )
 
 
-def _kind_not_offered(fields: Mapping[str, Any]) -> str | None:
-    """A family is one stack of layers over token ids, so some kinds of model cannot be defined as one."""
+def _unsupported_kind(fields: Mapping[str, Any]) -> str | None:
+    """What kind of model the config describes, if it is not one stack of layers over token ids."""
     from transformers.models.auto import modeling_auto as auto
 
     from zoo.definition.family import transformers_config
 
     model_type = str(fields.get("model_type"))
-    usually = getattr(transformers_config(model_type), "is_encoder_decoder", False)
-    if fields.get("is_encoder_decoder", usually):
+    default = getattr(transformers_config(model_type), "is_encoder_decoder", False)
+    if fields.get("is_encoder_decoder", default):
         return "an encoder-decoder model"
     if model_type in auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES | auto.MODEL_FOR_CTC_MAPPING_NAMES:
         return "a model of audio"
@@ -104,5 +121,5 @@ def _kind_not_offered(fields: Mapping[str, Any]) -> str | None:
 
 
 def _stem(name: str) -> str:
-    """Without the ending that all class names share, which would make any two look alike."""
+    """A class name without its ending, such as `ForCausalLM`, which would make any two names look alike."""
     return re.sub(r"(For[A-Z]\w*|(LMHead)?Model)$", "", name).lower()

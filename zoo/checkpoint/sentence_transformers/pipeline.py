@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -23,130 +23,181 @@ _MODE_FLAGS = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-_POOLING_SIZES = ("embedding_dimension", "word_embedding_dimension")
-# For each kind of model: the transformer's task, the output that is taken, and the name that it is given.
-_OUTPUTS = {
-    "SentenceTransformer": ("feature-extraction", "last_hidden_state", "token_embeddings"),
-    "CrossEncoder": ("sequence-classification", "logits", "scores"),
+_POOLING_SIZES = ("embedding_dimension", "word_embedding_dimension")  # harmless, since the model tells them
+_NO_LENGTH_LIMIT = 2**31  # a tokenizer without a limit stores a `model_max_length` above this
+
+
+class _TransformerCall(NamedTuple):
+    """How a kind of sentence-transformers model calls its transformer. No other way is built."""
+
+    task: str
+    output: str  # which of the transformer's outputs is taken
+    output_name: str  # the name under which that goes to the next module
+
+
+_TRANSFORMER_CALLS = {
+    "SentenceTransformer": _TransformerCall("feature-extraction", "last_hidden_state", "token_embeddings"),
+    "CrossEncoder": _TransformerCall("sequence-classification", "logits", "scores"),
 }
 
 
 @dataclass(frozen=True)
 class SentencePipeline:
-    """The defaults are those for a folder with no sentence-transformers files."""
+    """How a text becomes a vector or a score. The defaults are for a folder without the format's files."""
 
-    prefixes: Mapping[str, str] = field(default_factory=dict)  # its "prompts", by name
+    prefixes: Mapping[str, str] = field(default_factory=dict)  # what sentence-transformers calls "prompts"
     default_prefix: str = ""
     lowercase: bool = False
     chat_format: str | None = None  # "flat" or "structured", if texts go through the chat template
-    truncates: bool = False
+    truncates: bool = False  # whether a text that is too long is cut, and not refused
     max_tokens: int | None = None
-    pooling: tuple[str, ...] = ("last",)
-    pools_prefix: bool = True
-    steps: tuple[Step, ...] = ()
-    normalizes: bool = True  # after the steps
-    dimensions: int | None = None
+    pooling: tuple[str, ...] = ("last",)  # the vectors of several modes are concatenated
+    pools_prefix: bool = True  # whether the prefix's tokens count in pooling
+    steps: tuple[Step, ...] = ()  # the modules that follow pooling
+    normalizes: bool = True  # whether the vectors are scaled to unit length after the steps
+    dimensions: int | None = None  # the folder's `truncate_dim`
 
     def finish(self, vectors: Tensor, dimensions: int | None) -> Tensor:
         """The result for pooled `vectors`, cut to the caller's `dimensions`, or else to the folder's."""
         for step in self.steps:
             vectors = step(vectors)
         vectors = vectors[:, :dimensions]
-        vectors = F.normalize(vectors) if self.normalizes else vectors
-        # sentence-transformers cuts last, so its shortened vectors are not of unit length.
+        if self.normalizes:
+            vectors = F.normalize(vectors)
+        # sentence-transformers applies the folder's cut last, so those vectors are not of unit length.
         return vectors[:, : dimensions or self.dimensions].contiguous()
 
 
 def read_pipeline(
     root: Files | None, width: int, pooling: str | None = None, scoring: bool = False, causal: bool = True
 ) -> SentencePipeline:
-    """How to embed, or else to score, with a model of `width`. A `pooling` replaces the folder's.
+    """How to embed, or if `scoring` how to score, with a model of `width`. A `pooling` replaces the folder's.
 
-    With neither, a `causal` model gives its last token, which alone has seen the whole text. Any other gives
-    the mean, as in sentence-transformers.
+    If neither names a pooling, a `causal` model gives its last token, which alone has seen the whole text.
+    Any other model gives the mean, as in sentence-transformers.
     """
     usual_pooling = "last" if causal else "mean"
-    plain = SentencePipeline(pooling=(pooling or usual_pooling,))
+    pipeline = SentencePipeline(pooling=(pooling or usual_pooling,))
     if root is None or not detect(root):
-        return plain
+        return pipeline
     settings = root.fields(SETTINGS)
     if scoring and settings.get("model_type") != "CrossEncoder":
-        return plain
-    kind = settings.choice("model_type", _OUTPUTS, "SentenceTransformer")
-    (_, backbone), *rest = modules(root)
-    pipeline = _with_text_handling(_with_settings(plain, settings), root, backbone, kind)
-    names = [name for name, _ in rest]
-    if unknown := [name for name in names if kind == "CrossEncoder" or name not in ("Pooling", *STEPS)]:
-        raise CheckpointError(f"the {kind} {root.path} has the module {unknown[0]}, which is not supported")
+        return pipeline
+
+    kind = settings.choice("model_type", _TRANSFORMER_CALLS, "SentenceTransformer")
+    (_, transformer_folder), *later_modules = modules(root)
+    pipeline = _with_prefixes_and_dimensions(pipeline, settings)
+    pipeline = _with_text_handling(pipeline, root, transformer_folder, kind)
+
+    supported = () if kind == "CrossEncoder" else ("Pooling", *STEPS)
+    for name, _ in later_modules:
+        if name not in supported:
+            raise CheckpointError(f"the {kind} {root.path} has the module {name}, which is not supported")
     if kind == "CrossEncoder":
         return pipeline
+    return _with_pooling_and_steps(pipeline, root, later_modules, width, pooling)
+
+
+def _with_prefixes_and_dimensions(pipeline: SentencePipeline, settings: Fields) -> SentencePipeline:
+    prompts = settings.section("prompts")
+    # sentence-transformers knows the first two names whether or not they were saved.
+    prefixes = {name: prompts.text(name, "") for name in ("query", "document", *prompts.fields)}
+    default_name = settings.choice("default_prompt_name", (None, *prefixes))
+    return replace(
+        pipeline,
+        prefixes=prefixes,
+        default_prefix=prefixes.get(default_name, ""),
+        dimensions=_optional_size(settings, "truncate_dim"),
+    )
+
+
+def _with_text_handling(
+    pipeline: SentencePipeline, root: Files, subfolder: str, kind: str
+) -> SentencePipeline:
+    """`pipeline` with the settings of the Transformer module, which lies in `subfolder`."""
+    settings_files = root.glob(within(subfolder, TEXT_SETTINGS))
+    settings = root.fields(min(settings_files, default="sentence_bert_config.json"))
+
+    call = _TRANSFORMER_CALLS[kind]
+    text_modality = {"method": "forward", "method_output_name": call.output}
+    modalities = {"text": text_modality}
+    chat_format = settings.section("modality_config").section("message").get("format")
+    if chat_format in ("flat", "structured") and kind != "CrossEncoder":
+        modalities["message"] = text_modality | {"format": chat_format}
+    _require_if_set(settings, "transformer_task", call.task)
+    _require_if_set(settings, "modality_config", modalities)
+    _require_if_set(settings, "module_output_name", call.output_name)
+
+    lowercase = settings.flag("do_lower_case")
+    max_tokens = _optional_size(settings, "max_seq_length")
+    settings.refuse_unread(harmless=["unpad_inputs"])
+    if max_tokens is None:  # newer releases keep the length with the tokenizer
+        max_tokens = _length_limit(root.fields(within(subfolder, "tokenizer_config.json")))
+    return replace(
+        pipeline, lowercase=lowercase, chat_format=chat_format, truncates=True, max_tokens=max_tokens
+    )
+
+
+def _length_limit(tokenizer_config: Fields) -> int | None:
+    if tokenizer_config.number("model_max_length", _NO_LENGTH_LIMIT) >= _NO_LENGTH_LIMIT:
+        return None
+    return math.ceil(tokenizer_config.positive("model_max_length"))
+
+
+def _with_pooling_and_steps(
+    pipeline: SentencePipeline,
+    root: Files,
+    later_modules: list[tuple[str, str]],
+    width: int,
+    pooling: str | None,
+) -> SentencePipeline:
+    """`pipeline` with the modules that follow the transformer, each given by its name and its subfolder."""
+    names = [name for name, _ in later_modules]
     if names[:1] != ["Pooling"] or "Pooling" in names[1:]:
         raise CheckpointError(
             f"{root.path} must have one Pooling straight after its Transformer, not {names}"
         )
-    if not root.has(file := within(rest[0][1], "config.json")):
-        raise CheckpointError(f"{root.path} has no {file}")
-    config = root.fields(file)
-    pipeline = replace(pipeline, pools_prefix=config.flag("include_prompt", True))
-    modes = (pooling,) if pooling else _pooling_modes(config)
-    steps = _steps(root, rest[1:], width * len(modes))
+    (_, pooling_folder), *step_modules = later_modules
+    pooling_file = within(pooling_folder, "config.json")
+    if not root.has(pooling_file):
+        raise CheckpointError(f"{root.path} has no {pooling_file}")
+
+    pooling_config = root.fields(pooling_file)
+    pools_prefix = pooling_config.flag("include_prompt", True)
+    modes = (pooling,) if pooling else _pooling_modes(pooling_config)
+    steps = _read_steps(root, step_modules, width * len(modes))
     normalizes = names[-1] == "Normalize"
-    return replace(pipeline, pooling=modes, steps=steps[:-1] if normalizes else steps, normalizes=normalizes)
-
-
-def _require_usual(config: Fields, usual: Mapping[str, Any]) -> None:
-    for name, value in usual.items():
-        if config.get(name):
-            config.choice(name, [value])
-
-
-def _with_settings(pipeline: SentencePipeline, config: Fields) -> SentencePipeline:
-    prompts = config.section("prompts")
-    # sentence-transformers knows these two names whether or not they were saved.
-    prefixes = {name: prompts.text(name, "") for name in ("query", "document", *prompts.fields)}
-    default = config.choice("default_prompt_name", (None, *prefixes))
-    dimensions = None if config.get("truncate_dim") is None else config.size("truncate_dim")
-    return replace(
-        pipeline, prefixes=prefixes, default_prefix=prefixes.get(default, ""), dimensions=dimensions
-    )
-
-
-def _with_text_handling(pipeline: SentencePipeline, root: Files, place: str, kind: str) -> SentencePipeline:
-    task, output, output_name = _OUTPUTS[kind]
-    call = {"method": "forward", "method_output_name": output}
-    config = root.fields(min(root.glob(within(place, TEXT_SETTINGS)), default="sentence_bert_config.json"))
-    modalities: dict[str, Any] = {"text": call}
-    chat_format = config.section("modality_config").section("message").get("format")
-    if chat_format in ("flat", "structured") and kind != "CrossEncoder":
-        modalities["message"] = call | {"format": chat_format}
-    usual = {"transformer_task": task, "modality_config": modalities, "module_output_name": output_name}
-    _require_usual(config, usual)
-    lowercase = config.flag("do_lower_case")
-    longest = None if config.get("max_seq_length") is None else config.size("max_seq_length")
-    config.refuse_unread(["unpad_inputs"])
-    # Newer releases keep the length here. A tokenizer with no limit has a huge one.
-    tokenizer = root.fields(within(place, "tokenizer_config.json"))
-    if longest is None and tokenizer.number("model_max_length", 1e30) < 2**31:
-        longest = math.ceil(tokenizer.positive("model_max_length"))
-    return replace(pipeline, lowercase=lowercase, chat_format=chat_format, truncates=True, max_tokens=longest)
+    if normalizes:
+        steps = steps[:-1]  # `finish` normalises, since the caller's cut must come first
+    return replace(pipeline, pooling=modes, pools_prefix=pools_prefix, steps=steps, normalizes=normalizes)
 
 
 def _pooling_modes(config: Fields) -> tuple[str, ...]:
-    flagged = [mode for flag, mode in _MODE_FLAGS.items() if config.flag(flag)]
-    modes = config.listed("pooling_mode") or flagged or ["mean"]
+    flagged_modes = [mode for flag, mode in _MODE_FLAGS.items() if config.flag(flag)]
+    modes = config.listed("pooling_mode") or flagged_modes or ["mean"]
     if not set(modes) <= set(_MODE_FLAGS.values()):
         raise config.wrong("pooling_mode", f"among {', '.join(_MODE_FLAGS.values())}")
-    config.refuse_unread(_POOLING_SIZES)
+    config.refuse_unread(harmless=_POOLING_SIZES)
     return tuple("last" if mode == "lasttoken" else mode for mode in modes)
 
 
-def _steps(root: Files, listed: list[tuple[str, str]], width: int) -> tuple[Step, ...]:
-    steps: list[Step] = []
-    for name, place in listed:
-        config = root.fields(within(place, "config.json"))
-        _require_usual(
-            config, dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
-        )
-        steps.append(STEPS[name](root, place, config, steps[-1].width if steps else width))
-        config.refuse_unread(STEPS[name].harmless)
+def _read_steps(root: Files, step_modules: list[tuple[str, str]], width: int) -> tuple[Step, ...]:
+    steps = []
+    for name, subfolder in step_modules:
+        config = root.fields(within(subfolder, "config.json"))
+        _require_if_set(config, "module_input_name", "sentence_embedding")
+        _require_if_set(config, "module_output_name", "sentence_embedding")
+        step = STEPS[name](root, subfolder, config, width)
+        config.refuse_unread(harmless=step.harmless)
+        steps.append(step)
+        width = step.width
     return tuple(steps)
+
+
+def _require_if_set(config: Fields, name: str, value: Any) -> None:
+    if config.get(name):
+        config.choice(name, [value])
+
+
+def _optional_size(config: Fields, name: str) -> int | None:
+    return None if config.get(name) is None else config.size(name)

@@ -1,5 +1,6 @@
 """The sentence-transformers modules that follow pooling. They are small, so the caller runs them."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 import torch.nn.functional as F
@@ -12,7 +13,8 @@ from loaders.formats.sentence_transformers import within
 from loaders.tensors.sources import WEIGHT_FILES, parse_tensors
 from zoo.kernels.activations import FUNCTIONS
 
-# A folder names a torch class. Only these are known, and none is imported by its name.
+# A Dense module names its activation by a torch class. Importing by that name could run any code, so
+# only these are known.
 _ACTIVATIONS = {
     "Identity": "linear",
     "Tanh": "tanh",
@@ -26,12 +28,15 @@ _ACTIVATIONS = {
 
 
 class Step:
-    """A module that changes nothing, as dropout does outside training."""
+    """A module in a `subfolder` of `files`. It turns vectors of `input_width` into ones of `width`.
+
+    This base class changes nothing, as dropout does outside training.
+    """
 
     harmless: ClassVar[tuple[str, ...]] = ("dropout",)  # fields of its config that it does not read
 
-    def __init__(self, files: Files, place: str, config: Fields, inputs: int) -> None:
-        self.width = inputs
+    def __init__(self, files: Files, subfolder: str, config: Fields, input_width: int) -> None:
+        self.width = input_width
 
     def __call__(self, vectors: Tensor) -> Tensor:
         return vectors
@@ -47,9 +52,11 @@ class Normalize(Step):
 class LayerNormStep(Step):
     harmless = ("dimension",)
 
-    def __init__(self, files: Files, place: str, config: Fields, inputs: int) -> None:
-        self.width = inputs
-        self.weights = _weights(files, place, {"norm.weight": (inputs,), "norm.bias": (inputs,)})
+    def __init__(self, files: Files, subfolder: str, config: Fields, input_width: int) -> None:
+        self.width = input_width
+        self.weights = _read_weights(
+            files, subfolder, {"norm.weight": (self.width,), "norm.bias": (self.width,)}
+        )
 
     def __call__(self, vectors: Tensor) -> Tensor:
         return F.layer_norm(vectors, (self.width,), self.weights["norm.weight"], self.weights["norm.bias"])
@@ -58,35 +65,48 @@ class LayerNormStep(Step):
 class Dense(Step):
     harmless = ("in_features",)
 
-    def __init__(self, files: Files, place: str, config: Fields, inputs: int) -> None:
-        self.width, self.residual = config.size("out_features"), config.flag("use_residual")
-        named = config.text("activation_function", "torch.nn.Tanh")
-        if not named.startswith("torch.nn.") or (name := named.rpartition(".")[2]) not in _ACTIVATIONS:
-            raise config.wrong("activation_function", f"one of torch's {', '.join(_ACTIVATIONS)}")
-        self.activation = FUNCTIONS[_ACTIVATIONS[name]]
-        shapes: dict[str, tuple[int, ...]] = {"linear.weight": (self.width, inputs)}
+    def __init__(self, files: Files, subfolder: str, config: Fields, input_width: int) -> None:
+        self.width = config.size("out_features")
+        self.has_residual = config.flag("use_residual")
+        self.activation = _activation(config)
+        shapes: dict[str, tuple[int, ...]] = {"linear.weight": (self.width, input_width)}
         if config.flag("bias", True):
             shapes["linear.bias"] = (self.width,)
-        if self.residual and inputs != self.width:
-            shapes["residual.weight"] = (self.width, inputs)
-        self.weights = _weights(files, place, shapes)
+        if self.has_residual and input_width != self.width:
+            shapes["residual.weight"] = (self.width, input_width)
+        self.weights = _read_weights(files, subfolder, shapes)
 
     def __call__(self, vectors: Tensor) -> Tensor:
-        weights = self.weights
-        out = self.activation(F.linear(vectors, weights["linear.weight"], weights.get("linear.bias")))
-        if "residual.weight" in weights:
-            vectors = F.linear(vectors, weights["residual.weight"])
-        return out + vectors if self.residual else out
+        projected = F.linear(vectors, self.weights["linear.weight"], self.weights.get("linear.bias"))
+        output = self.activation(projected)
+        if not self.has_residual:
+            return output
+        if "residual.weight" in self.weights:
+            return output + F.linear(vectors, self.weights["residual.weight"])
+        return output + vectors
 
 
 STEPS = {"Dense": Dense, "Normalize": Normalize, "LayerNorm": LayerNormStep, "Dropout": Step}
 
 
-def _weights(files: Files, place: str, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
-    file = next(filter(files.has, (within(place, name) for name in WEIGHT_FILES)), None)
+def _activation(config: Fields) -> Callable[[Tensor], Tensor]:
+    class_path = config.text("activation_function", "torch.nn.Tanh")
+    class_name = class_path.rpartition(".")[2]
+    if not class_path.startswith("torch.nn.") or class_name not in _ACTIVATIONS:
+        raise config.wrong("activation_function", f"one of torch's {', '.join(_ACTIVATIONS)}")
+    return FUNCTIONS[_ACTIVATIONS[class_name]]
+
+
+def _read_weights(files: Files, subfolder: str, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    """A module's weights in float32. They must be exactly those of `shapes`."""
+    candidates = [within(subfolder, name) for name in WEIGHT_FILES]
+    file = next(filter(files.has, candidates), None)
     if file is None:
-        raise CheckpointError(f"{files.path / place} has no {' or '.join(WEIGHT_FILES)}")
+        raise CheckpointError(f"{files.path / subfolder} has no {' or '.join(WEIGHT_FILES)}")
     tensors = parse_tensors(files.read(file), files.path / file)
-    if (stored := {name: tuple(tensor.shape) for name, tensor in tensors.items()}) != shapes:
-        raise CheckpointError(f"the weights in {files.path / place} are {stored}, but must be {shapes}")
+    stored_shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    if stored_shapes != shapes:
+        raise CheckpointError(
+            f"the weights in {files.path / subfolder} are {stored_shapes}, but must be {shapes}"
+        )
     return {name: tensor.detach().float() for name, tensor in tensors.items()}
