@@ -100,7 +100,9 @@ def test_a_field_that_transformers_ignores_is_followed_where_training_followed_i
     with pytest.raises(ValueError, match="trained with config="):
         load(base).add_adapter("own", folder)
     # As a run of the release that followed every field, and recorded none.
-    (folder / "zoo_base.json").rename(folder / "train.json")
+    (folder / "zoo_base.json").unlink()
+    (folder / "train.json").write_text('{"version": 1, "data_digest": "2e82c4b8f0443484"}')
+    (folder / "losses.jsonl").touch()
     assert_close(load(folder).logits([IDS]), model.logits([IDS]))
 
 

@@ -263,6 +263,15 @@ def test_a_stage_keeps_global_indices_and_stands_in_for_the_other_layers():
     assert [isinstance(layer, PPMissingLayer) for layer in layers] == [True, False, True]
 
 
+def test_a_blueprint_is_never_changed_and_its_variants_share_its_network():
+    blueprint = Checkpoint(tiny("llama").folder).blueprint(Layout(), "auto", "auto")
+    with pytest.raises(AttributeError, match="cannot be changed"):
+        blueprint.rounds = "int8"
+    variant = blueprint.with_usual_activations("float")
+    assert (blueprint.usual_activations, variant.usual_activations) == (None, "float")
+    assert variant.whole is blueprint.whole
+
+
 def test_random_weights_warn_and_follow_the_seed_alone(load):
     with pytest.warns(UserWarning, match="random"):
         models = [load("llama"), load("LlamaForCausalLM", 3), load("llama", 2, 2), load("llama", seed=1)]

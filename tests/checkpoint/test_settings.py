@@ -5,26 +5,24 @@ import json
 import warnings
 
 import pytest
-import torch
 import transformers
 
 import zoo
 from loaders.files.folder import Folder
 from loaders.formats.transformers import read_config
-from parallel.mesh import Layout
+from tests.checkpoint.support import LISTED_FAMILIES, built, transformers_code
 from tests.models.vision.support import CONFIGS
 from tests.support.families import LLAMA, tiny
 from tests.support.rewritten import respelt
 from tests.support.tiny import SIZES, Tiny, assert_close, new_folder, random_model, random_prompts, saved
-from zoo.checkpoint import config as settings
-from zoo.checkpoint.config import generation
-from zoo.checkpoint.config.model_code import ModelCode, transformers_code
-from zoo.checkpoint.config.reads import Usage, leaves, variants
+from zoo.checkpoint.config import check_generation, generation
+from zoo.checkpoint.config.model_code import ModelCode
+from zoo.checkpoint.config.overrides import as_overrides, with_overrides
+from zoo.checkpoint.config.paths import leaves
+from zoo.checkpoint.config.reads import FamilyReads
+from zoo.checkpoint.config.review import ConfigSources, review_config
 from zoo.core.config import Config
-from zoo.definition.blueprint import Blueprint
 from zoo.definition.family import transformers_config
-from zoo.definition.network import Task
-from zoo.models import registry
 from zoo.models.llama import Llama
 
 (IDS,) = random_prompts(20)
@@ -38,22 +36,15 @@ def written(model_type, **fields):
     return json.loads(transformers.AutoConfig.for_model(model_type, **sizes | fields).to_json_string())
 
 
-def built(fields, kind=None, task=None, vision=True):
-    kind = kind or registry.find(fields["model_type"])
-    family = kind(Config(kind.complete(fields) | {"language_model_only": not vision}))
-    return Blueprint(family, Task(task or kind.tasks[0]), torch.float32, Layout())
-
-
 def remarks(stored, config=None, generation=None, code=(), **options):
     """The refusal of a load, or else its warnings, as one text."""
-    fields = settings.with_changes(stored, config)
+    sources = ConfigSources(stored, as_overrides(config), ModelCode(code))
+    fields = with_overrides(stored, sources.overrides)
     blueprint = built(fields, **options)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            settings.review(
-                blueprint, fields, stored=stored, config=config, generation=generation, code=ModelCode(code)
-            )
+            review_config(blueprint, fields, sources, generation)
         except ValueError as error:
             return str(error)
     return "\n".join(f"warning: {warning.message}" for warning in caught)
@@ -113,7 +104,7 @@ def test_a_change_to_gemma_3s_rotary_reaches_its_own_type_of_layer(config, full,
     plain = written("gemma3_text", sliding_window_pattern=2)
     del plain["rope_parameters"]
     for stored in (old, {"rope_parameters": new}, old | {"rope_parameters": new}):
-        rope = built(settings.with_changes(plain | stored, config)).family.config.get("rope_parameters")
+        rope = built(with_overrides(plain | stored, config)).family.config.get("rope_parameters")
         assert (rope["full_attention"]["rope_theta"], rope["full_attention"]["rope_type"]) == full
         assert rope["sliding_attention"]["rope_theta"] == local
         assert remarks(plain | stored, config) == ""
@@ -127,11 +118,11 @@ def test_switching_qwens_windows_on_outdates_its_stored_layer_types(load):
 
 def test_changes_reach_sections_aliases_and_the_number_of_labels(load):
     changes = {"text_config": {"rope_theta": 5.0}}
-    text = built(settings.with_changes(written("qwen2_vl"), changes)).family.text
+    text = built(with_overrides(written("qwen2_vl"), changes)).family.text
     assert (text.width, text.rotary.frequencies.theta, text.rotary.axes.tolist()) == (48, 5.0, [0, 0, 1, 2])
     both = written("gpt2") | {"num_hidden_layers": 3}
     for name in ("n_layer", "num_hidden_layers"):
-        fields = settings.with_changes(both, {name: 2})
+        fields = with_overrides(both, {name: 2})
         assert built(fields).family.depth == transformers.GPT2Config(**fields).n_layer == 2
     with pytest.warns(UserWarning, match="random"):
         assert load("llama", task="value", config={"num_labels": 3}).score([[1]]).shape == (1, 3)
@@ -197,11 +188,7 @@ def test_a_change_with_effect_is_silent():
     assert "generation_config=" in remarks(stored, {"eos_token_id": 5}, generation={"eos_token_id": 2})
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [kind for kind in registry.families() if transformers_config(kind.model_type)],
-    ids=lambda k: k.model_type,
-)
+@pytest.mark.parametrize("kind", LISTED_FAMILIES, ids=lambda kind: kind.model_type)
 def test_a_config_from_transformers_draws_no_remark(kind, tmp_path):
     transformers_config(kind.model_type)(**kind.small({})).to_json_file(tmp_path / "config.json", False)
     stored = read_config(Folder(tmp_path)) | {"a_stray_field": 3}
@@ -210,19 +197,25 @@ def test_a_config_from_transformers_draws_no_remark(kind, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "kind",
-    [kind for kind in registry.families() if transformers_config(kind.model_type)],
-    ids=lambda k: k.model_type,
-)
+@pytest.mark.parametrize("kind", LISTED_FAMILIES, ids=lambda kind: kind.model_type)
 def test_no_family_overlooks_a_number_or_a_flag_that_transformers_reads(kind):
     stored = kind.complete(kind.small({}))
-    usage = Usage(built(stored, kind), stored)
-    for place, value in leaves(stored).items():
-        if isinstance(value, int | float) and not usage.asks_for(place[-1]):
-            *_, changed = variants(stored, place)
-            if usage.completed(lambda changed=changed: changed):  # transformers accepts the value
+    reads = FamilyReads(built(stored, kind), stored)
+    for path, value in leaves(stored).items():
+        if isinstance(value, int | float) and not reads.was_asked_for(path[-1]):
+            changed = with_another_value(stored, path)
+            if reads.completed(changed):  # transformers accepts the value
                 assert "which transformers reads" not in remarks(changed, kind=kind)
+
+
+def with_another_value(fields, path):
+    changed = copy.deepcopy(fields)
+    section = changed
+    for name in path[:-1]:
+        section = section[name]
+    value = section[path[-1]]
+    section[path[-1]] = not value if isinstance(value, bool) else value * 2 or 1
+    return changed
 
 
 def test_a_part_that_is_left_out_does_not_make_its_fields_unread():
@@ -239,6 +232,15 @@ def test_a_forced_family_refuses_the_fields_that_only_the_folders_own_reads(load
     everywhere = saved(random_model("smollm3", **LLAMA, no_rope_layer_interval=9))
     model = load("llama", weights=everywhere.folder, config={"no_rope_layers": None})
     assert_close(model.logits([IDS])[0], everywhere.logits(IDS))
+
+
+def test_a_family_that_is_forced_on_a_model_which_zoo_lacks_refuses_every_unread_field():
+    stored = written("helium", head_dim=8)
+    assert remarks(stored, kind=Llama) == ""
+    refusal = remarks(stored | {"gain": 2}, kind=Llama)
+    assert refusal.startswith("the config has gain, which transformers' helium may read")
+    assert remarks(stored | {"gain": 2}, {"gain": None}, kind=Llama) == ""
+    assert remarks(written("mistral", sliding_window=None) | {"gain": 2}, kind=Llama) == ""
 
 
 def test_a_family_that_overlooks_a_field_of_transformers_is_told():
@@ -290,7 +292,7 @@ def test_settings_for_single_layers_are_refused():
 
 
 def test_every_field_of_transformers_generation_config_is_classed_once():
-    classed = [*generation.DECISIVE, *generation.HARMLESS]
+    classed = [*generation.AFFECT_OUTPUT, *generation.HARMLESS]
     assert len(set(classed)) == len(classed)
     assert set(transformers.GenerationConfig().to_dict()) <= set(classed)
 
@@ -319,16 +321,16 @@ def test_without_a_generation_config_the_config_gives_the_defaults(load):
 )
 def test_a_generation_setting_that_changes_the_tokens_is_refused(name, value):
     with pytest.raises(ValueError, match=name):
-        settings.check_generation({name: value})
+        check_generation({name: value})
 
 
 @pytest.mark.filterwarnings("error")
 def test_a_count_of_outputs_or_a_time_is_refused_unless_the_call_replaces_it():
-    settings.check_generation(transformers.GenerationConfig._get_default_generation_params() | {"stray": 1})
+    check_generation(transformers.GenerationConfig._get_default_generation_params() | {"stray": 1})
     for name, option in (("num_return_sequences", "n"), ("max_time", "max_tokens")):
         with pytest.raises(ValueError, match=f"{name}=2 is not supported; pass {option}="):
-            settings.check_generation({name: 2})
-        settings.check_generation({name: 2}, {option: 1})
+            check_generation({name: 2})
+        check_generation({name: 2}, {option: 1})
 
 
 NEMOTRON_NANO = {"hybrid_override_pattern": "M-M*-", "num_hidden_layers": 5, "residual_in_fp32": False}

@@ -3,49 +3,50 @@
 import json
 import os
 import warnings
-from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from loaders.errors import CheckpointError
 from loaders.files import companions
 from loaders.files.companions import TextFiles
 from loaders.files.folder import FileSnapshot, HeldFiles
 from loaders.formats import gguf, meta, sentence_transformers, transformers
-from loaders.formats.peft import Adapter
 from loaders.formats.peft.trained_base import TrainedBase, weights_digest
 from loaders.names import listing, unwrapped
 from loaders.tensors.kv_scales import SCALE_NAME, Scales, read_scale_file, stored_scales
 from loaders.tensors.sources import Joined, RandomSource, Source, Stored
 from parallel.mesh import Layout
-from zoo.checkpoint import config as settings
-from zoo.checkpoint import detection, tasks
-from zoo.checkpoint.address import Address, locate
-from zoo.checkpoint.config.overrides import given_fields
+from zoo.checkpoint import detection, precision, tasks
+from zoo.checkpoint.address import Address, Name, locate, name_as_text
+from zoo.checkpoint.config.generation import checked_generation_changes, generation_defaults
+from zoo.checkpoint.config.model_code import ModelCode, read_model_code
+from zoo.checkpoint.config.optional_fields import FOLLOWS_FIELD, without_ignored_fields
+from zoo.checkpoint.config.overrides import as_overrides, with_overrides
+from zoo.checkpoint.config.quantization_section import QUANTIZATION, with_quantization_in_place
+from zoo.checkpoint.config.review import ConfigSources, review_config
 from zoo.checkpoint.lora.adaptation import Adaptation
 from zoo.checkpoint.lora.checks import checked_lora
 from zoo.checkpoint.lora.new_adapter import new_adapter
+from zoo.checkpoint.lora.options import AdapterOptions
 from zoo.checkpoint.lora.trained_base import is_unrecorded_run, require_same_weights
-from zoo.checkpoint.precision import dtype_name, recorded_activations, usual_dtype
 from zoo.checkpoint.prompt_files import PromptFiles
 from zoo.checkpoint.quantization import rounding_schemes
-from zoo.checkpoint.tensors import SaveOnlyTensors, divided
+from zoo.checkpoint.tensors import SaveOnlyTensors, split_tensors
 from zoo.core.checks import DTYPES, as_dtype
-from zoo.core.config import Config
 from zoo.definition.blueprint import Blueprint
-from zoo.definition.family import Family
+from zoo.definition.family import Family, build_family
+from zoo.definition.network import Task
 from zoo.text.tokenizer import Tokenizer
-
-Name = str | os.PathLike[str]
 
 
 class Checkpoint:
     """A folder, a Hub repository, or a registered name with random weights, for which `folder` is None.
 
-    Nothing is read twice, and `snapshot` knows whether any of it has changed since.
+    `kind` is the class of its family. `fields` is its config as it would be saved: the stored one, with the
+    changes of the caller and of any adapter. Nothing is read twice, and `snapshot` knows whether anything
+    that was read has changed since.
     """
 
     def __init__(
@@ -65,84 +66,160 @@ class Checkpoint:
     ) -> None:
         if not isinstance(arch, str | os.PathLike):
             raise ValueError(f"arch must be a folder, a registered name or a Hub id, not {arch!r}")
-        self.name = _text("weights", weights) or os.fspath(arch)
-        self.config_only, self.vision, self.snapshot = config_only, vision, FileSnapshot()
-        kind = detection.named_family(os.fspath(arch), weights, config)
-        address = Address(self.name, revision, _text("subfolder", subfolder), _text("gguf_file", gguf_file))
-        is_random = kind is not None and weights is None
-        if is_random and (within := subfolder or gguf_file or revision):
+        arch = os.fspath(arch)
+        self.name = name_as_text("weights", weights) or arch
+        self.vision = vision
+        self.config_only = config_only
+        self.snapshot = FileSnapshot()
+        self._adapter_options = AdapterOptions(adapter, lora)
+
+        named_family = detection.named_family(arch, weights, config)
+        address = Address(
+            self.name, revision, name_as_text("subfolder", subfolder), name_as_text("gguf_file", gguf_file)
+        )
+        self._find_folders(address, has_random_weights=named_family is not None and weights is None)
+        self._forced_family = arch if weights is not None else self._trained_base.family
+
+        self._resolve_config(config, named_family)
+        self.generation_changes: dict[str, Any] = {}
+        if generation_config is not None:
+            self.generation_changes = checked_generation_changes(generation_config, self._stored_generation)
+
+        self.base_architecture = self.architecture
+        self._adaptation = self._adapt_config()
+        if self.adapter and self._is_named_by_adapter and not config_only:
+            require_same_weights(self.adapter, self.stored)
+
+    # The steps of `__init__`.
+
+    def _find_folders(self, address: Address, has_random_weights: bool) -> None:
+        """Find the folders of the model and of its adapter, and the model's format."""
+        within = address.subfolder or address.gguf_file or address.revision
+        if has_random_weights and within:
             raise ValueError(
-                f"{arch!r} is a registered name, so it has no subfolder, file or revision {within!r}"
+                f"{self.name!r} is a registered name, so it has no subfolder, file or revision {within!r}"
             )
-        self._lora, self._resumes_lora = lora, isinstance(lora, str | os.PathLike)
-        self._is_adapter_named = bool(adapter)
-        found = locate(None if is_random else address, self._adapter_name(adapter), self.snapshot)
-        if self._resumes_lora and found.adapter is None:
-            raise CheckpointError(f"{lora} has no adapter_config.json")
-        self._root, self._backbone, self.adapter = found.root, found.backbone, found.adapter
-        self.address = found.address
+        adapter_name = self._adapter_options.name_to_locate(self.name)
+        located = locate(None if has_random_weights else address, adapter_name, self.snapshot)
+        self._adapter_options.require_found(located.adapter)
+
+        self.address = located.address
+        self.adapter = located.adapter
+        self._root = located.root
+        self._backbone = located.backbone
         self.folder = self._backbone.path if self._backbone else None
         self.format = detection.format_of(self._backbone) if self._backbone else None
-        self._stored_fields = self.format.read_config(self._backbone, config_only) if self.format else {}
-        detection.require_known_version(self._stored_fields, self.folder)
-        self.generation_changes = {}
-        if generation_config is not None:
-            self.generation_changes = settings.generation_changes(self._stored_generation, generation_config)
 
-        # An adapter needs the config that it was trained with on any base. The rest of its record describes
-        # the base that it names, and gives way to one that the caller names.
-        recorded = self.adapter.trained_base if self.adapter else TrainedBase()
-        self._as_trained = recorded if found.is_named_by_adapter else TrainedBase()
-        self._changes = recorded.config | dict(given_fields(config))
-        self._forced_family = os.fspath(arch) if weights is not None else self._as_trained.family
-        # The config as it would be saved: the stored one with the changes of the caller and of the adapter.
-        self.fields = settings.with_changes(self._stored_fields, self._changes)
-        self.kind = kind or detection.configured_family(self.fields, self._forced_family, self.folder)
-        if is_random:
-            self.fields = self.kind.small(self.fields)
+        # An adapter's record describes the base that it names, so it does not hold for one the caller names.
+        self._is_named_by_adapter = located.is_named_by_adapter
+        self._trained_base = TrainedBase()
+        if self.adapter and self._is_named_by_adapter:
+            self._trained_base = self.adapter.trained_base
+
+    def _resolve_config(self, config: Any, named_family: type[Family] | None) -> None:
+        """Settle the family and the base model's config, from the stored config and the caller's."""
+        stored = self._read_stored_config()
+        overrides = dict(as_overrides(config))
+        if self.adapter:  # on any base, an adapter needs the config that it was trained with
+            overrides = self.adapter.trained_base.config | overrides
+        fields = with_overrides(stored, overrides)
+
+        self.kind = named_family or detection.configured_family(fields, self._forced_family, self.folder)
+        if self.folder is None:
+            fields = self.kind.small(fields)
+
         is_converted = self.format in (gguf, meta)
-        self._own_code = settings.own_code(None if is_converted else self._backbone, self.fields)
-        self.fields = settings.as_trained(
-            self.fields,
-            self.kind,
-            stored=self._stored_fields,
-            config=self._changes,
-            code=self._own_code,
-            follows_all=is_converted or bool(self.adapter and is_unrecorded_run(self.adapter)),
+        code = ModelCode()
+        if self._backbone and not is_converted:
+            code = read_model_code(self._backbone, fields)
+        follows_all = is_converted or (self.adapter is not None and is_unrecorded_run(self.adapter))
+        self.fields = without_ignored_fields(
+            fields, self.kind, stored=stored, overrides=overrides, code=code, follows_all=follows_all
         )
-        self.base_architecture = self.architecture
-        self.adaptation = None
-        if self.adapter:
-            self.adaptation = Adaptation(
-                self.adapter, self.fields, self._family, self._resumes_lora, self._as_trained.quantize
-            )
-            self.fields = self.adaptation.fields
-            if (adapted := self.adaptation.architecture(self.base_architecture)) != self.base_architecture:
-                self.fields["architectures"] = [adapted]
-        if self.adapter and found.is_named_by_adapter and not config_only:
-            require_same_weights(self.adapter, self.stored)
+        self._config_sources = ConfigSources(stored, overrides, code)
+
+    def _read_stored_config(self) -> dict[str, Any]:
+        if self.format is None:
+            return {}
+        stored = self.format.read_config(self._backbone, self.config_only)
+        detection.require_known_version(stored, self.folder)
+        return with_quantization_in_place(stored, open_weights=lambda: self._weights_at_hand(stored))
+
+    def _weights_at_hand(self, stored_config: dict[str, Any]) -> Source | None:
+        """The stored tensors, unless there are none, or only the config is wanted and they are on the Hub."""
+        if not (self.address and self._backbone and transformers.has_weights(self._backbone)):
+            return None
+        if self.config_only and not self.address.is_local:
+            return None
+        return transformers.open_weights(self._backbone, stored_config)
+
+    def _adapt_config(self) -> Adaptation | None:
+        """Make `fields` describe the model with its adapter, and return how the adapter changes the base."""
+        if self.adapter is None:
+            return None
+        adaptation = Adaptation(
+            self.adapter,
+            self.fields,
+            build_family=self._build_family,
+            keeps_loras_apart=self._adapter_options.resumes_lora,
+            quantize=self._trained_base.quantize,
+        )
+        self.fields = adaptation.fields
+        architecture = adaptation.architecture(self.base_architecture)
+        if architecture != self.base_architecture:
+            self.fields["architectures"] = [architecture]
+        return adaptation
+
+    # What the model is.
 
     @cached_property
     def family(self) -> Family:
-        return self._family(self.fields)
+        return self._build_family(self.fields)
 
-    @cached_property
-    def stored(self) -> Source:
-        """The tensors under the names that they have on disk."""
-        if self.format is None or self.config_only:
-            return Joined({})
-        return self.format.open_weights(self._backbone, self.fields)
+    def _build_family(self, fields: dict[str, Any]) -> Family:
+        return build_family(self.kind, fields, vision=self.vision)
+
+    @property
+    def architecture(self) -> str:
+        names = self.fields.get("architectures")
+        if isinstance(names, list) and names:
+            return str(names[0])
+        return self.kind.architectures[0]
+
+    @property
+    def model_type(self) -> str:
+        return self.fields.get("model_type", self.kind.model_type)
+
+    @property
+    def has_merged_adapter(self) -> bool:
+        return self.adapter is not None and not self._adapter_options.resumes_lora
+
+    def as_base(self) -> TrainedBase:
+        """What an adapter that is trained on this checkpoint records of it, besides its address."""
+        if self.address is None:
+            return TrainedBase()
+        stored = self._config_sources.stored
+        overrides = self._config_sources.overrides
+        changes = {name: value for name, value in overrides.items() if stored.get(name, ...) != value}
+        if FOLLOWS_FIELD in self.fields:  # naming an optional field with its stored value is a change too
+            changes[FOLLOWS_FIELD] = self.fields[FOLLOWS_FIELD]
+        digest = weights_digest(self.stored) if self.address.is_local else None  # a Hub commit never changes
+        return TrainedBase(digest=digest, family=self._forced_family, config=changes)
+
+    # The files that go with the weights.
 
     @cached_property
     def base_prompt_files(self) -> PromptFiles:
-        """Those of the model without its adapter."""
-        generation = settings.generation_fields(self._stored_generation, self.fields, self.family)
+        """The tokenizer, templates and generation config of the model without its adapter."""
+        generation = generation_defaults(self._stored_generation, self.fields, self.family)
         if self._backbone is None:
             return PromptFiles(None, generation)
         text = companions.text_files(self._backbone)
         files = dict(text.contents)
         if self.format is transformers:
             files["config.json"] = self._backbone.read("config.json")  # it may name the tokenizer's class
+
+        # Any of these configs may name Python files, which a save must copy.
         configs = [json.dumps(self.fields, default=str).encode()]
         configs += [data for name, data in files.items() if name.endswith("_config.json")]
         files |= companions.code_files(self._backbone, configs)
@@ -150,50 +227,37 @@ class Checkpoint:
 
     @cached_property
     def prompt_files(self) -> PromptFiles:
+        """The tokenizer, templates and generation config, with an adapter's in place of the base's."""
         if self.adapter is None:
             return self.base_prompt_files
         return self.base_prompt_files.with_adapter(self.adapter.folder, self.family)
 
     @cached_property
     def root(self) -> HeldFiles | None:
-        """Every file that goes with the weights, as a save would lay them out, with the adapter's own."""
+        """Every file that goes with the weights, the adapter's included, as a save would lay them out."""
         text = self.prompt_files.text
         if self._root is None or text is None:
             return None
-        return HeldFiles(
-            self._root.path, {**text.contents, **sentence_transformers.unnested_files(self._root)}
-        )
+        module_files = sentence_transformers.unnested_files(self._root)
+        return HeldFiles(self._root.path, {**text.contents, **module_files})
 
     def tokenizer(self) -> Tokenizer | None:
         """The family's tokenizer, reading the files as they were at loading."""
         return self.prompt_files.tokenizer(self.family)
 
-    @property
-    def has_merged_adapter(self) -> bool:
-        return self.adapter is not None and not self._resumes_lora
-
-    @property
-    def architecture(self) -> str:
-        names = self.fields.get("architectures")
-        return str(names[0]) if isinstance(names, list) and names else self.kind.architectures[0]
-
-    def as_base(self) -> TrainedBase:
-        """What an adapter that is trained on this checkpoint records of it, besides its address."""
-        if self.address is None:
-            return TrainedBase()
-        stored = self._stored_fields
-        changes = {name: value for name, value in self._changes.items() if stored.get(name, ...) != value}
-        if settings.FOLLOWS_FIELD in self.fields:  # naming a field with its stored value is a change too
-            changes[settings.FOLLOWS_FIELD] = self.fields[settings.FOLLOWS_FIELD]
-        digest = weights_digest(self.stored) if self.address.is_local else None  # a commit never changes
-        return TrainedBase(digest=digest, family=self._forced_family, config=changes)
-
-    @property
-    def model_type(self) -> str:
-        return self.fields.get("model_type", self.kind.model_type)
-
     def generation_fields(self) -> dict[str, Any]:
+        """The checkpoint's defaults for generation, without the caller's `generation_changes`."""
         return dict(self.prompt_files.generation)
+
+    @cached_property
+    def _stored_generation(self) -> dict[str, Any] | None:
+        """generation_config.json, or None if there is none or it cannot be downloaded."""
+        folder = self._backbone
+        if folder and folder.has(companions.GENERATION) and folder.obtainable([companions.GENERATION]):
+            return folder.object(companions.GENERATION)
+        return None
+
+    # The blueprint.
 
     def blueprint(
         self,
@@ -207,88 +271,72 @@ class Checkpoint:
         **options: Any,
     ) -> Blueprint:
         """Makes every check that needs no weights, for a plan as for a load. `options` go to `Blueprint`."""
-        chosen = self._dtype(trainable) if dtype == "auto" else as_dtype(dtype)
-        if task == "auto":
-            has_modules = self._root is not None and sentence_transformers.detect(self._root)
-            usual = tasks.usual_task(self.family, self.architecture, has_modules)
-            task = usual if new_head is None else "value"
-        checked = tasks.checked_task(self.family, task, new_head, self._head_tensors())
-        blueprint = Blueprint(
-            self.family,
-            checked,
-            chosen,
-            layout,
-            self.fields.get("quantization_config"),
-            **options,
-        )
-        settings.review(
-            blueprint,
-            self.fields,
-            stored=self._stored_fields,
-            config=self._changes,
-            generation=self._stored_generation,
-            generation_changes=self.generation_changes,
-            code=self._own_code,
-        )
-        if isinstance(self._backbone, gguf.GgufFolder):
-            blueprint.schemes = self._backbone.schemes(blueprint.inventory)
-        if quantize is None and self._resumes_lora:
-            quantize = self._as_trained.quantize
-        if quantize is not None:
-            blueprint.schemes, blueprint.rounds = rounding_schemes(blueprint, quantize), quantize
-        blueprint.usual_activations = self._as_trained.activations or recorded_activations(self.fields)
-        if self._lora is not None:
-            blueprint.lora = checked_lora(self._lora_adapter(blueprint, seed), blueprint)
-        elif trainable:
+        compute_dtype = self._auto_dtype(trainable) if dtype == "auto" else as_dtype(dtype)
+        checked_task = self._task(task, new_head)
+        quantization = self.fields.get(QUANTIZATION)
+        blueprint = Blueprint(self.family, checked_task, compute_dtype, layout, quantization, **options)
+
+        generation = self._stored_generation
+        if generation is not None:
+            generation = generation | self.generation_changes
+        review_config(blueprint, self.fields, self._config_sources, generation)
+
+        blueprint = self._with_quantization(blueprint, quantize)
+        if self._adapter_options.lora is not None:
+            return self._with_lora(blueprint, seed)
+        if trainable:
             self._require_trainable_as_a_whole(blueprint)
         return blueprint
 
-    def tensors(self, blueprint: Blueprint, seed: int = 0) -> tuple[Source, SaveOnlyTensors]:
-        """The tensors to load, under the model's keys and checked against it, and those to carry."""
-        stored = self.stored
-        if self.folder is None:
-            warnings.warn(f"{self.name!r} names no checkpoint, so the weights are random", stacklevel=4)
-            stored = RandomSource(blueprint.inventory.usual_shapes, seed, blueprint.inventory.index_bounds)
-            if not (self.adaptation or blueprint.rounds):
-                return stored, SaveOnlyTensors(Joined({}), [])
-        return divided(stored, blueprint, self.adaptation, seed, self.snapshot.weight_files)
+    def _auto_dtype(self, trainable: bool) -> torch.dtype:
+        """What `dtype="auto"` means: an adapter's dtype in training, else `config=`'s, else the model's."""
+        overridden = precision.configured_dtype_name(self._config_sources.overrides)
+        if self._trained_base.dtype:
+            dtype = as_dtype(self._trained_base.dtype)
+        elif overridden in DTYPES:
+            dtype = DTYPES[overridden]
+        else:
+            dtype = precision.usual_dtype(self.fields, self.stored)
+        if trainable and dtype == torch.float16:
+            return torch.bfloat16  # small gradients vanish in float16, and bfloat16 has the range of float32
+        return dtype
 
-    def source(self, blueprint: Blueprint, seed: int = 0) -> Source:
-        return self.tensors(blueprint, seed)[0]
+    def _task(self, name: str, new_head: int | None) -> Task:
+        if name == "auto" and new_head is not None:
+            name = "value"
+        elif name == "auto":
+            is_sentence_model = self._root is not None and sentence_transformers.detect(self._root)
+            name = tasks.usual_task(self.family, self.architecture, is_sentence_model)
+        return tasks.checked_task(self.family, name, new_head, self._value_head_candidates())
 
-    def scale_tensors(self) -> dict[str, torch.Tensor]:
-        """The KV scales among the stored tensors."""
-        names = filter(SCALE_NAME.search, self.stored.tensors)
-        return {unwrapped(name): self.stored.read(name).clone() for name in names}
+    def _value_head_candidates(self) -> dict[str, Stored] | None:
+        """The tensors among which a value head would be, or None if the tensors are not known."""
+        if self._adaptation and self._adaptation.has_value_head:
+            return self._adaptation.adapter.whole
+        if self.folder is None or self.config_only:
+            return None
+        return self.stored.tensors
 
-    def kv_scales(self, blueprint: Blueprint, file: Name | None, used: bool = False) -> Scales:
-        """Those in `file`, or else the checkpoint's. If `used` as they are, every layer needs them."""
-        heads, tp, layers = self.family.heads, blueprint.layout.tp, blueprint.specs
-        if file is not None:
-            return read_scale_file(Path(os.path.expanduser(file)), self.model_type, layers, heads, tp)
-        scales = stored_scales(self.scale_tensors(), heads, tp, layers)
-        if used and (missing := [str(layer) for layer in layers if layer not in scales]):
-            raise ValueError(
-                f"the FP8 cache has no scales for layers {listing(missing)}, and would clip values past 448; "
-                "`zoo calibrate` makes a file for kv_scales="
-            )
-        return scales
+    def _with_quantization(self, blueprint: Blueprint, quantize: str | None) -> Blueprint:
+        if isinstance(self._backbone, gguf.GgufFolder):
+            blueprint = blueprint.with_quantization(self._backbone.schemes(blueprint.inventory))
+        if quantize is None and self._adapter_options.resumes_lora:
+            quantize = self._trained_base.quantize
+        if quantize is not None:
+            blueprint = blueprint.with_quantization(rounding_schemes(blueprint, quantize), rounds=quantize)
+        activations = self._trained_base.activations or precision.recorded_activations(self.fields)
+        return blueprint.with_usual_activations(activations)
 
-    @cached_property
-    def _stored_generation(self) -> dict[str, Any] | None:
-        folder, name = self._backbone, "generation_config.json"
-        return folder.object(name) if folder and folder.has(name) and folder.obtainable([name]) else None
-
-    def _adapter_name(self, adapter: Name | Literal[False] | None) -> str | Literal[False] | None:
-        if not self._resumes_lora:
-            return False if adapter is False else _text("adapter", adapter)
-        if adapter:
-            raise ValueError("give a folder as adapter= or as lora=, not as both")
-        name = os.fspath(self._lora)
-        return None if name == self.name else name  # the revision and the subfolder are then the adapter's
+    def _with_lora(self, blueprint: Blueprint, seed: int) -> Blueprint:
+        if self._adapter_options.resumes_lora and self.adapter:
+            adapter = self.adapter
+        else:
+            fields = {"model_type": self.model_type} | self.fields
+            adapter = new_adapter(self._adapter_options.lora, blueprint, fields, self.architecture, seed)
+        return blueprint.with_lora(checked_lora(adapter, blueprint))
 
     def _require_trainable_as_a_whole(self, blueprint: Blueprint) -> None:
-        if self.adapter and not self._is_adapter_named:
+        if self.adapter and not self._adapter_options.adapter:
             raise ValueError(
                 f"{self.name} is an adapter, but trainable=True alone trains every weight. To go on training "
                 "the adapter, name it as lora= too; to merge it and train the whole model, as adapter= too"
@@ -299,36 +347,47 @@ class Checkpoint:
                 "pass lora=, or save it with dtype= and train that"
             )
 
-    def _lora_adapter(self, blueprint: Blueprint, seed: int) -> Adapter:
-        if self._resumes_lora and self.adapter:
-            return self.adapter
-        if not (isinstance(self._lora, Mapping) or hasattr(self._lora, "peft_type")):
+    # The tensors.
+
+    @cached_property
+    def stored(self) -> Source:
+        """The tensors under the names that they have on disk."""
+        if self.format is None or self.config_only:
+            return Joined({})
+        return self.format.open_weights(self._backbone, self.fields)
+
+    def tensors(self, blueprint: Blueprint, seed: int = 0) -> tuple[Source, SaveOnlyTensors]:
+        """The tensors to load, under the model's keys and checked against it, and those that a save adds."""
+        stored = self.stored
+        if self.folder is None:
+            warnings.warn(f"{self.name!r} names no checkpoint, so the weights are random", stacklevel=4)
+            stored = RandomSource(blueprint.inventory.usual_shapes, seed, blueprint.inventory.index_bounds)
+            if not (self._adaptation or blueprint.rounds):
+                return stored, SaveOnlyTensors(Joined({}), [])
+        return split_tensors(stored, blueprint, self._adaptation, seed, self.snapshot.weight_files)
+
+    def source(self, blueprint: Blueprint, seed: int = 0) -> Source:
+        """The tensors to load, for a model that will not be saved."""
+        source, _ = self.tensors(blueprint, seed)
+        return source
+
+    def scale_tensors(self) -> dict[str, torch.Tensor]:
+        """The KV scales among the stored tensors."""
+        names = filter(SCALE_NAME.search, self.stored.tensors)
+        return {unwrapped(name): self.stored.read(name).clone() for name in names}
+
+    def kv_scales(self, blueprint: Blueprint, file: Name | None, used: bool = False) -> Scales:
+        """The KV scales in `file`, or else the checkpoint's. If they are to be `used`, none may be absent."""
+        heads = self.family.heads
+        tp = blueprint.layout.tp
+        layers = blueprint.specs
+        if file is not None:
+            return read_scale_file(Path(os.path.expanduser(file)), self.model_type, layers, heads, tp)
+        scales = stored_scales(self.scale_tensors(), heads, tp, layers)
+        missing = [str(layer) for layer in layers if layer not in scales]
+        if used and missing:
             raise ValueError(
-                f"lora must be a dict of LoraConfig's fields or a folder, not {self._lora!r:.80}"
+                f"the FP8 cache has no scales for layers {listing(missing)}, and would clip values past 448; "
+                "`zoo calibrate` makes a file for kv_scales="
             )
-        fields = {"model_type": self.model_type} | self.fields
-        return new_adapter(self._lora, blueprint, fields, self.architecture, seed)
-
-    def _family(self, fields: dict[str, Any]) -> Family:
-        return self.kind(Config(self.kind.complete(fields) | {"language_model_only": not self.vision}))
-
-    def _dtype(self, trainable: bool) -> torch.dtype:
-        named = self._changes.get("dtype") or self._changes.get("torch_dtype")
-        if self._as_trained.dtype:
-            dtype = as_dtype(self._as_trained.dtype)
-        else:
-            dtype = DTYPES.get(dtype_name(named)) or usual_dtype(self.fields, self.stored)
-        # Small gradients vanish in float16, and bfloat16 has the range of float32.
-        return torch.bfloat16 if trainable and dtype == torch.float16 else dtype
-
-    def _head_tensors(self) -> dict[str, Stored] | None:
-        """The tensors among which a value head would be, if any are known."""
-        if self.adaptation and self.adaptation.has_head:
-            return self.adaptation.adapter.whole
-        return None if self.folder is None or self.config_only else self.stored.tensors
-
-
-def _text(option: str, value: Any) -> str | None:
-    if not isinstance(value, str | os.PathLike | None):
-        raise ValueError(f"{option} must be a name or a path, not {value!r:.80}")
-    return None if value is None else os.fspath(value)
+        return scales

@@ -20,23 +20,28 @@ from zoo.blocks import ComposedExperts, Rotary, Router, Scope
 from zoo.blocks.attention.cached import CachedAttention, cached_attentions
 from zoo.blocks.experts.mixture import mixtures
 from zoo.blocks.lora import attach_factors
-from zoo.core.bundle import Boundary
+from zoo.core.config import recording_reads
 from zoo.core.groups import PageGroups
 from zoo.core.state import Alias, Paged, check_aliases, held_states, stateful_blocks
-from zoo.definition.boundaries import bundle_spans
+from zoo.definition.boundaries import boundary_before, bundle_spans
 from zoo.definition.exactness import require_exact_blocks
 from zoo.definition.family import Family
 from zoo.definition.network import Network, Task
+from zoo.kernels.attention import AttentionSpec
 from zoo.kernels.interface import Kernels
 
-_REBUILT = ("whole", "inventory", "held_inventory")
+# These are large, so a worker builds them again if it needs them.
+_NOT_PICKLED = ("whole", "inventory", "held_inventory")
 
 
 class Blueprint:
-    lora: Lora | None = None  # that of `lora=`
-    schemes: Mapping[str, Scheme] = {}  # by key, for quantised weights that no config describes
-    rounds: str | None = None  # the value of `quantize=`, if those are quantised while loading
-    usual_activations: str | None = None  # those that a saved model or adapter ran with
+    """A family with a task, a dtype and a layout, and what follows from them.
+
+    It cannot be changed once it is made. Each of `with_quantization`, `with_usual_activations` and
+    `with_lora` returns another one, which shares this one's weightless network and so costs nothing to make.
+    """
+
+    _is_frozen = False
 
     def __init__(
         self,
@@ -49,84 +54,118 @@ class Blueprint:
         expert_parallel: bool = False,
         exact: bool = False,
     ) -> None:
-        """Refuses a config or a layout that cannot be built. `quantization` is the config's own section."""
-        self.family, self.task, self.dtype, self.quantization = family, task, dtype, quantization
-        self.expert_parallel, self.exact = expert_parallel, exact
+        """Refuses a config or a layout that cannot be built. `quantization` is the `quantization_config`."""
+        self.family = family
+        self.task = task
+        self.dtype = dtype
+        self.quantization = quantization
+        self.expert_parallel = expert_parallel
+        self.exact = exact
+
+        # The `with_` methods set and describe these.
+        self.schemes: Mapping[str, Scheme] = {}
+        self.rounds: str | None = None
+        self.usual_activations: str | None = None
+        self.lora: Lora | None = None
+
         whole = self.whole
-        self.weight_count = _size(whole)
-        self.weights_for_a_token = self.weight_count - _idle_experts_size(whole)
-        _refuse_undeclared(whole)
-        if exact:
-            require_exact_blocks(whole, family, task)
-        if expert_parallel and not mixtures(whole):
-            raise ValueError(
-                f"expert_parallel=True needs experts, and this {family.architectures[0]} has none"
-            )
+        self._require_supported_blocks()
+        self.weight_count = _weight_count(whole)
+        self.weights_for_a_token = self.weight_count - _idle_expert_weight_count(whole)
+
         blocks = stateful_blocks(whole)
         self.states = {name: block.state for name, block in blocks.items()}
         self.state_layers = {name: block.layer for name, block in blocks.items()}
         check_aliases(self.states)
         self.has_bundle = bool(bundle_spans(whole))
-        # For each layer that makes keys, the first of its attentions. A layer has one pair of KV scales.
-        makers = [block for block in cached_attentions(whole) if isinstance(block.state, Paged)]
-        self.specs = dict(sorted({block.layer or 0: block.spec for block in reversed(makers)}.items()))
-        parts = (part for module in whole.modules() for part in vars(module).values())
-        self.rotaries = {part for part in parts if isinstance(part, Rotary)}
-        self._layer_costs = [_size(layer) for layer in whole.layers]
-        self._end_costs = self._costs_at_the_ends()
+        self.specs = _attention_specs(whole)
+        self.rotaries = _rotaries(whole)
+
+        self._layer_costs = [_weight_count(layer) for layer in whole.layers]
+        self._end_costs = _end_costs(whole)
         self.layout = self.with_layers(layout)
         if layout.tp > 1:
-            self.sketch(layout.tp, 0, range(family.depth))
+            self._sketch_all_layers(layout.tp, rank=0)  # each block refuses a tp that cannot split it
+        self._is_frozen = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_frozen:
+            raise AttributeError(f"a Blueprint cannot be changed, so its {name} cannot be set")
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict:
+        return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
+
+    def with_quantization(self, schemes: Mapping[str, Scheme], rounds: str | None = None) -> "Blueprint":
+        """The blueprint for quantised weights that no config describes. `schemes` has each one's by its key.
+
+        `rounds` is the value of `quantize=`, if the weights are stored plain and quantised while loading.
+        """
+        return self._copy_with(schemes=schemes, rounds=rounds)
+
+    def with_usual_activations(self, activations: str | None) -> "Blueprint":
+        """The blueprint with the `activations=` that a saved model or adapter ran with as its default."""
+        return self._copy_with(usual_activations=activations)
+
+    def with_lora(self, lora: Lora) -> "Blueprint":
+        """The blueprint with the LoRA of `lora=`, which the ranks keep apart from the base weights."""
+        blueprint = self._copy_with(lora=lora)
+        vars(blueprint).pop("held_inventory", None)  # a cached one would lack the LoRA's factors
+        return blueprint
+
+    def _copy_with(self, **changes: Any) -> "Blueprint":
+        blueprint = object.__new__(Blueprint)  # copy.copy would leave out what is not pickled
+        vars(blueprint).update(vars(self), **changes)
+        return blueprint
 
     @property
     def is_quantized(self) -> bool:
         return bool(self.quantization or self.schemes)
+
+    @cached_property
+    def whole(self) -> Network:
+        """The unsplit model, with no memory behind its weights."""
+        # A block may read its fields through a config that it makes for itself.
+        with recording_reads(self.family.config.reads):
+            return self._sketch_all_layers()
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        """The keys and shapes of the tensors that the base model needs."""
+        return Inventory(self.whole, self.family.naming)
+
+    @cached_property
+    def held_inventory(self) -> Inventory:
+        """The keys and shapes of all the tensors that the ranks hold: the base model's and the LoRA's."""
+        if self.lora is None:
+            return self.inventory
+        # The names in a PEFT model's state dict have the adapter's name, "default", within them.
+        renames = {r"(lora_[AB]|modules_to_save)\.default": r"\1", **self.family.naming.renames}
+        naming = replace(self.family.naming, renames=renames)
+        return Inventory(self.adapted(self._sketch_all_layers()), naming)
+
+    @property
+    def groups(self) -> PageGroups:
+        """How the paged states of every stage share page tables."""
+        return PageGroups.arrange([self._paged_states(stage) for stage in range(self.layout.pp)])
 
     def with_layers(self, layout: Layout) -> Layout:
         """`layout`, which need not be this blueprint's, with the model's layers cut into balanced stages."""
         self.family.heads.shard(layout.tp, 0)  # refuses a tp that the heads do not allow
         return layout.with_layers(split_layers(self._layer_costs, layout.pp, *self._end_costs))
 
-    def __getstate__(self) -> dict:
-        return {name: value for name, value in vars(self).items() if name not in _REBUILT}
-
-    @cached_property
-    def whole(self) -> Network:
-        """The unsplit model, with no memory behind its weights."""
-        return self.sketch(1, 0, range(self.family.depth))
-
-    @cached_property
-    def inventory(self) -> Inventory:
-        return Inventory(self.whole, self.family.naming)
-
-    @cached_property
-    def held_inventory(self) -> Inventory:
-        """With the factors of `lora`."""
-        if self.lora is None:
-            return self.inventory
-        naming = self.family.naming
-        naming = replace(naming, renames={r"(lora_[AB]|modules_to_save)\.default": r"\1", **naming.renames})
-        return Inventory(self.adapted(self.sketch(1, 0, range(self.family.depth))), naming)
+    def keys_layer(self, name: str) -> int | None:
+        """The layer that makes the keys which the block `name` attends to."""
+        state = self.states[name]
+        if isinstance(state, Alias):
+            name = next(owner for owner, pages in self.states.items() if pages == state.pages)
+        return self.state_layers[name]
 
     def adapted(self, network: Network) -> Network:
+        """Attach the LoRA's factors to `network`, if there is a LoRA, and return the network."""
         if self.lora:
             attach_factors(network, self.lora)
         return network
-
-    @property
-    def groups(self) -> PageGroups:
-        stages = []
-        for stage in range(self.layout.pp):
-            layers = self.layout.stage_layers(stage)
-            held = held_states(pair for pair in self.states.items() if self.state_layers[pair[0]] in layers)
-            stages.append({name: state for name, state in held.items() if isinstance(state, Paged)})
-        return PageGroups.arrange(stages)
-
-    def keys_layer(self, name: str) -> int | None:
-        """The layer that makes the keys which the block `name` attends to."""
-        if isinstance(state := self.states[name], Alias):
-            name = next(owner for owner, pages in self.states.items() if pages == state.pages)
-        return self.state_layers[name]
 
     def build(self, mesh: Mesh, kernels: Kernels, trainable: bool = False) -> Network:
         """One rank's part, with no memory behind its weights."""
@@ -134,20 +173,18 @@ class Blueprint:
         network = Network(self.family, self._scope(mesh, kernels, trainable), layers, self.task)
         if self.has_bundle and mesh.pp.size > 1:
             # An entry may only pass through this stage, so its width comes from all of this tp rank's layers.
-            spans = bundle_spans(self.sketch(mesh.tp.size, mesh.tp.rank, range(self.family.depth)))
-            network.inbound, network.outbound = (
-                Boundary(
-                    self.family.hidden_width,
-                    {name: entry for name, (entry, span) in spans.items() if cut in span},
-                )
-                for cut in (layers.start, layers.stop)
-            )
+            spans = bundle_spans(self._sketch_all_layers(mesh.tp.size, mesh.tp.rank))
+            network.inbound = boundary_before(layers.start, spans, self.family.hidden_width)
+            network.outbound = boundary_before(layers.stop, spans, self.family.hidden_width)
         return network
 
     def sketch(self, tp: int, rank: int, layers: range, only: Container[int] | None = None) -> Network:
-        """A part of any layout, to be checked or measured."""
-        at = self._scope(Mesh.unconnected(Layout(tp), rank), Kernels())
-        return Network(self.family, at, layers, self.task, only)
+        """A part of any layout, to be checked or measured but never run."""
+        scope = self._scope(Mesh.unconnected(Layout(tp), rank), Kernels())
+        return Network(self.family, scope, layers, self.task, only)
+
+    def _sketch_all_layers(self, tp: int = 1, rank: int = 0) -> Network:
+        return self.sketch(tp, rank, range(self.family.depth))
 
     def _scope(self, mesh: Mesh, kernels: Kernels, trainable: bool = False) -> Scope:
         return Scope(
@@ -161,15 +198,22 @@ class Blueprint:
             expert_parallel=self.expert_parallel,
         )
 
-    def _costs_at_the_ends(self) -> tuple[int, int]:
-        """What the first and last stages compute besides their layers, in weights multiplied by."""
-        whole = self.whole
-        lookups = sum(_size(part) for part in whole.embedding.modules() if isinstance(part, VocabularyTable))
-        # The head runs for every token of a decode step, but for only one of a prompt.
-        return max(_size(whole.embedding) - lookups, 0), _size(whole.final) + _size(whole.head) // 2
+    def _paged_states(self, stage: int) -> dict[str, Paged]:
+        layers = self.layout.stage_layers(stage)
+        declared = [(name, state) for name, state in self.states.items() if self.state_layers[name] in layers]
+        return {name: state for name, state in held_states(declared).items() if isinstance(state, Paged)}
+
+    def _require_supported_blocks(self) -> None:
+        _refuse_plain_parameters(self.whole)
+        if self.exact:
+            require_exact_blocks(self.whole, self.family, self.task)
+        if self.expert_parallel and not mixtures(self.whole):
+            raise ValueError(
+                f"expert_parallel=True needs experts, and this {self.family.architectures[0]} has none"
+            )
 
 
-def _refuse_undeclared(whole: Network) -> None:
+def _refuse_plain_parameters(whole: Network) -> None:
     declared = {id(module.get_parameter(name)) for module, name, _ in placed_weights(whole)}
     for name, parameter in whole.named_parameters():
         if parameter.requires_grad and id(parameter) not in declared:
@@ -179,12 +223,42 @@ def _refuse_undeclared(whole: Network) -> None:
             )
 
 
-def _idle_experts_size(whole: Network) -> int:
-    """Of the experts that one token does not go through."""
-    layers = (module for module in whole.modules() if isinstance(module, ComposedExperts))
-    routed = ((own.router, own.weights) for own in layers if isinstance(own.router, Router))
-    return sum(_size(weights) * (router.count - router.chosen) // router.count for router, weights in routed)
+def _attention_specs(whole: Network) -> dict[int, AttentionSpec]:
+    """For each layer that caches keys, its first attention's spec, since it has one pair of KV scales."""
+    specs: dict[int, AttentionSpec] = {}
+    for attention in cached_attentions(whole):
+        if isinstance(attention.state, Paged):
+            specs.setdefault(attention.layer or 0, attention.spec)
+    return dict(sorted(specs.items()))
 
 
-def _size(module: nn.Module) -> int:
+def _rotaries(whole: Network) -> set[Rotary]:
+    """A rotary is no `nn.Module`, so it is looked for among the modules' attributes."""
+    rotaries: set[Rotary] = set()
+    for module in whole.modules():
+        rotaries.update(value for value in vars(module).values() if isinstance(value, Rotary))
+    return rotaries
+
+
+def _end_costs(whole: Network) -> tuple[int, int]:
+    """How many weights the first stage and the last stage multiply by, besides those of their layers."""
+    tables = [module for module in whole.embedding.modules() if isinstance(module, VocabularyTable)]
+    looked_up = sum(map(_weight_count, tables))
+    first_cost = max(_weight_count(whole.embedding) - looked_up, 0)
+    # The head counts half, since it runs for every token of a decode step but for only one of a prompt.
+    last_cost = _weight_count(whole.final) + _weight_count(whole.head) // 2
+    return first_cost, last_cost
+
+
+def _idle_expert_weight_count(whole: Network) -> int:
+    """How many weights lie in the experts that one token does not go through."""
+    count = 0
+    for module in whole.modules():
+        if isinstance(module, ComposedExperts) and isinstance(module.router, Router):
+            idle_experts = module.router.count - module.router.chosen
+            count += _weight_count(module.weights) * idle_experts // module.router.count
+    return count
+
+
+def _weight_count(module: nn.Module) -> int:
     return sum(prod(placement.shape) for _, _, placement in placed_weights(module))

@@ -12,7 +12,7 @@ from loaders.names import Naming
 from parallel.layers import VocabularyTable
 from parallel.partition import Heads
 from zoo.blocks import DraftLayers, Embedding, LanguageHead, Scope, Steps, ValueHead
-from zoo.core.config import Config
+from zoo.core.config import Config, recording_reads
 from zoo.core.prompt import Prompt
 from zoo.text.tokenizer import Tokenizer
 
@@ -34,6 +34,8 @@ class Family:
     input_keys: ClassVar[tuple[str, ...]] = ()  # the entries of a processor's dict that `prompt` takes
     defaults: ClassVar[Mapping[str, Any]] = {}  # for fields that a config leaves out
     harmless: ClassVar[tuple[str, ...]] = ()  # fields that it does not read, and that change nothing
+
+    # Where a checkpoint keeps the weights.
     naming: ClassVar[Naming] = Naming()
     table_key: ClassVar[str] = "model.embed_tokens"
     layers_key: ClassVar[str] = "model.layers"
@@ -52,22 +54,24 @@ class Family:
         self.takes_embeds = True  # whether a prompt's own embeddings can stand in for its ids
         self.tied = config.flag("tie_word_embeddings")
         self.causal = config.is_on("is_causal")
-        heads = config.size("num_attention_heads")
-        self.heads = Heads(
-            heads, config.size("num_key_value_heads", heads), config.size("head_dim", self.width // heads)
-        )
+
+        query_heads = config.size("num_attention_heads")
+        kv_heads = config.size("num_key_value_heads", query_heads)
+        head_size = config.size("head_dim", self.width // query_heads)
+        self.heads = Heads(query_heads, kv_heads, head_size)
 
     @property
     def hidden_width(self) -> int:
-        """Of the states between layers, which is more than `width` if they hold several residual streams."""
+        """The width of the states between layers. It exceeds `width` with several residual streams."""
         return self.width
 
     def table(self, at: Scope) -> VocabularyTable:
+        """The table of token embeddings. A tied one may be stored under the head's key instead."""
         alias = at / self.head_key if self.tied else None
         return VocabularyTable(at / self.table_key, self.vocabulary, self.table_width, alias)
 
     def embedding(self, at: Scope, table: VocabularyTable) -> nn.Module:
-        """From a batch to the first layer's input."""
+        """A module that turns a batch into the first layer's input."""
         return Embedding(at, table)
 
     def layer(self, at: Scope, index: int) -> nn.Module:
@@ -79,7 +83,7 @@ class Family:
         return Steps()
 
     def head(self, at: Scope, table: VocabularyTable) -> LanguageHead:
-        """`table` is the embedding's if the two are tied."""
+        """The head that gives logits. `table` is the embedding's if the two are tied."""
         return LanguageHead(at, table)
 
     def value_head(self, at: Scope, key: str, labels: int, bias: bool) -> ValueHead:
@@ -115,17 +119,12 @@ class Family:
         fields = copy.deepcopy({**cls.defaults, **fields})
         Config(fields).check_counts()
         Config(fields).check_dtypes()
-        readers = (transformers_config(vars(base).get("model_type")) for base in cls.__mro__)
-        if (reader := next(filter(None, readers), None)) is None:
+        config_class = _nearest_transformers_config(cls)
+        if config_class is None:
             return fields
-        spelt = {reader.attribute_map.get(name, name): value for name, value in fields.items()}
-        try:
-            completed = reader(**spelt).to_dict()
-        except Exception as error:  # its validators raise many types
-            raise ValueError(f"the config is not valid: {_fault(reader, spelt, error)}") from None
-        standard = {name: completed.get(own) for name, own in reader.attribute_map.items()}
-        kept = {"num_labels": fields["num_labels"]} if "num_labels" in fields else {}  # it keeps only names
-        return {**completed, **standard, **kept, "model_type": fields.get("model_type", cls.model_type)}
+        completed = _completed_by(config_class, fields)
+        completed["model_type"] = fields.get("model_type", cls.model_type)
+        return completed
 
     @classmethod
     def small(cls, fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -136,25 +135,70 @@ class Family:
             "intermediate_size": 256,
             "num_hidden_layers": 4,
             "vocab_size": 256,
+            "num_attention_heads": heads,
+            "max_position_embeddings": 2048,
         }
-        sizes |= {"num_attention_heads": heads, "max_position_embeddings": 2048}
         return {**sizes, **fields}
+
+
+def build_family(family_class: type[Family], fields: Mapping[str, Any], vision: bool = True) -> Family:
+    """A family for a config's `fields`, without its vision tower unless `vision`.
+
+    Its `config.reads` also gathers the reads of any further configs that the family makes for itself.
+    """
+    with recording_reads(set()):
+        completed = family_class.complete(fields) | {"language_model_only": not vision}
+        return family_class(Config(completed))
 
 
 def transformers_config(model_type: Any) -> Any:
     """The config class that transformers has for a `model_type`, or None."""
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES
 
-    known = isinstance(model_type, str) and model_type in CONFIG_MAPPING_NAMES
-    return CONFIG_MAPPING[model_type] if known else None
+    if isinstance(model_type, str) and model_type in CONFIG_MAPPING_NAMES:
+        return CONFIG_MAPPING[model_type]
+    return None
 
 
-def _fault(reader: Any, fields: Mapping[str, Any], error: Exception) -> str:
-    """transformers' complaint. If it names no field, the first without which the config is valid is added."""
+def _nearest_transformers_config(family_class: type[Family]) -> Any:
+    """transformers' config class for the family, or else for the nearest of its base classes, or None."""
+    for base in family_class.__mro__:
+        if config_class := transformers_config(vars(base).get("model_type")):
+            return config_class
+    return None
+
+
+def _completed_by(config_class: Any, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """`fields` with the defaults of one of transformers' config classes.
+
+    Such a class may have its own name for a standard field, as GPT-2 has `n_embd` for `hidden_size`. The
+    result has both names.
+    """
+    class_names = config_class.attribute_map
+    arguments = {class_names.get(name, name): value for name, value in fields.items()}
+    try:
+        completed = config_class(**arguments).to_dict()
+    except Exception as error:  # its validators raise many types
+        raise ValueError(f"the config is not valid: {_complaint(config_class, arguments, error)}") from None
+
+    completed |= {standard: completed.get(class_name) for standard, class_name in class_names.items()}
+    if "num_labels" in fields:  # transformers keeps only the labels' names
+        completed["num_labels"] = fields["num_labels"]
+    return completed
+
+
+def _complaint(config_class: Any, arguments: Mapping[str, Any], error: Exception) -> str:
+    """transformers' error on one line, with the field at fault in front if the error names none.
+
+    The field at fault is the first without which the config is valid.
+    """
     complaint = " ".join(str(error).split())
-    if not any(str(name) in complaint for name in fields):
-        for name, value in fields.items():
-            with suppress(Exception):
-                reader(**{other: fields[other] for other in fields if other != name}).to_dict()
-                return f"{name}={value!r:.80}: {complaint}"
+    if any(str(name) in complaint for name in arguments):
+        return complaint
+    for name, value in arguments.items():
+        others = dict(arguments)
+        del others[name]
+        with suppress(Exception):
+            config_class(**others).to_dict()
+            return f"{name}={value!r:.80}: {complaint}"
     return complaint

@@ -6,22 +6,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from loaders.formats.gguf.generation import REFUSED_FIELDS as GGUF_SAMPLERS
+from zoo.checkpoint.config.paths import ConfigDict
 from zoo.definition.family import Family
 
 FOLLOWED = (
     *("max_new_tokens", "max_length", "min_new_tokens", "stop_strings", "eos_token_id", "do_sample"),
     *("temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
 )
-_OFF: tuple[Any, ...] = (None, 0, [], {})
-# These would change the tokens. Each has the values at which it does not.
+_NEUTRAL: tuple[Any, ...] = (None, 0, [], {})
+# These would change the tokens in ways that are not built. Each has the values at which it changes nothing.
 REFUSED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["num_beams", "typical_p", "encoder_repetition_penalty"], (*_OFF, 1)),
-    **dict.fromkeys(["min_length", "exponential_decay_length_penalty"], _OFF),
-    **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size"], _OFF),
-    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "top_h", "penalty_alpha", "dola_layers"], _OFF),
-    **dict.fromkeys(["bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens"], _OFF),
-    **dict.fromkeys(["constraints", "force_words_ids", "token_healing"], _OFF),
-    "force_bos_token_to_be_generated": _OFF,
+    **dict.fromkeys(["num_beams", "typical_p", "encoder_repetition_penalty"], (*_NEUTRAL, 1)),
+    **dict.fromkeys(["min_length", "exponential_decay_length_penalty"], _NEUTRAL),
+    **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size"], _NEUTRAL),
+    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "top_h", "penalty_alpha", "dola_layers"], _NEUTRAL),
+    **dict.fromkeys(["bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens"], _NEUTRAL),
+    **dict.fromkeys(["constraints", "force_words_ids", "token_healing"], _NEUTRAL),
+    "force_bos_token_to_be_generated": _NEUTRAL,
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "watermarking_config"], (None,)),
     "guidance_scale": (None, 1),
     **dict.fromkeys(GGUF_SAMPLERS, (None,)),
@@ -42,70 +43,74 @@ HARMLESS = (
     *("use_mtp", "speculation_type", "is_assistant", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
     *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
     *("assistant_early_exit", "assistant_lookbehind", "target_lookbehind", "assistant_ensemble_weight"),
-    # Strays of published checkpoints. Baichuan's tokenizer reads the first two.
+    # Stray fields of published checkpoints. Baichuan's tokenizer reads the first two.
     *("user_token_id", "assistant_token_id", "chat_format", "attn_implementation", "trust_remote_code"),
 )
-DECISIVE = (*FOLLOWED, *REFUSED, *REPLACED)
+AFFECT_OUTPUT = (*FOLLOWED, *REFUSED, *REPLACED)
 _UNSET_MAX_LENGTH = 20  # transformers 4 wrote its default into the sections of a config.json
 
 
-def generation_fields(
-    stored: Mapping[str, Any] | None, fields: Mapping[str, Any], family: Family
+def generation_defaults(
+    stored: ConfigDict | None, model_config: ConfigDict, family: Family
 ) -> dict[str, Any]:
-    """The defaults of generation. `stored` is `generation_config.json`, and `fields` is `config.json`."""
-    found = _from_model_config(fields) if stored is None else dict(stored)
-    if found.get("eos_token_id") is None:
-        found["eos_token_id"] = family.config.get("eos_token_id")
-    return found
+    """The defaults of generation: those `stored` in generation_config.json, or else those of config.json."""
+    defaults = _from_model_config(model_config) if stored is None else dict(stored)
+    if defaults.get("eos_token_id") is None:
+        defaults["eos_token_id"] = family.config.get("eos_token_id")
+    return defaults
 
 
-def _from_model_config(fields: Mapping[str, Any]) -> dict[str, Any]:
-    text = fields.get("text_config")
-    sources = (text if isinstance(text, Mapping) else {}, fields)
-    found = {name: source[name] for source in sources for name in DECISIVE if source.get(name) is not None}
-    if found.get("max_length") == _UNSET_MAX_LENGTH:
-        del found["max_length"]
-    return found
+def _from_model_config(model_config: ConfigDict) -> dict[str, Any]:
+    defaults: dict[str, Any] = {}
+    for section in (model_config.get("text_config"), model_config):  # the outer one prevails
+        if isinstance(section, Mapping):
+            defaults |= {name: section[name] for name in AFFECT_OUTPUT if section.get(name) is not None}
+    if defaults.get("max_length") == _UNSET_MAX_LENGTH:
+        del defaults["max_length"]
+    return defaults
 
 
-def generation_changes(stored: Mapping[str, Any] | None, given: Any) -> dict[str, Any]:
-    """The caller's `generation_config=`, once its names are checked. `stored` is `generation_config.json`.
-
-    A stored field that is unknown is ignored, as in transformers, so the caller may repeat or drop it.
-    """
-    changes = given.to_diff_dict() if hasattr(given, "to_diff_dict") else given
-    if not isinstance(changes, Mapping | None):
-        raise ValueError(f"generation_config must be a dict or a GenerationConfig, not {given!r:.80}")
-    stored = stored or {}
-    for name, value in (changes or {}).items():
-        if name in (*DECISIVE, *HARMLESS) or (name in stored and value in (None, stored[name])):
-            continue
-        similar = difflib.get_close_matches(str(name), DECISIVE, n=1, cutoff=0.75)
-        advice = f"{similar[0]} may be meant" if similar else f"zoo follows {', '.join(FOLLOWED)}"
+def checked_generation_changes(generation_config: Any, stored: ConfigDict | None) -> dict[str, Any]:
+    """The caller's `generation_config=` as a dict with known names. `stored` is generation_config.json."""
+    has_diff = hasattr(generation_config, "to_diff_dict")
+    changes = generation_config.to_diff_dict() if has_diff else generation_config
+    if not isinstance(changes, Mapping):
         raise ValueError(
-            f"generation_config= sets {name}, which is no field of a generation config; {advice}"
+            f"generation_config must be a dict or a GenerationConfig, not {generation_config!r:.80}"
         )
-    return dict(changes or {})
+    stored = stored or {}
+    for name, value in changes.items():
+        # An unknown field that is stored is ignored, as in transformers, so the caller may repeat or drop it.
+        repeats_or_drops_stored = name in stored and value in (None, stored[name])
+        if name not in (*AFFECT_OUTPUT, *HARMLESS) and not repeats_or_drops_stored:
+            raise _unknown_field(name)
+    return dict(changes)
 
 
-def check_generation(stored: Mapping[str, Any], options: Mapping[str, Any] | None = None) -> None:
-    """Refuse the defaults that a call with these sampling `options` would not follow."""
-    for name, neutral in REFUSED.items():
-        if stored.get(name) not in neutral:
+def _unknown_field(name: str) -> ValueError:
+    similar = difflib.get_close_matches(str(name), AFFECT_OUTPUT, n=1, cutoff=0.75)
+    advice = f"{similar[0]} may be meant" if similar else f"zoo follows {', '.join(FOLLOWED)}"
+    return ValueError(f"generation_config= sets {name}, which is no field of a generation config; {advice}")
+
+
+def check_generation(stored: ConfigDict, options: ConfigDict | None = None) -> None:
+    """Refuse the `stored` defaults that a call with these sampling `options` would not follow."""
+    for name, neutral_values in REFUSED.items():
+        if stored.get(name) not in neutral_values:
             raise ValueError(
                 f"the generation config's {name}={stored[name]!r} is not supported; "
-                f"to do without it, {_dropping(name)}"
+                f"to do without it, {_how_to_drop(name)}"
             )
+    options = options or {}
     for name, option in REPLACED.items():
         is_neutral = stored.get(name) is None or (name == "num_return_sequences" and stored[name] == 1)
-        if not is_neutral and (options or {}).get(option) is None:
+        if not is_neutral and options.get(option) is None:
             raise ValueError(
                 f"the generation config's {name}={stored[name]!r} is not supported; "
-                f"pass {option}= instead, or {_dropping(name)}"
+                f"pass {option}= instead, or {_how_to_drop(name)}"
             )
 
 
-def _dropping(name: str) -> str:
-    return (
-        f"load with generation_config={{{name!r}: None}} (--generation-config '{json.dumps({name: None})}')"
-    )
+def _how_to_drop(name: str) -> str:
+    changes = {name: None}
+    return f"load with generation_config={changes} (--generation-config '{json.dumps(changes)}')"

@@ -1,4 +1,4 @@
-"""Config fields that a family need not read."""
+"""Config fields that a family need not read, because they do not change what the model computes."""
 
 import re
 
@@ -14,7 +14,7 @@ USED_ELSEWHERE = (
 )
 HARMLESS_NAMES = {
     *USED_ELSEWHERE,
-    *generation.DECISIVE,
+    *generation.AFFECT_OUTPUT,
     *generation.HARMLESS,
     # How transformers runs a model, and what it returns.
     *("pretraining_tp", "chunk_size_feed_forward", "reorder_and_upcast_attn", "gradient_checkpointing"),
@@ -23,27 +23,29 @@ HARMLESS_NAMES = {
     *("residual_in_fp32", "output_router_logits", "is_encoder_decoder"),
     # Heads that are sized by their tensors, or that zoo has no task for.
     *("num_labels", "finetuning_task", "task_specific_params", "projection_dim", "projection_size"),
-    # The tokenizer's and the processor's.
+    # Settings of the tokenizer and the processor.
     *("tokenizer_class", "max_tokenizer_truncation", "image_seq_length", "num_image_tokens"),
     "model_max_length",  # vLLM reads it too, so `hf_overrides` may set it
 }
-_SIZE = re.compile(r"(intermediate|hidden|vocab)_size$")  # a tensor of another size is refused
-_NOISE = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")  # for training, and never applied
-_OTHERS = re.compile(
+_SIZE = re.compile(r"(intermediate|hidden|vocab)_size$")
+_NOISE = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
+_OTHER_HARMLESS = re.compile(
     r"^_|_version$"  # notes of the tool that wrote the file
     r"|_token_(id|index)$"
     r"|^initializer_|^init_|_init_"  # how fresh weights were drawn
-    r"|loss|^ignore_index$|^output_past$|^summary_"
+    r"|loss|^ignore_index$|^output_past$|^summary_"  # losses and outputs of transformers' own heads
 )
 
 
 def is_harmless(name: str) -> bool:
-    return name in HARMLESS_NAMES or is_size(name) or is_noise(name) or _OTHERS.search(name) is not None
+    return name in HARMLESS_NAMES or is_size(name) or is_noise(name) or bool(_OTHER_HARMLESS.search(name))
 
 
 def is_size(name: str) -> bool:
-    return _SIZE.search(name) is not None
+    """Whether a field is a size of tensors. It may go unread, since a tensor of a wrong size is refused."""
+    return bool(_SIZE.search(name))
 
 
 def is_noise(name: str) -> bool:
-    return _NOISE.search(name) is not None
+    """Whether a field adds noise in training, which zoo never does."""
+    return bool(_NOISE.search(name))

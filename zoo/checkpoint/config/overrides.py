@@ -1,114 +1,76 @@
-"""The caller's `config=`, applied so that it prevails however the stored config spells the same thing."""
+"""Applies the caller's `config=`, so that it prevails however the stored config spells the same thing."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from zoo.checkpoint.config.paths import ConfigDict
+from zoo.checkpoint.config.quantization_section import QUANTIZATION
+from zoo.checkpoint.config.rotary import ROTARY_SECTIONS, with_rotary_changes
+from zoo.checkpoint.config.transformers_facts import DERIVED_FROM
 from zoo.definition.family import transformers_config
 
-# The two spellings of the rotary section, and the fields that may stand in it or beside it.
-ROTARY_SECTIONS = ("rope_parameters", "rope_scaling")
-ROTARY_NUMBERS = ("rope_theta", "partial_rotary_factor")
-ROTARY_FIELDS = (*ROTARY_SECTIONS, *ROTARY_NUMBERS, "rope_local_base_freq")
 SUB_CONFIGS = ("text_config", "vision_config")
-QUANTIZATION = "quantization_config"
-# These belong to the trained model, so they outlast a change of scaling.
-_TRAINED_ROTARY = (*ROTARY_NUMBERS, "mrope_section", "mrope_interleaved")
-# A null in one of these would switch it off, so dropping it takes it out.
+# These are on by default, and a stored null switches them off. To drop one, it must be taken out.
 _ON_UNLESS_STORED = ("is_causal", "rope_interleave", "vision_use_head")
-# transformers works out each of these lists from other fields, but then stores it and prefers it to them.
-DERIVED_FROM = {
-    "layer_types": (
-        "use_sliding_window",
-        "sliding_window",
-        "max_window_layers",
-        "sliding_window_pattern",
-        "full_attention_interval",
-        "global_attn_every_n_layers",
-        "full_attn_idxs",
-    ),
-    "mlp_layer_types": ("first_k_dense_replace", "num_hash_layers"),
-    "indexer_types": ("index_topk_pattern", "index_topk_freq", "index_skip_topk_offset"),
-    "no_rope_layers": ("no_rope_layer_interval",),
-}
 
 
-def with_changes(stored: Mapping[str, Any], config: Any) -> dict[str, Any]:
-    """The stored config with the caller's `config=`."""
-    return _changed(_with_quantization_in_place(stored), given_fields(config))
-
-
-def given_fields(config: Any) -> Mapping[str, Any]:
+def as_overrides(config: Any) -> ConfigDict:
+    """The fields of the caller's `config=`, which is a dict, a transformers config or None."""
     fields = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(fields, Mapping | None):
         raise ValueError(f"config must be a dict or a transformers config, not {config!r}")
     return fields or {}
 
 
-def is_whole_config(given: Mapping[str, Any]) -> bool:
+def is_whole_config(overrides: ConfigDict) -> bool:
     """Whether `config=` is a model's whole config, as transformers makes one, and not a few fields."""
-    return "model_type" in given
+    return "model_type" in overrides
 
 
-def _changed(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    if not is_whole_config(given):
-        for name in (name for name, value in given.items() if value is None):
-            # This one may stand both in the rotary section and beside it.
-            if name not in stored or name == "partial_rotary_factor":
-                stored = _dropped_from_sections(stored, name)
-    changes = {name: value for name, value in given.items() if name not in stored or stored[name] != value}
-    fields = {**stored, **changes}
-    for name in _ON_UNLESS_STORED:
-        if name in given and given[name] is None and not is_whole_config(given):
-            del fields[name]
-    for name, value in changes.items():
-        if _is_same_sub_config(name, stored.get(name), value):
-            fields[name] = _changed(stored[name], value)
-        elif name == QUANTIZATION and _amends_quantization(stored.get(name), value):
-            fields[name] = _merged(stored[name], value)
-    if changes and (reader := transformers_config(stored.get("model_type"))):
-        for pair in reader.attribute_map.items():
-            for name, alias in (pair, pair[::-1]):
-                if name in changes and alias in stored and alias not in changes:
-                    fields[alias] = changes[name]
-    for derived, sources in DERIVED_FROM.items():
-        # A new size for the window leaves the same layers with one.
-        causes = (name for name in sources if name in changes and name != "sliding_window")
-        if derived not in changes and any(name in stored or f"_{name}" in stored for name in causes):
-            fields.pop(derived, None)
-    return _with_rotary(stored, changes, fields)
+def with_overrides(stored: ConfigDict, overrides: ConfigDict) -> dict[str, Any]:
+    """The `stored` config with `overrides`. Unless those are a whole config, a None in them drops a field."""
+    dropped = []
+    if not is_whole_config(overrides):
+        dropped = [name for name, value in overrides.items() if value is None]
+    for name in dropped:
+        # `partial_rotary_factor` may stand both beside the rotary section and within it.
+        if name not in stored or name == "partial_rotary_factor":
+            stored = _dropped_from_sections(stored, name)
 
-
-def _dropped_from_sections(stored: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """`config={name: None}` also reaches a field that is stored only within a section."""
+    changes = {
+        name: value for name, value in overrides.items() if name not in stored or stored[name] != value
+    }
     fields = dict(stored)
-    for key, section in stored.items():
-        if not isinstance(section, dict):
-            continue
-        if key in SUB_CONFIGS:
-            fields[key] = _dropped_from_sections(section, name)
-            if name in section:
-                fields[key][name] = None
-        elif key in (*ROTARY_SECTIONS, QUANTIZATION) and name != "rope_theta":
-            fields[key] = _without(section, name)
-    return fields
+    for name, value in changes.items():
+        fields[name] = _overridden_value(name, stored.get(name), value)
+    for name in dropped:
+        if name in _ON_UNLESS_STORED:
+            del fields[name]
+
+    fields |= _changes_to_aliases(stored, changes)
+    for name in _outdated_lists(stored, changes):
+        fields.pop(name, None)
+    return with_rotary_changes(fields, stored, changes)
 
 
-def _without(section: Mapping[str, Any], name: str) -> dict[str, Any]:
-    kept = {key: value for key, value in section.items() if key != name}
-    return {key: _without(value, name) if isinstance(value, dict) else value for key, value in kept.items()}
+def _overridden_value(name: str, stored_value: Any, new_value: Any) -> Any:
+    """The new value of a field. One that amends a stored section is merged into that section."""
+    if not (isinstance(stored_value, dict) and isinstance(new_value, dict)):
+        return new_value
+    if name == QUANTIZATION:
+        amends_stored = bool(new_value) and "quant_method" not in new_value
+        return _merged(stored_value, new_value) if amends_stored else new_value
+    # As in transformers, a part's config is merged into the stored one unless it names another model.
+    stored_type = stored_value.get("model_type")
+    if str(name).endswith("_config") and new_value.get("model_type", stored_type) == stored_type:
+        return with_overrides(stored_value, new_value)
+    return new_value
 
 
-def _amends_quantization(stored: Any, given: Any) -> bool:
-    """Settings that name no method are changes to the stored ones."""
-    return (
-        isinstance(stored, dict) and isinstance(given, dict) and bool(given) and "quant_method" not in given
-    )
-
-
-def _merged(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """`stored` with `given` at every depth. None drops a setting."""
+def _merged(stored: ConfigDict, changes: ConfigDict) -> dict[str, Any]:
+    """`stored` with `changes` at every depth. A None drops a setting."""
     merged = dict(stored)
-    for name, value in given.items():
+    for name, value in changes.items():
         if value is None:
             merged.pop(name, None)
         elif isinstance(value, dict) and isinstance(stored.get(name), dict):
@@ -118,97 +80,53 @@ def _merged(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, An
     return merged
 
 
-def _is_same_sub_config(name: str, stored: Any, given: Any) -> bool:
-    """A change to a part's config is merged into it, as in transformers, unless it names another model."""
-    if not (isinstance(stored, dict) and isinstance(given, dict)) or name == QUANTIZATION:
-        return False
-    kind = stored.get("model_type")
-    return str(name).endswith("_config") and given.get("model_type", kind) == kind
+def _changes_to_aliases(stored: ConfigDict, changes: ConfigDict) -> dict[str, Any]:
+    """The changes again under each field's other name, where the config stores that one.
+
+    GPT-2's config, for example, may have both `n_layer` and `num_hidden_layers`.
+    """
+    config_class = transformers_config(stored.get("model_type")) if changes else None
+    if config_class is None:
+        return {}
+    alias_changes = {}
+    for first, second in config_class.attribute_map.items():
+        for name, alias in ((first, second), (second, first)):
+            if name in changes and alias in stored and alias not in changes:
+                alias_changes[alias] = changes[name]
+    return alias_changes
 
 
-def _with_rotary(
-    stored: Mapping[str, Any], changes: Mapping[str, Any], fields: dict[str, Any]
-) -> dict[str, Any]:
-    """`fields` with one rotary section, if the changes touch rotary."""
-    if not changes.keys() & set(ROTARY_FIELDS):
-        return fields
-    sections = (source.get(name) or {} for source in (stored, changes) for name in ROTARY_SECTIONS)
-    parameters, scaling, new_parameters, new_scaling = found = list(sections)
-    if not all(isinstance(section, dict) for section in found):
-        return fields  # the family names the fault
-    numbers = {name: changes[name] for name in ROTARY_NUMBERS if changes.get(name) is not None}
-    # An empty section asks for no scaling, unless the caller gave the other spelling too.
-    given = new_scaling or new_parameters
-    clears = any(name in changes for name in ROTARY_SECTIONS) and not given
-    by_layer_type = _by_layer_type(parameters) | _by_layer_type(new_parameters)
-    if not by_layer_type:
-        section = _rotary_section(scaling or parameters, given if given or clears else None, numbers)
-    else:
-        # The older spelling speaks of the layers that see everything, and has one field for the others.
-        kept = _by_layer_type(parameters)
-        kept["full_attention"] = kept.get("full_attention", {}) | scaling
-        new = _by_layer_type(new_parameters)
-        if clears or (given and not _by_layer_type(given)):
-            new["full_attention"] = given
-        local = changes.get("rope_local_base_freq")
-        own = {"full_attention": numbers, "sliding_attention": {"rope_theta": local} if local else {}}
-        section = {
-            kind: _rotary_section(kept.get(kind, {}), new.get(kind), own.get(kind, {}))
-            for kind in by_layer_type | ({"full_attention": {}} if scaling else {})
-        }
-    spelling = "rope_parameters" if parameters or new_parameters else "rope_scaling"
-    rest = {name: value for name, value in fields.items() if name not in ROTARY_SECTIONS}
-    # A stored number beside the section must not contradict it.
-    rest |= {
-        name: value for name, value in _beside(section).items() if name in stored and name not in changes
-    }
-    return rest | {spelling: section} if section else rest
+def _outdated_lists(stored: ConfigDict, changes: ConfigDict) -> list[str]:
+    """The lists that transformers worked out from a field that has changed, and must work out again."""
+    outdated = []
+    for derived, sources in DERIVED_FROM.items():
+        # A new size for the window leaves the same layers with one.
+        changed = [name for name in sources if name in changes and name != "sliding_window"]
+        # transformers stores some of the sources with an underscore in front.
+        if derived not in changes and any(name in stored or f"_{name}" in stored for name in changed):
+            outdated.append(derived)
+    return outdated
 
 
-def _beside(section: Mapping[str, Any]) -> dict[str, Any]:
-    """A section's numbers in the older spelling."""
-    own = _by_layer_type(section)
-    main, local = own.get("full_attention", section), own.get("sliding_attention", {})
-    numbers = {name: main[name] for name in ROTARY_NUMBERS if name in main}
-    return numbers | ({"rope_local_base_freq": local["rope_theta"]} if "rope_theta" in local else {})
-
-
-def _by_layer_type(section: Mapping[str, Any]) -> dict[str, Any]:
-    return {kind: own for kind, own in section.items() if isinstance(own, dict)}
-
-
-def _rotary_section(
-    stored: Mapping[str, Any], given: Mapping[str, Any] | None, numbers: Mapping[str, Any]
-) -> dict[str, Any]:
-    """`given` replaces the stored scaling. `numbers` were given beside the section."""
-    section = {name: numbers.get(name, value) for name, value in stored.items()}
-    if given is None:
-        return section
-    section = {name: section[name] for name in _TRAINED_ROTARY if name in section} | dict(given)
-    return {"rope_type": "default"} | section if section and "type" not in section else section
-
-
-def _with_quantization_in_place(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Some tools write `quantization_config` within `text_config`, or under its older name, or twice."""
-    fields, found = dict(stored), []
-    text, older = fields.get("text_config"), fields.get("compression_config")
-    if isinstance(text, dict) and text.get("quantization_config"):
-        fields["text_config"] = dict(text)
-        found.append(fields["text_config"].pop("quantization_config"))
-    # One that speaks only of sparsity leaves the weights as they are.
-    if isinstance(older, dict) and (older.get("config_groups") or older.get("quantization_config")):
-        older = dict(fields.pop("compression_config"))
-        inner = older.pop("quantization_config", None)
-        found.append(
-            older | (inner if isinstance(inner, dict) else {}) | {"quant_method": "compressed-tensors"}
-        )
-    # zoo writes both spellings of the dtype, and once left these copies in a model that it had dequantised.
-    is_ours = {"dtype", "torch_dtype"} <= fields.keys()
-    if found and not fields.get("quantization_config") and not is_ours:
-        fields["quantization_config"] = found[0]
-    if "expert_dtype" in fields and isinstance(section := fields.get("quantization_config"), dict):
-        fields["quantization_config"] = {
-            "expert_dtype": fields["expert_dtype"],
-            **section,
-        }  # DeepSeek V4's place
+def _dropped_from_sections(stored: ConfigDict, name: str) -> dict[str, Any]:
+    """`stored` without the field `name` in its sections, since `config={name: None}` reaches those too."""
+    fields = dict(stored)
+    for section_name, section in stored.items():
+        if not isinstance(section, dict):
+            continue
+        if section_name in SUB_CONFIGS:
+            fields[section_name] = _dropped_from_sections(section, name)
+            if name in section:
+                fields[section_name][name] = None
+        elif section_name in (*ROTARY_SECTIONS, QUANTIZATION) and name != "rope_theta":
+            fields[section_name] = _without_name(section, name)
     return fields
+
+
+def _without_name(section: ConfigDict, name: str) -> dict[str, Any]:
+    """`section` without the field `name` at any depth."""
+    remaining = {}
+    for key, value in section.items():
+        if key != name:
+            remaining[key] = _without_name(value, name) if isinstance(value, dict) else value
+    return remaining

@@ -1,139 +1,125 @@
-"""Which of a config's fields a model depends on, found by watching the family read them."""
+"""Which of a config's fields a model depends on, from the record of what its family has read."""
 
-import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
 from parallel.mesh import Layout
+from zoo.checkpoint.config.paths import ConfigDict, FieldPath, leaves, without
 from zoo.core.config import Config, Read, recording_reads
 from zoo.definition.blueprint import Blueprint
 from zoo.definition.network import Task
 
-Place = tuple[str, ...]  # a field's name, after those of the sections around it
-Fields = Mapping[str, Any]
-
-_MOST_TRIED = 64  # each try reads the whole config, so more fields than this count as inert untried
+_MOST_COMPARED = 64  # each comparison completes the whole config, so more fields than this are not compared
 
 
-class Usage:
-    """What `blueprint`'s family reads of `fields`, also for the parts that its task leaves out."""
+class FamilyReads:
+    """What the family of `blueprint` reads of the config `fields`.
 
-    def __init__(self, blueprint: Blueprint, fields: Fields) -> None:
-        self.blueprint, self.fields = blueprint, fields
-        self.kind = type(blueprint.family)
+    A load may leave out a part, such as the head or the vision tower. That part's fields still count as read.
+    """
 
-    def is_read(self, name: str, value: Any) -> bool:
+    def __init__(self, blueprint: Blueprint, fields: ConfigDict) -> None:
+        self.blueprint = blueprint
+        self.fields = fields
+        self.family = blueprint.family
+        self.family_class = type(blueprint.family)
+
+    def was_read(self, name: str, value: Any) -> bool:
         """Whether a field of this name was read and had this value."""
         read = Read.of(name, value)
-        return read in self.blueprint.family.config.reads or read in self._reads
+        return read in self.family.config.reads or read in self._reads_of_omitted_parts
 
-    def asks_for(self, name: str) -> bool:
+    def was_asked_for(self, name: str) -> bool:
         """Whether a field of this name was read, whatever it held."""
-        return any(read.name == name for read in self.blueprint.family.config.reads) or name in self.names
+        return any(read.name == name for read in self.family.config.reads) or name in self.names
 
-    def knows(self, name: str) -> bool:
-        """Whether the family reads a field of this name, here or in its usual small model."""
-        return self.asks_for(name) or name in self._usual_names
+    def is_known(self, name: str) -> bool:
+        """Whether the family reads a field of this name, here or in its small model with random weights.
+
+        So the sizes of experts are known to a family that has experts, even if this model is dense.
+        """
+        return self.was_asked_for(name) or name in self._names_read_by_small_model
 
     @cached_property
     def names(self) -> set[str]:
-        """Those of all the fields that were read."""
-        return {read.name for read in (*self.blueprint.family.config.reads, *self._reads)}
+        """The names of all the fields that were read."""
+        return {read.name for read in self.family.config.reads | self._reads_of_omitted_parts}
 
-    def completed(self, make: Callable[[], Fields]) -> dict[Place, Any]:
-        """The fields of a config with their defaults, or none if it is not valid."""
-        # A family's own `complete` may raise anything when a field is taken away.
-        with _quiet_transformers(), suppress(Exception):
-            return leaves(self.kind.complete(make()))
+    @cached_property
+    def model_types(self) -> list[str]:
+        """The family's `model_type`, and those of the config and of the sections within it."""
+        values = leaves(self.family.config.fields)
+        named = [value for path, value in values.items() if path[-1] == "model_type"]
+        return [self.family_class.model_type, *map(str, named)]
+
+    def completed(self, fields: ConfigDict) -> dict[FieldPath, Any]:
+        """The values of a config with its defaults filled in, or none at all if it is not valid."""
+        with _quiet_transformers(), suppress(Exception):  # a family's own `complete` may raise anything
+            return leaves(self.family_class.complete(fields))
         return {}
 
-    def inert(
-        self, places: list[Place], source: Fields, as_config: Callable[[Fields], Fields]
-    ) -> list[Place]:
-        """The `places` of `source` that can be dropped or changed without the family reading anything else.
+    def without_effect(
+        self, paths: list[FieldPath], source: ConfigDict, to_config: Callable[[ConfigDict], ConfigDict] = dict
+    ) -> list[FieldPath]:
+        """Those of the unread `paths` in `source` that differ from their defaults and still have no effect.
 
-        A field may reach the family under another name, or through one that is worked out from it.
+        `to_config` makes the model's config from `source`.
+
+        This is the one check that recorded reads cannot make. Before a family reads a config, `complete` may
+        turn one field into another, and whether it does can depend on a third: Qwen2's `sliding_window`
+        counts only with `use_sliding_window`. No list can tell that, least of all for a user's family. So
+        the config is completed once more without the field, and the values that were read are compared.
+        No model is built.
         """
+        if not paths or len(paths) > _MOST_COMPARED:
+            return paths
+        values = leaves(source)
+        completed = self.completed(to_config(source))
+        read_values = {path: value for path, value in completed.items() if self.was_read(path[-1], value)}
 
-        def completed(fields: Fields) -> dict[Place, Any]:
-            return self.completed(lambda: as_config(fields))
+        def is_followed(path: FieldPath) -> bool:
+            try:
+                with _quiet_transformers():
+                    fallback = leaves(self.family_class.complete(to_config(without(source, path))))
+            except KeyError:  # the family's own `complete` needs the field
+                return True
+            except Exception:  # the other fields are not valid without it, which says nothing of its effect
+                return False
+            is_default = path in fallback and fallback[path] == values[path]
+            return is_default or any(fallback.get(read) != value for read, value in read_values.items())
 
-        if not 0 < len(places) <= _MOST_TRIED:
-            return places
-        read = {place: value for place, value in completed(source).items() if self.is_read(place[-1], value)}
-
-        def matters(place: Place) -> bool:
-            others = filter(None, map(completed, variants(source, place)))
-            return any(other.get(at) != value for other in others for at, value in read.items())
-
-        return [place for place in places if not matters(place)]
-
-    @cached_property
-    def _reads(self) -> set[Read]:
-        """Builds the model again, since a family may read through configs that it makes and drops."""
-        built = self.blueprint
-        is_text_only = bool(built.family.config.get("language_model_only"))
-        builds = [(built.task, is_text_only)]
-        if (fullest := (Task(self.kind.tasks[0]), False)) not in builds:
-            builds.append(fullest)
-        return {read for build in builds for read in self._reads_of(lambda: self.fields, *build)}
+        return [path for path in paths if not is_followed(path)]
 
     @cached_property
-    def _usual_names(self) -> set[str]:
-        reads = self._reads_of(lambda: self.kind.small({}), Task(self.kind.tasks[0]), False)
-        return {read.name for read in reads}
+    def _reads_of_omitted_parts(self) -> set[Read]:
+        has_usual_task = self.blueprint.task.name == self.family_class.tasks[0]
+        is_text_only = self.family.config.fields.get("language_model_only")
+        if has_usual_task and not is_text_only:
+            return set()
+        return self._reads_of_full_model(self.fields)
 
-    def _reads_of(self, make: Callable[[], Fields], task: Task, is_text_only: bool) -> set[Read]:
-        # A part that was left out may be one that cannot be built.
+    @cached_property
+    def _names_read_by_small_model(self) -> set[str]:
+        with suppress(Exception):  # a user's family need not have a small model
+            return {read.name for read in self._reads_of_full_model(self.family_class.small({}))}
+        return set()
+
+    def _reads_of_full_model(self, fields: ConfigDict) -> set[Read]:
+        """What the family reads to build a model with its usual head and any vision tower."""
         reads: set[Read] = set()
+        # The caller may have left a part out because it cannot be built. The reads up to that point count.
         with recording_reads(reads), _quiet_transformers(), suppress(Exception):
-            config = Config(self.kind.complete(make()) | {"language_model_only": is_text_only})
-            Blueprint(self.kind(config), task, self.blueprint.dtype, Layout())
+            config = Config(self.family_class.complete(fields) | {"language_model_only": False})
+            task = Task(self.family_class.tasks[0])
+            Blueprint(self.family_class(config), task, self.blueprint.dtype, Layout())
         return reads
-
-
-def dotted(place: Place) -> str:
-    return ".".join(map(str, place))
-
-
-def leaves(fields: Fields, section: Place = ()) -> dict[Place, Any]:
-    """Every field that is not itself a section."""
-    found: dict[Place, Any] = {}
-    for name, value in fields.items():
-        place = (*section, name)
-        found |= leaves(value, place) if isinstance(value, dict) else {place: value}
-    return found
-
-
-def without(fields: Fields, places: Iterable[Place]) -> dict[str, Any]:
-    copied = copy.deepcopy(dict(fields))
-    for place in places:
-        del _section_of(copied, place)[place[-1]]
-    return copied
-
-
-def variants(fields: Fields, place: Place) -> Iterator[dict[str, Any]]:
-    """`fields` without one of them, and then with another value for it, in case its own is the default."""
-    copied = without(fields, [place])
-    yield copied
-    value = _section_of(fields, place)[place[-1]]
-    if isinstance(value, int | float | str):
-        copied = copy.deepcopy(copied)
-        _section_of(copied, place)[place[-1]] = not value if isinstance(value, bool) else value * 2 or 1
-        yield copied
-
-
-def _section_of(fields: Any, place: Place) -> Any:
-    for name in place[:-1]:
-        fields = fields[name]
-    return fields
 
 
 @contextmanager
 def _quiet_transformers() -> Iterator[None]:
-    """It would log complaints about configs that the user never wrote."""
+    """Keep transformers from logging complaints about configs that the user never wrote."""
     from transformers import logging
 
     level = logging.get_verbosity()

@@ -1,175 +1,201 @@
-"""Refuses a config that the model would not follow.
+"""Refuses the fields of a stored config that the model would not follow.
 
-Released configs are full of fields that nothing reads, so an unread field counts only if the model's
-reference reads it: the folder's own code, or that of transformers.
+Released configs are full of fields that nothing reads. So an unread field is refused only if the model's
+reference reads it. The reference is the checkpoint's own code, or transformers' model for the `model_type`.
 """
 
+import dataclasses
 import json
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from loaders.names import listing
-from loaders.quantized import format_of
 from zoo.checkpoint.config.harmless import is_harmless
-from zoo.checkpoint.config.idle_overrides import refuse_idle_changes
-from zoo.checkpoint.config.model_code import ModelCode, is_older_spelling, transformers_code
-from zoo.checkpoint.config.overrides import DERIVED_FROM, ROTARY_FIELDS, ROTARY_SECTIONS, SUB_CONFIGS
-from zoo.checkpoint.config.reads import Fields, Place, Usage, dotted, leaves, without
-from zoo.definition.blueprint import Blueprint
+from zoo.checkpoint.config.model_code import ModelCode
+from zoo.checkpoint.config.overrides import SUB_CONFIGS
+from zoo.checkpoint.config.paths import ConfigDict, FieldPath, dotted, leaves
+from zoo.checkpoint.config.reads import FamilyReads
+from zoo.checkpoint.config.rotary import ROTARY_FIELDS, ROTARY_SECTIONS
+from zoo.checkpoint.config.transformers_facts import (
+    DECLARED_BUT_UNUSED,
+    DERIVED_FROM,
+    LISTED_MODEL_TYPES,
+    OLDER_SPELLINGS,
+    READ_BUT_UNDECLARED,
+)
 from zoo.definition.family import transformers_config
 
-# transformers renames some kinds. The first YaRN models have `finetuned`, which plain YaRN does not use.
+FieldValues = dict[FieldPath, Any]
+
+# transformers renames some kinds of scaling. Early YaRN models have `finetuned`, which YaRN does not use.
 _ROTARY_NOTES = ("type", "rope_type", "finetuned")
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
-def review(
-    blueprint: Blueprint,
-    fields: Mapping[str, Any],
-    *,
-    stored: Mapping[str, Any] | None = None,
-    config: Any = None,
-    generation: Mapping[str, Any] | None = None,
-    generation_changes: Mapping[str, Any] | None = None,
-    code: ModelCode | None = None,
-) -> None:
-    """Check a config's `fields` against the model that was built from them. It needs no weights.
-
-    `stored` and `config` are what `with_changes` was given, `generation` is `generation_config.json` and
-    `generation_changes` the caller's. `code` is the folder's own. The fields themselves show a forced family.
-    """
-    if blueprint.quantization:
-        format_of(blueprint.quantization)  # it refuses the settings that cannot be honoured
-    if generation is not None:
-        generation = {**generation, **(generation_changes or {})}
-    usage = Usage(blueprint, fields)
-    refuse_idle_changes(usage, stored or {}, config, generation)
-    _refuse_unread(usage, fields if stored is None else stored, code or ModelCode())
-    for message in blueprint.family.differences():
-        warnings.warn(message, stacklevel=5)
-
-
-def _refuse_unread(usage: Usage, stored: Fields, code: ModelCode) -> None:
-    values, in_file = leaves(usage.fields), leaves(stored)
-    unread = [
-        place for place, value in values.items() if place in in_file and _is_unread(usage, place, value)
-    ]
-    name = usage.kind.architectures[0]
-    if any("per_layer_config" in place for place in _effectless(usage, _per_layer(unread), values)):
-        raise ValueError(f"the config's per_layer_config is not supported by {name}")
-    references = {
-        "the checkpoint's own code": _read_by_own_code(usage, unread, values, code),
-        "transformers": _read_by_transformers(usage, unread, values),
+def refuse_unread_fields(reads: FamilyReads, stored: ConfigDict, code: ModelCode) -> None:
+    """`stored` is the checkpoint's config before any override, and `code` is the checkpoint's own."""
+    stored_values = leaves(stored)
+    unread = {
+        path: value
+        for path, value in leaves(reads.fields).items()
+        if path in stored_values and _is_unread(reads, path, value)
     }
-    for reference, places in references.items():
-        places = list(dict.fromkeys(map(_field_of, _effectless(usage, places, values))))
-        if places:
-            dropping = _dropping(places)
-            raise ValueError(
-                f"the config has {listing(map(dotted, places), 32)}, which {reference} reads and zoo's "
-                f"{name} does not, so the results could be wrong. If the model does not depend on "
-                f"{'it' if len(places) == 1 else 'them'}, load with config={dropping} "
-                f"(--config '{json.dumps(dropping)}')"
-            )
+
+    per_layer = [path for path in unread if "per_layer_config" in path]
+    if reads.without_effect(per_layer, reads.fields):
+        raise ValueError(f"the config's per_layer_config is not supported by {reads.family.architectures[0]}")
+
+    _refuse_unfollowed(reads, _read_by_own_code(reads, unread, code), "the checkpoint's own code reads")
+    _refuse_read_by_transformers(reads, unread, stored)
 
 
-def _is_unread(usage: Usage, place: Place, value: Any) -> bool:
-    name = place[-1]
+def _is_unread(reads: FamilyReads, path: FieldPath, value: Any) -> bool:
+    """Whether a field is set, could change the maths, and was not read."""
+    name = path[-1]
     if value is None:
         return False
-    if _is_rotary(usage, place):
-        # A type of layer that the model lacks goes unread.
-        if name in _ROTARY_NOTES or place[-2:-1] in (("full_attention",), ("sliding_attention",)):
-            return False
-        # This also finds a value that loses to its other spelling.
-        return not usage.is_read("rope_theta" if name == "rope_local_base_freq" else name, value)
-    if any(is_harmless(str(part)) or part in usage.blueprint.family.harmless for part in place):
+    if _is_rotary(reads, path):
+        return _is_unread_rotary(reads, path, value)
+    if any(is_harmless(str(part)) or part in reads.family.harmless for part in path):
         return False
     if name == "layer_types" and isinstance(value, list) and all(kind == "full_attention" for kind in value):
         return False
-    return not usage.is_read(name, value) and not _is_superseded(usage, name)
+    if reads.was_read(name, value):
+        return False
+    return not any(reads.was_asked_for(derived) for derived in _lists_derived_from(name))
 
 
-def _is_rotary(usage: Usage, place: Place) -> bool:
-    return any(name in ROTARY_FIELDS for name in place) and usage.asks_for("rope_theta")
+def _is_rotary(reads: FamilyReads, path: FieldPath) -> bool:
+    return any(name in ROTARY_FIELDS for name in path) and reads.was_asked_for("rope_theta")
 
 
-def _is_superseded(usage: Usage, name: str) -> bool:
-    """Whether a field only serves to work out a list that the family reads."""
-    return any(name in sources and usage.asks_for(derived) for derived, sources in DERIVED_FROM.items())
+def _is_unread_rotary(reads: FamilyReads, path: FieldPath, value: Any) -> bool:
+    name = path[-1]
+    if name in _ROTARY_NOTES:
+        return False
+    if len(path) > 1 and path[-2] in _LAYER_TYPES:  # the model may have no layer of that type
+        return False
+    if name == "rope_local_base_freq":
+        name = "rope_theta"
+    return not reads.was_read(name, value)  # also if the field has lost to its other spelling
 
 
-def _per_layer(places: list[Place]) -> list[Place]:
-    return [place for place in places if "per_layer_config" in place]
+def _lists_derived_from(name: str) -> list[str]:
+    return [derived for derived, sources in DERIVED_FROM.items() if name in sources]
 
 
-def _reads(code: ModelCode, place: Place, value: Any) -> bool:
-    name = str(_field_of(place)[-1])
-    return code.reads(name) and not (value is False and code.is_off_by_default(name))
-
-
-def _read_by_own_code(
-    usage: Usage, places: list[Place], values: Mapping[Place, Any], code: ModelCode
-) -> list[Place]:
-    read = [place for place in places if _reads(code, place, values[place])]
-    # A config that was saved again holds both spellings of a field, and the family reads the newer one.
-    return [
-        place
-        for place in read
-        if _is_rotary(usage, place) or not is_older_spelling(place[-1], usage.kind.model_type)
-    ]
-
-
-def _read_by_transformers(usage: Usage, places: list[Place], values: Mapping[Place, Any]) -> list[Place]:
-    """Those of `places` that its definition of the folder's model reads."""
-    kind = usage.kind
-    model_type = usage.fields.get("model_type", kind.model_type)
-    is_forced = model_type not in (kind.model_type, *kind.architectures)
-    # What it reads of rotary is in code that all its models share, and zoo reads the same.
-    places = [place for place in places if not _is_rotary(usage, place)]
-    if not places or not transformers_config(model_type):
+def _read_by_own_code(reads: FamilyReads, unread: FieldValues, code: ModelCode) -> list[FieldPath]:
+    if not code.texts:
         return []
-    model_types = [model_type]
-    if not is_forced:
-        # It gives a stray field no default. If its code has the name, that is some other section's field.
-        defaults = usage.completed(lambda: without(usage.fields, places))
-        places = [place for place in places if place in defaults]
-        model_types += [value for place, value in defaults.items() if place[-1] == "model_type"]
-    codes = [transformers_code(each) for each in model_types] if places else []
-    return [place for place in places if any(_reads(code, place, values[place]) for code in codes)]
+    # A config that was saved again holds both spellings of a field, and the family reads the newer one.
+    older_spellings = _listed_names(OLDER_SPELLINGS, reads.model_types)
+    paths = []
+    for path, value in unread.items():
+        name = str(_field_of(path)[-1])
+        if name in older_spellings or not code.reads(name):
+            continue
+        if value is False and code.is_off_by_default(name):
+            continue
+        paths.append(path)
+    return paths
 
 
-def _effectless(usage: Usage, places: list[Place], values: Mapping[Place, Any]) -> list[Place]:
-    """Those of `places` whose values the family follows in no way, and has no means to follow."""
-    rotary = [place for place in places if _is_rotary(usage, place)]
-    others = [place for place in places if place not in rotary]
-    # A field of a part that this model lacks, such as experts in a dense one, is unread in the reference too.
-    others = [place for place in others if "per_layer_config" in place or not usage.knows(place[-1])]
-    if others:
-        defaults = usage.completed(lambda: without(usage.fields, others))
-        others = [place for place in others if values[place] != defaults.get(place)]
-    return [*usage.inert(others, usage.fields, dict), *rotary]
+def _refuse_read_by_transformers(reads: FamilyReads, unread: FieldValues, stored: ConfigDict) -> None:
+    model_type = reads.fields.get("model_type", reads.family.model_type)
+    if not unread or transformers_config(model_type) is None:
+        return
+
+    model_types = [model_type, *reads.model_types]
+    defaults = _declared_defaults(model_types)
+    names = defaults.keys() - _listed_names(DECLARED_BUT_UNUSED, model_types)
+    is_forced = _is_forced_family(reads, model_type)
+    if is_forced:
+        names |= _listed_names(READ_BUT_UNDECLARED, [model_type])
+
+    candidates = []
+    for path, value in unread.items():
+        name = _field_of(path)[-1]
+        is_off_by_default = value is False and defaults.get(name) is False
+        # transformers reads rotary fields in code that all its models share, and zoo reads the same ones.
+        if not (is_off_by_default or _is_rotary(reads, path) or _yields_to_stored_list(name, stored)):
+            candidates.append(path)
+
+    declared = [path for path in candidates if _field_of(path)[-1] in names]
+    _refuse_unfollowed(reads, declared, "transformers reads")
+    if is_forced and model_type not in LISTED_MODEL_TYPES:
+        # No list says which fields this model reads without declaring them, so it may read any.
+        _refuse_unfollowed(reads, candidates, f"transformers' {model_type} may read")
 
 
-def _field_of(place: Place) -> Place:
-    """The field that a leaf belongs to: itself, or an object that is no section of the config."""
-    for depth, name in enumerate(place):
+def _listed_names(names_by_model_type: Mapping[str, tuple[str, ...]], model_types: Iterable[str]) -> set[str]:
+    names: set[str] = set()
+    for model_type in model_types:
+        names.update(names_by_model_type.get(model_type, ()))
+    return names
+
+
+def _is_forced_family(reads: FamilyReads, model_type: str) -> bool:
+    """Whether the family is the definition of another model than the one that the config names."""
+    family = reads.family
+    if model_type in (family.model_type, *family.architectures):
+        return False
+    return transformers_config(model_type) is not transformers_config(family.model_type)
+
+
+def _declared_defaults(model_types: Iterable[str]) -> dict[str, Any]:
+    """The fields that transformers' config classes declare for these model types, with their defaults."""
+    defaults: dict[str, Any] = {}
+    for model_type in model_types:
+        config_class = transformers_config(model_type)
+        if config_class is None:
+            continue
+        classes = [config_class, *config_class.sub_configs.values()]
+        for declaring_class in filter(dataclasses.is_dataclass, classes):  # AutoConfig declares nothing
+            for field in dataclasses.fields(declaring_class):
+                defaults.setdefault(field.name, field.default)
+    return defaults
+
+
+def _yields_to_stored_list(name: str, stored: ConfigDict) -> bool:
+    """Whether a field only serves to work out a list that the config has, which is then checked instead."""
+    if name == "sliding_window":  # it also gives the window's size
+        return False
+    return any(derived in stored for derived in _lists_derived_from(name))
+
+
+def _refuse_unfollowed(reads: FamilyReads, paths: list[FieldPath], who_reads: str) -> None:
+    """Refuse those of `paths` that the family does not follow in any way. The reference reads them all."""
+    rotary = [path for path in paths if _is_rotary(reads, path)]
+    # A field that the family knows belongs to a part that this model lacks, so the reference skips it too.
+    unknown = [path for path in paths if path not in rotary and not reads.is_known(path[-1])]
+    unfollowed = [*reads.without_effect(unknown, reads.fields), *rotary]
+    if not unfollowed:
+        return
+
+    fields = list(dict.fromkeys(map(_field_of, unfollowed)))
+    pronoun = "it" if len(fields) == 1 else "them"
+    remedy = _overrides_that_drop(fields)
+    raise ValueError(
+        f"the config has {listing(map(dotted, fields), 32)}, which {who_reads} and zoo's "
+        f"{reads.family.architectures[0]} does not, so the results could be wrong. If the model does not "
+        f"depend on {pronoun}, load with config={remedy} (--config '{json.dumps(remedy)}')"
+    )
+
+
+def _field_of(path: FieldPath) -> FieldPath:
+    """The field that a value belongs to. For one within an object that is no section, that is the object."""
+    for depth, name in enumerate(path):
         if name not in (*SUB_CONFIGS, *ROTARY_SECTIONS):
-            return place[: depth + 1]
-    return place
+            return path[: depth + 1]
+    return path
 
 
-def _dropping(places: list[Place]) -> dict[str, Any]:
-    """The `config=` that drops these fields."""
-    config: dict[str, Any] = {}
-    for place in places:
-        section = config
-        for name in _sub_configs_around(place):
-            section = section.setdefault(name, {})
-        section[place[-1]] = None
-    return config
-
-
-def _sub_configs_around(place: Place) -> Iterator[str]:
-    """A rotary section is left out, since giving one replaces the scaling."""
-    return (name for name in place[:-1] if name in SUB_CONFIGS)
+def _overrides_that_drop(paths: list[FieldPath]) -> dict[str, Any]:
+    overrides: dict[str, Any] = {}
+    for *section_names, name in paths:
+        section = overrides
+        for section_name in section_names:
+            if section_name in SUB_CONFIGS:  # naming a rotary section would replace the whole scaling
+                section = section.setdefault(section_name, {})
+        section[name] = None
+    return overrides
