@@ -99,7 +99,7 @@ def test_a_field_that_transformers_ignores_is_followed_where_training_followed_i
     load(base, config=changes).add_adapter("own", folder)
     with pytest.raises(ValueError, match="trained with config="):
         load(base).add_adapter("own", folder)
-    # As a run of the release that followed every field, and recorded none.
+    # A run of `zoo train` that has no record of its base followed every field.
     (folder / "zoo_base.json").unlink()
     (folder / "train.json").write_text('{"version": 1, "data_digest": "2e82c4b8f0443484"}')
     (folder / "losses.jsonl").touch()

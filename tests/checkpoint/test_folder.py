@@ -39,7 +39,7 @@ def tensors(folder):
 
 def assert_is_one_of(model, *references):
     logits = model.logits([IDS])[0]
-    assert any(torch.allclose(logits, each.logits(IDS), atol=1e-4) for each in references)
+    assert any(torch.allclose(logits, reference.logits(IDS), atol=1e-4) for reference in references)
 
 
 @pytest.mark.parametrize("shard_bytes", [60_000, 10**9])

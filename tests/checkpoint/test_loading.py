@@ -177,15 +177,14 @@ def test_any_value_of_a_config_field_gives_transformers_logits_or_a_named_error(
             ids = IDS[: model.max_length]
             logits = model.logits([ids])[0]
     except (ValueError, OSError) as error:
-        aliases = [name for name, own in tiny(case).model.config.attribute_map.items() if own == field]
+        aliases = [name for name, alias in tiny(case).model.config.attribute_map.items() if alias == field]
         # A wrong size may show first in a tensor, or in the memory that it would take.
         causes = [field, *aliases, re.escape(repr(value)), r"\.(weight|bias)\b", "of memory", "heads"]
         assert re.search("|".join([*causes, "the config is not valid"]), str(error))  # transformers' verdict
         return
     reference = tiny(case).model
-    with contextlib.suppress(
-        Exception
-    ):  # where transformers cannot run a value, it must have changed nothing
+    # Where transformers cannot run a value, the value must have changed nothing.
+    with contextlib.suppress(Exception):
         config = type(reference.config)(**stored | {field: value}, attn_implementation="eager")
         changed = type(reference)(config).eval()
         changed.load_state_dict(reference.state_dict())

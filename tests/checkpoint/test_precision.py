@@ -21,7 +21,7 @@ def written(model, **options):
 def test_master_weights_stay_float32_and_are_computed_with_as_in_training(load):
     model = load(tiny("llama").folder, trainable=True, dtype="bfloat16")
     folder = written(model)
-    assert {each.dtype for each in load_file(folder / "model.safetensors").values()} == {torch.float32}
+    assert {tensor.dtype for tensor in load_file(folder / "model.safetensors").values()} == {torch.float32}
     for again in (load(folder), load(written(load(folder, trainable=True)))):
         assert again.dtype == torch.bfloat16
         assert torch.equal(again.logits([IDS])[0], model.logits([IDS])[0])

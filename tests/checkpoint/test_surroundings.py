@@ -37,7 +37,7 @@ def results(load, folder, tp=1):
     outputs.append(model.submit(PROMPTS[1][::-1], **sampling).result())
     model.save(saved := new_folder())
     tensors = [*model.logits(PROMPTS), *model.logprobs(PROMPTS), load(saved, task="embed").embed(PROMPTS)]
-    return outputs, [(each.dtype, each.tolist()) for each in tensors], str(zoo.plan(folder, tp))
+    return outputs, [(tensor.dtype, tensor.tolist()) for tensor in tensors], str(zoo.plan(folder, tp))
 
 
 @pytest.mark.parametrize("case", [run(case, quick=case == "llama") for case in MAIN_CASES])
@@ -105,7 +105,8 @@ def test_an_adapter_that_an_unversioned_save_left_behind_is_not_applied_twice(lo
     models = [load(merged, adapter=False)]
     base = load(tiny("llama").folder)
     models.append(load(beside_the_adapter(base, versioned=True)))
-    models.append(load(folder := beside_the_adapter(base, versioned=False), adapter=folder))
+    unmerged = beside_the_adapter(base, versioned=False)
+    models.append(load(unmerged, adapter=unmerged))
     for model in models:
         assert_close(model.logits([ids])[0], reference.logits(ids))
 

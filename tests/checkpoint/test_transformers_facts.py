@@ -37,6 +37,8 @@ def test_the_lists_cover_every_family_and_its_language_model():
 def test_the_readers_of_an_optional_field(name):
     model_types = filter(transformers_config, facts.LISTED_MODEL_TYPES)
     readers = {model_type for model_type in model_types if transformers_code(model_type).reads(name)}
+    if name == "layer_types":  # transformers 5.17 reads it in these, where it lists no layer with a window
+        readers -= {"deepseek_v32", "glm_moe_dsa"}
     assert readers == set(facts.READERS_OF_OPTIONAL_FIELDS[name])
 
 
