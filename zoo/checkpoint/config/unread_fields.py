@@ -102,7 +102,8 @@ def _read_by_own_code(reads: FamilyReads, unread: FieldValues, code: ModelCode) 
 
 def _refuse_read_by_transformers(reads: FamilyReads, unread: FieldValues, stored: ConfigDict) -> None:
     model_type = reads.fields.get("model_type", reads.family.model_type)
-    if not unread or transformers_config(model_type) is None:
+    config_class = transformers_config(model_type)
+    if not unread or config_class is None:
         return
 
     model_types = [model_type, *reads.model_types]
@@ -111,6 +112,9 @@ def _refuse_read_by_transformers(reads: FamilyReads, unread: FieldValues, stored
     is_forced = _is_forced_family(reads, model_type)
     if is_forced:
         names |= _listed_names(READ_BUT_UNDECLARED, [model_type])
+    else:
+        # The family reads GPT-2's `n_embd`, for example, by its standard name, `hidden_size`.
+        names -= {alias for name, alias in config_class.attribute_map.items() if reads.was_asked_for(name)}
 
     candidates = []
     for path, value in unread.items():
