@@ -52,7 +52,8 @@ PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "descr
 TOOLS = {"tools": [{"type": "function", "function": {"name": "tides", "description": "Table1"}}]}
 TOOLS["tools"][0]["function"]["parameters"] = PARAMETERS
 THINK = {"enable_thinking": True, "thinking": True}
-ASKED, ASKED_AGAIN = user("When1 is high tide?"), user("And2 low tide?")
+ASKED = user("When1 is high tide?")
+ASKED_AGAIN = user("And2 low tide?")
 REASONED = [ASKED, answer("Six1.", reasoning_content="Moon1 is up.")]
 INLINE = [ASKED, answer("<think>\nMoon1 is up.\n</think>\n\nSix1.")]
 CALLED = [ASKED, answer("", tool_calls=[call(1)])]
@@ -132,9 +133,11 @@ class Reference:
 
 def with_arguments(messages, form):
     copied = json.loads(json.dumps(messages))
-    for own in (own["function"] for message in copied for own in message.get("tool_calls", [])):
-        given = own["arguments"]
-        own["arguments"] = form(json.loads(given) if isinstance(given, str) else given)
+    for message in copied:
+        for tool_call in message.get("tool_calls", []):
+            function = tool_call["function"]
+            arguments = function["arguments"]
+            function["arguments"] = form(json.loads(arguments) if isinstance(arguments, str) else arguments)
     return copied
 
 
@@ -171,7 +174,8 @@ def check_turn(reference, messages, turn, variables, samples):
         whole.append([token for token in continued if token in reference.stops][-1])
     end = next(index for index in range(last_word, len(whole)) if whole[index] in reference.stops)
     whole = whole[: end + 1]
-    before, theirs = reference.text(prompt), reference.text(whole)
+    before = reference.text(prompt)
+    theirs = reference.text(whole)
     is_left_open = before.rstrip().endswith("<think>") and "</think>" not in theirs[len(before) :]
     is_comparable = "<think>" not in message["content"] and not is_left_open
     if whole[: len(prompt)] == prompt and is_comparable:
@@ -241,7 +245,8 @@ def test_each_template_gives_what_the_model_would_write_or_is_refused_with_the_c
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=1024, max_position_embeddings=4096, **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "weights")
-    counts, wrong = Counter(), []
+    counts = Counter()
+    wrong = []
     for name, template in templates.items():
         reference = Reference(name, template, vocabulary)
         folder = shutil.copytree(tmp_path / "weights", tmp_path / name)

@@ -47,7 +47,7 @@ def model():
         yield loaded
 
 
-def shared(*turns):
+def sharegpt(*turns):
     return [{"from": role, "value": text} for role, text in turns]
 
 
@@ -87,10 +87,10 @@ QARB = chat("q", "a", "r", "b")
         ({"prompt": "q", "completion": " a"}, "q⟦ a~⟧"),
         ({"prompt": QARB[:3], "completion": QARB[3:]}, LAST_TURN),
         ({"conversations": QARB}, TWO_TURNS),
-        ({"conversations": shared(("system", "be"), ("human", "q"), ("gpt", "a"))}, "s:be~u:q~a:⟦a~⟧"),
+        ({"conversations": sharegpt(("system", "be"), ("human", "q"), ("gpt", "a"))}, "s:be~u:q~a:⟦a~⟧"),
         (
             {
-                "conversations": shared(
+                "conversations": sharegpt(
                     ("human", "q"), ("function_call", json.dumps(CALL)), ("observation", "r"), ("gpt", "b")
                 ),
                 "tools": '[{"name": "f"}]',
@@ -204,7 +204,8 @@ def test_a_tuned_model_stops_where_its_answers_end(load, tmp_path, template, sto
     saved = json.loads((tmp_path / "generation_config.json").read_text())["eos_token_id"]
     assert torch.tensor(saved).flatten().tolist() == ids(stops)
     # With a head of zeros but for one row, the model writes that token at once.
-    head, hidden = torch.zeros(101, 48), model.hidden_states("q", layers=[-1])[0][0][0]
+    head = torch.zeros(101, 48)
+    hidden = model.hidden_states("q", layers=[-1])[0][0][0]
     head[ids(stops)[-1]] = hidden
     model.update_weights({"lm_head.weight": head})
     assert model.generate("q", max_tokens=4)[0].finish_reason == "stop"
@@ -263,7 +264,9 @@ def test_a_file_is_read_however_it_was_saved(model, tmp_path, content):
     ids=lambda value: str(value)[:30],
 )
 def test_a_bad_record_is_reported_with_its_line(model, tmp_path, line, message):
-    data, line = tmp_path / "data.jsonl", line if isinstance(line, bytes) else json.dumps(line).encode()
+    if not isinstance(line, bytes):
+        line = json.dumps(line).encode()
+    data = tmp_path / "data.jsonl"
     data.write_bytes(b'{"text": "fine"}\n\n' + line)
     with pytest.raises(ValueError, match=message) as caught:
         model.samples(data)
@@ -292,7 +295,8 @@ def test_token_ids_need_no_tokenizer(load):
 @pytest.mark.hub
 def test_a_real_template_gives_the_tokens_of_transformers(load):
     with warnings.catch_warnings(action="ignore"):
-        model, tokenizer = load(SMOL), transformers.AutoTokenizer.from_pretrained(SMOL)
+        model = load(SMOL)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     messages = chat("Hi", "Hello, café.", "2+2?", "4")
     (sample,) = model.samples([{"messages": messages}])
     assert sample["input_ids"] == tokenizer.apply_chat_template(messages, return_dict=False)

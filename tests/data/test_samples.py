@@ -62,7 +62,8 @@ def test_packed_documents_do_not_see_each_other(model, sample):
 
 
 def test_packed_documents_have_the_gradients_and_logprobs_of_transformers(load):
-    expected, model = reference("llama"), load(tiny("llama").folder, 2, 2, trainable=True)
+    expected = reference("llama")
+    model = load(tiny("llama").folder, 2, 2, trainable=True)
     sample = {"input_ids": A + B, "labels": A + B, "position_ids": POSITIONS}
     loss = expected(**{key: torch.tensor([row]) for key, row in sample.items()}, use_cache=False).loss
     loss.backward()
@@ -81,7 +82,8 @@ def test_positions_that_come_to_the_models_own_are_taken(load):
     rotary = load(tiny("llama").folder, trainable=True)
     assert rotary.evaluate([APART[0] | {"position_ids": [5, 6, 7]}]) == rotary.evaluate(APART[:1])
     checkpoint = saved(encoder("roberta", transformers.AutoModelForSequenceClassification))
-    roberta, first = load(checkpoint.folder, trainable=True), checkpoint.model.config.pad_token_id + 1
+    roberta = load(checkpoint.folder, trainable=True)
+    first = checkpoint.model.config.pad_token_id + 1
     sample = {"input_ids": [5, 6, 7], "position_ids": [first, first + 1, first + 2]}
     expected = checkpoint.model(**{key: torch.tensor([row]) for key, row in sample.items()}).logits.sum()
     assert_close(roberta.evaluate([sample], loss=lambda out, _: out.values[0].sum()), expected.item())
@@ -90,7 +92,8 @@ def test_positions_that_come_to_the_models_own_are_taken(load):
 def test_positions_in_three_axes_must_be_those_of_the_images(load):
     checkpoint = vision.tiny("qwen2_vl")
     sample = next(dict(inputs) for inputs in vision.mixed("qwen2_vl") if "image_grid_thw" in inputs)
-    model, ids = load(checkpoint.folder, trainable=True), sample["input_ids"]
+    model = load(checkpoint.folder, trainable=True)
+    ids = sample["input_ids"]
     sample["labels"] = ids.masked_fill(ids >= vision.IMAGE, -100)
     positions, _ = checkpoint.model.model.get_rope_index(
         ids, mm_token_type_ids=(ids == vision.IMAGE).int(), image_grid_thw=sample["image_grid_thw"]
@@ -133,12 +136,13 @@ def test_numbers_that_only_a_loss_function_could_read_are_refused_under_the_defa
 
 @pytest.mark.parametrize(("left", "right"), [(0, 2), (2, 0), (1, 1), (1, 0)])
 def test_a_padded_samples_fields_line_up_with_out(model, left, right):
-    sample, seen = padded(APART[1], left, right), []
+    sample = padded(APART[1], left, right)
+    seen = []
     tokens = sample["input_ids"]
     sample |= {"targets": torch.tensor(tokens[1:]), "batched": np.array([tokens]), "name": "abcdef", "n": 6}
     model.evaluate([sample], loss=lambda out, fields: seen.append((out.logprobs, fields)) or 0)
     ((logprobs, fields),) = seen
     assert_close(logprobs, model.logprobs([B])[0])
-    found = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in fields.items()}
+    as_lists = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in fields.items()}
     unpadded = {"attention_mask": [1] * 4, "targets": B[1:], "batched": [B], "name": "abcdef", "n": 6}
-    assert found == APART[1] | unpadded
+    assert as_lists == APART[1] | unpadded

@@ -5,6 +5,7 @@ import math
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,10 +28,8 @@ PAIRS = [
 
 def distillation(out, sample):
     weights = torch.linspace(1, 2, out.target_logprobs.shape[1])
-    return -(out.target_logprobs * weights).sum() + out.logprobs.sum(), {
-        "seen": out.target_logprobs,
-        "one": 1,
-    }
+    loss = out.logprobs.sum() - (out.target_logprobs * weights).sum()
+    return loss, {"seen": out.target_logprobs, "one": 1}
 
 
 @pytest.mark.parametrize(
@@ -41,16 +40,17 @@ def test_target_ids_give_differentiable_logprobs_and_outputs_keep_their_order(ca
     targets = [
         torch.tensor(random_prompts(*[1 + k] * (len(ids) - 1), seed=k)) for k, ids in enumerate(prompts)
     ]
-    model, expected = load(tiny(case).folder, tp, trainable=True, **options), reference(case)
-    samples = [{"input_ids": ids, "target_ids": own} for ids, own in zip(prompts, targets, strict=True)]
+    model = load(tiny(case).folder, tp, trainable=True, **options)
+    expected = reference(case)
+    samples = [{"input_ids": ids, "target_ids": wanted} for ids, wanted in zip(prompts, targets, strict=True)]
     model.forward_backward(samples, loss=distillation, temperature=0.8, microbatch_tokens=16, scale=0.1)
-    for ids, own, found in zip(prompts, targets, model.outputs, strict=True):
-        every = (expected(torch.tensor([ids])).logits[0, :-1] / 0.8).log_softmax(-1)
-        out = type(
-            "Out", (), {"target_logprobs": every.gather(1, own), "logprobs": every[range(len(own)), ids[1:]]}
+    for ids, wanted, output in zip(prompts, targets, model.outputs, strict=True):
+        logprobs = (expected(torch.tensor([ids])).logits[0, :-1] / 0.8).log_softmax(-1)
+        out = SimpleNamespace(
+            target_logprobs=logprobs.gather(1, wanted), logprobs=logprobs[range(len(wanted)), ids[1:]]
         )
         (0.1 * distillation(out, None)[0]).backward()
-        assert_close(found, {"seen": out.target_logprobs.detach()})
+        assert_close(output, {"seen": out.target_logprobs.detach()})
     assert model.metrics == {"one": 4}
     assert_gradients(model, gradients(expected, case))
     for wrong, message in (
@@ -63,13 +63,15 @@ def test_target_ids_give_differentiable_logprobs_and_outputs_keep_their_order(ca
 
 
 def test_a_lora_run_evaluates_resumes_and_saves_an_adapter(tmp_path, load):
-    data, held = write(tmp_path / "data.jsonl", RECORDS), write(tmp_path / "held.jsonl", [{"text": "an owl"}])
-    options = ["--lora", "--eval", held, "--eval-every", 2, "--batch-size", 2, "--warmup", 9]
+    data = write(tmp_path / "data.jsonl", RECORDS)
+    eval_data = write(tmp_path / "held.jsonl", [{"text": "an owl"}])
+    options = ["--lora", "--eval", eval_data, "--eval-every", 2, "--batch-size", 2, "--warmup", 9]
     assert train(data, tmp_path / "whole", *options, "--steps", 5)[0] == 0
     assert train(data, tmp_path / "parts", *options, "--steps", 2)[0] == 0
     assert "has lora" in train(data, tmp_path / "parts", "--resume", "--batch-size", 2)[2]
     assert train(data, tmp_path / "parts", *options, "--steps", 5, "--resume")[0] == 0
-    assert_close(log(tmp_path / "parts"), entries := log(tmp_path / "whole"))
+    entries = log(tmp_path / "whole")
+    assert_close(log(tmp_path / "parts"), entries)
     assert [entry["step"] for entry in entries if "eval_loss" in entry] == [2, 4, 5]
     assert json.loads((tmp_path / "whole/adapter_config.json").read_text())["r"] == 16
     trained = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
@@ -86,10 +88,8 @@ def test_a_plan_with_lora_has_state_for_the_adapter_alone():
 
 @pytest.mark.parametrize("options", [[], ["--lora", 4]])
 def test_dpo_learns_the_preference_and_resumes_with_its_first_reference(tmp_path, options):
-    data, options = (
-        write(tmp_path / "data.jsonl", PAIRS),
-        [*options, "--warmup", 5, "--eval", tmp_path / "data.jsonl"],
-    )
+    data = write(tmp_path / "data.jsonl", PAIRS)
+    options = [*options, "--warmup", 5, "--eval", tmp_path / "data.jsonl"]
     assert train(data, tmp_path / "whole", *options, "--steps", 4)[0] == 0
     first, *_, last = log(tmp_path / "whole")
     assert first["loss"] == pytest.approx(math.log(2)) and last["eval_loss"] < last["loss"] < 0.6
@@ -100,7 +100,9 @@ def test_dpo_learns_the_preference_and_resumes_with_its_first_reference(tmp_path
 
 
 def test_every_form_of_a_preference_gives_the_same_samples(load):
-    model, (asked, good), (_, bad) = load(folder()), chat("hi", "yo"), chat("hi", "no")
+    model = load(folder())
+    asked, good = chat("hi", "yo")
+    _, bad = chat("hi", "no")
     shared = [{"from": "human", "value": "hi"}]
     for record in [
         {"prompt": [asked], "chosen": [good], "rejected": [bad]},
@@ -155,9 +157,8 @@ def test_dpo_has_the_losses_of_trl_and_logs_to_tensorboard(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
     from trl import DPOConfig, DPOTrainer
 
-    assert (
-        train(write(tmp_path / "data.jsonl", PAIRS), tmp_path / "ours", "--steps", 3, "--beta", 0.05)[0] == 0
-    )
+    data = write(tmp_path / "data.jsonl", PAIRS)
+    assert train(data, tmp_path / "ours", "--steps", 3, "--beta", 0.05)[0] == 0
     settings = {
         "max_steps": 3,
         "learning_rate": 0.01,

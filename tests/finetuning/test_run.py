@@ -49,7 +49,8 @@ def test_show_marks_the_learnt_tokens_and_trains_nothing(tmp_path):
 @pytest.mark.filterwarnings("ignore:the gradients are not finite")
 @pytest.mark.parametrize("steps", [1, 2, 4, 400])
 def test_a_run_that_diverges_fails_early_and_saves_nothing(tmp_path, steps):
-    data, output = write(tmp_path / "data.jsonl", RECORDS), tmp_path / "out"
+    data = write(tmp_path / "data.jsonl", RECORDS)
+    output = tmp_path / "out"
     status, out, err = train(data, output, "--lr", "1e30", "--steps", steps)
     assert status == 1 and not out and "diverged" in err and len(log(output)) == min(steps, 4)
     assert not (output / "config.json").exists()
@@ -57,7 +58,8 @@ def test_a_run_that_diverges_fails_early_and_saves_nothing(tmp_path, steps):
 
 
 def test_a_lone_skipped_step_is_no_failure(tmp_path):
-    real, scales = zoo.Model.forward_backward, iter([1, 1, 1e300])
+    real = zoo.Model.forward_backward
+    scales = iter([1, 1, 1e300])
 
     def overflowing(model, samples, **options):
         return real(model, samples, scale=next(scales, 1), **options)
@@ -72,7 +74,8 @@ def test_a_lone_skipped_step_is_no_failure(tmp_path):
     ["model.safetensors", "adapter_model.safetensors", "pytorch_model.bin", "train.json", "losses.jsonl"],
 )
 def test_files_of_others_in_the_output_are_not_written_over(tmp_path, name):
-    data, taken = write(tmp_path / "data.jsonl", RECORDS), write(tmp_path / name, RECORDS)
+    data = write(tmp_path / "data.jsonl", RECORDS)
+    taken = write(tmp_path / name, RECORDS)
     for options in ([], ["--resume"]):
         status, _, err = train(data, tmp_path, *options)
         assert status == 1 and f"already holds {name}" in err
@@ -80,12 +83,11 @@ def test_files_of_others_in_the_output_are_not_written_over(tmp_path, name):
 
 
 def test_resuming_needs_the_model_that_the_run_began_with(tmp_path):
-    data, output = write(tmp_path / "data.jsonl", RECORDS), tmp_path / "out"
+    data = write(tmp_path / "data.jsonl", RECORDS)
+    output = tmp_path / "out"
     assert train(data, output)[0] == 0
-    moved, tuned = (
-        shutil.copytree(folder(), tmp_path / "moved"),
-        shutil.copytree(folder(), tmp_path / "tuned"),
-    )
+    moved = shutil.copytree(folder(), tmp_path / "moved")
+    tuned = shutil.copytree(folder(), tmp_path / "tuned")
     shutil.copy(output / "model.safetensors", tuned)
 
     def status(model):
@@ -112,7 +114,8 @@ def test_a_record_is_parsed_and_checked_once_however_many_steps_use_it(tmp_path,
 
 
 def test_an_interrupted_run_resumes_as_the_unbroken_one(tmp_path):
-    data, output = write(tmp_path / "data.jsonl", RECORDS), tmp_path / "broken"
+    data = write(tmp_path / "data.jsonl", RECORDS)
+    output = tmp_path / "broken"
     options = ["--epochs", 3, "--batch-size", 3, "--warmup", 2, "--save-every", 3, "--dtype", "bfloat16"]
     assert train(data, tmp_path / "unbroken", *options, "--resume")[0] == 0
     real = zoo.Model.forward_backward

@@ -120,7 +120,8 @@ def test_show_spells_out_what_a_terminal_would_obey(tmp_path):
 
 
 def test_an_error_spells_out_what_a_terminal_would_obey(tmp_path):
-    (data := tmp_path / "data\x1b[8m.jsonl").touch()
+    data = tmp_path / "data\x1b[8m.jsonl"
+    data.touch()
     assert r"data\x1b[8m.jsonl has no records" in train(data, tmp_path / "out")[2]
 
 

@@ -18,12 +18,16 @@ TEMPLATE = TURNS + "{{ 'a:' if add_generation_prompt }}"
 
 
 def chat(*contents):
+    """Messages in which the user and the assistant take turns."""
     return [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(contents)]
 
 
 @cache
 def folder(template=TEMPLATE, merge=None, stop=None):
-    """`merge` is two characters that make a token, and `stop` is the config's EOS. ^ and ` are special."""
+    """The model's folder. Its tokenizer's EOS is ~, and ^ and ` are special tokens.
+
+    `merge` is two characters that make one token, and `stop` is the generation config's EOS.
+    """
     path = shutil.copytree(tiny("llama").folder, new_folder() / "model")
     vocabulary = {token: index for index, token in enumerate([*string.printable, merge or "<unknown>"])}
     merges = [tuple(merge)] if merge else []
@@ -45,7 +49,9 @@ def ids(text):
 def labelled(shown):
     """A sample from its text, where what is learnt lies between ⟦ and ⟧."""
     parts = [ids(part) for part in re.split("[⟦⟧]", shown)]
-    return {
-        "input_ids": [token for part in parts for token in part],
-        "labels": [token if place % 2 else -100 for place, part in enumerate(parts) for token in part],
-    }
+    sample = {"input_ids": [], "labels": []}
+    for position, part in enumerate(parts):
+        is_learnt = position % 2 == 1
+        sample["input_ids"] += part
+        sample["labels"] += part if is_learnt else [-100] * len(part)
+    return sample

@@ -100,7 +100,9 @@ class TextFile:
                     f"{self._place(number)} is not {encoding} text; pass its --encoding"
                 ) from None
             if "\0" in line:
-                raise ValueError(f"{self._place(number)} holds a NUL; if it is UTF-16, pass its --encoding")
+                raise ValueError(
+                    f"{self._place(number)} holds a NUL; remove it, or for UTF-16 pass its --encoding"
+                )
             yield line.removeprefix("\ufeff")  # files that were joined have a BOM at each seam
 
     def _plain_texts(self, lines: Iterator[str]) -> Iterator[tuple[str, str]]:
