@@ -7,14 +7,14 @@ To learn what one does with a text, we put a placeholder in the text's place, an
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
 from zoo.data.records.field_names import CALLS, REASONING
 from zoo.data.records.fields import is_empty
 from zoo.data.records.omissions import Omissions
-from zoo.text.tokenizer import Messages, Tokenizer
+from zoo.text.messages import Messages, with_decoded_arguments
+from zoo.text.tokenizer import Tokenizer
 
 PLACEHOLDER = "ZooMark"
 
@@ -47,7 +47,7 @@ class Template:
         if not any(_called_functions(joined)):
             return joined
         # Files hold arguments as objects or as JSON texts, and most templates write only one form rightly.
-        with_objects = _with_arguments_as_objects(joined)
+        with_objects = [with_decoded_arguments(message) for message in joined]
         if self._takes_arguments_as_objects(with_objects):
             return with_objects
         with_texts = _with_arguments_as_texts(joined)
@@ -132,15 +132,6 @@ class Template:
         if text and PLACEHOLDER not in text:
             advice = 'it may want it in the content, or a switch in "chat_template_kwargs"'
             omissions.add(keys[0], f'the chat template leaves out the assistant\'s "{keys[0]}" ({advice})')
-
-
-def _with_arguments_as_objects(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A copy in which the calls' arguments are decoded, wherever they are a JSON text."""
-    messages = deepcopy(messages)
-    for function in _called_functions(messages):
-        with suppress(TypeError, ValueError, RecursionError):
-            function["arguments"] = json.loads(function["arguments"] or "{}")
-    return messages
 
 
 def _with_arguments_as_texts(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -14,8 +14,9 @@ from zoo.data.records.field_names import CALLS, REASONING
 from zoo.data.records.fields import without_whitespace
 from zoo.data.records.omissions import Omissions
 from zoo.data.records.record import ChatRecord
+from zoo.text.messages import Messages
 from zoo.text.replies.parsers import THINKING_MARKS
-from zoo.text.tokenizer import Messages, Tokenizer
+from zoo.text.tokenizer import Tokenizer
 
 # Each tag that opens the reasoning, and the one that closes it.
 _REASONING_TAGS = THINKING_MARKS | {"<|channel>thought": "<channel|>"}
