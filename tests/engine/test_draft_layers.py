@@ -77,7 +77,7 @@ def test_draft_layers_guess_as_in_transformers_and_change_no_output(load, tmp_pa
 
     def noting(*args):
         drafts = propose(*args)
-        guesses.extend((drafter.text(seat).tolist(), own[0]) for seat, own in drafts.items())
+        guesses.extend((drafter.known_tokens(slot).tolist(), ids[0]) for slot, ids in drafts.items())
         return drafts
 
     monkeypatch.setattr(drafter, "propose", noting)

@@ -28,10 +28,10 @@ FILTERED = [
 
 def draw(settings, streams):
     sampler = Sampler(Kernels(), torch.device("cpu"), len(settings), LOGITS.shape[1])
-    for seat, (params, stream) in enumerate(zip(settings, streams, strict=True)):
-        sampler.admit(seat, params, stream, np.array(HISTORY), len(HISTORY))
-    seats = np.arange(len(settings))
-    tokens = sampler(LOGITS.expand(len(settings), -1), seats, np.ones_like(seats)).wait()
+    for slot, (params, stream) in enumerate(zip(settings, streams, strict=True)):
+        sampler.admit(slot, params, stream, np.array(HISTORY), len(HISTORY))
+    slots = np.arange(len(settings))
+    tokens = sampler.sample(LOGITS.expand(len(settings), -1), slots, np.ones_like(slots)).wait()
     return torch.from_numpy(tokens.ids), torch.from_numpy(tokens.logprobs)
 
 

@@ -1,4 +1,4 @@
-"""What the tests of GPUs send to the ranks."""
+"""Functions that the tests of GPUs run on the ranks."""
 
 import os
 
@@ -10,18 +10,20 @@ from zoo.kernels import gpu
 
 def start_log(runtime):
     """On the stand-in: note what the device does, and the start of each step of the engine."""
-    log, runner = machine.log(), runtime.engine.runner
-    runtime.log, runtime.events, run = log, log.__enter__(), runner.run
+    runtime.log = machine.log()
+    runtime.events = runtime.log.__enter__()
+    runner = runtime.engine.runner
+    run = runner.run
 
-    def noted(plan, *rest):
+    def noting_run(plan, *rest):
         machine.note("step")
         return run(plan, *rest)
 
-    runner.run = noted
+    runner.run = noting_run
 
 
 def end_log(runtime):
-    """Each rank's events."""
+    """Stop what `start_log` began, and return each rank's events."""
     runtime.log.__exit__(None, None, None)
     del runtime.engine.runner.run
     return runtime.mesh.world.all_gather_objects(runtime.events)
@@ -52,15 +54,18 @@ def devices(runtime):
 
 
 def watch_weight_types(runtime):
-    runtime.weight_types = types = set()
+    types = set()
+    runtime.weight_types = types
+
+    def note_types(layer, inputs):
+        types.update(weight.dtype for weight in layer.parameters())
+
     for layer in runtime.module.layers:
-        layer.register_forward_pre_hook(
-            lambda layer, *_: types.update(own.dtype for own in layer.parameters())
-        )
+        layer.register_forward_pre_hook(note_types)
 
 
 def weight_types(runtime):
-    """Those that the layers have computed with."""
+    """The dtypes of the weights that the layers have computed with since `watch_weight_types`."""
     return runtime.weight_types
 
 
@@ -77,7 +82,7 @@ def fail_on_rank_1(runtime):
 
 
 def forget_verdicts():
-    """The kernels' next use is their first."""
+    """Have the Triton kernels checked again at their next use."""
     gpu.triton_fault.cache_clear()
     gpu.warn_of_plain_torch.cache_clear()
 

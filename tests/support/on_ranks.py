@@ -1,4 +1,7 @@
-"""What the tests send to the workers, which would otherwise import transformers with it."""
+"""Functions that the tests run on the ranks.
+
+They are kept out of the test files, because a worker that imported one of those would import transformers.
+"""
 
 import dataclasses
 import itertools
@@ -24,18 +27,19 @@ class Normalised(optim.Optimizer):
         (group,) = self.param_groups
         largest = max(weight.grad.abs().max() for weight in group["params"])
         for weight in group["params"]:
-            self.state[weight]["count"] = count = self.state[weight].get("count", 0) + 1
+            count = self.state[weight].get("count", 0) + 1
+            self.state[weight]["count"] = count
             weight -= group["lr"] / count * weight.grad / largest
 
 
 def own_regions(runtime):
+    """The region and the values of each piece of every rank's weights."""
+    regions = []
     with runtime.weights() as module:
-        own = [
-            (piece.forms[0], piece.view(holder.read(name)).clone())
-            for holder, name, placement in placed_weights(module)
-            for piece in placement.pieces
-        ]
-    return [pair for pairs in runtime.mesh.world.gather_objects(own) for pair in pairs]
+        for holder, name, placement in placed_weights(module):
+            for piece in placement.pieces:
+                regions.append((piece.forms[0], piece.view(holder.read(name)).clone()))
+    return list(itertools.chain.from_iterable(runtime.mesh.world.gather_objects(regions)))
 
 
 def weighted(out, sample):
@@ -54,18 +58,21 @@ def fails_backward(out, sample):
 
 
 def plant(rank, victim, method_name, blow, clock):
-    owner, _, name = method_name.rpartition(".")
-    owner, calls = pkgutil.resolve_name(owner), itertools.count()
+    """On the rank `victim`, the second call of a method first touches the file `clock` and calls `blow`."""
+    if rank.index != victim:
+        return
+    class_name, _, name = method_name.rpartition(".")
+    owner = pkgutil.resolve_name(class_name)
     method = getattr(owner, name)
+    call_numbers = itertools.count()
 
-    def doomed(*args, **options):
-        if next(calls) == 1:
+    def failing_method(*args, **options):
+        if next(call_numbers) == 1:
             clock.touch()
             blow()
         return method(*args, **options)
 
-    if rank.index == victim:
-        setattr(owner, name, doomed)
+    setattr(owner, name, failing_method)
 
 
 def from_each_rank(rank, function):
@@ -74,26 +81,28 @@ def from_each_rank(rank, function):
 
 
 def holdings(runtime):
+    """Each rank's layers, and the bytes of its weights."""
     module = runtime.module
-    products = [part for part in module.modules() if isinstance(part, Product)]
-    packed = [part.packed.nbytes for part in products]
-    packed += [matrix.nbytes for part in products if part.derived for matrix in part.absorbed()]
-    held = sum(packed) + sum(weight.nbytes for weight in module.parameters())
-    return runtime.mesh.world.gather_objects((module.local, held))
+    weight_bytes = sum(weight.nbytes for weight in module.parameters())
+    for part in module.modules():
+        if isinstance(part, Product):
+            weight_bytes += part.packed.nbytes
+            if part.derived:
+                weight_bytes += sum(matrix.nbytes for matrix in part.absorbed())
+    return runtime.mesh.world.gather_objects((module.local, weight_bytes))
 
 
 def engine_holdings(runtime):
-    """What each rank's engine holds: pages, snapshots, seats, requests, prompts and their stores."""
+    """How many pages, snapshots, sequence slots, requests, prompts and stores each rank's engine holds."""
     engine = runtime.engine
-    scheduler, runner = engine.scheduler, engine.runner
-    pools = [manager.pool for manager in (scheduler.state.pages, scheduler.state.slots) if manager]
-    held = (
-        sum(pool.capacity - pool.available for pool in pools)
-        + engine.limits.seats
-        - len(scheduler.seats.free)
-    )
-    held += sum(map(len, (scheduler.unfinished, engine.dispatcher.replicas, runner.prompts, runner.stores)))
-    return runtime.mesh.world.all_gather_objects(held)
+    scheduler = engine.scheduler
+    count = engine.limits.sequence_slots - len(scheduler.slots.free)
+    for manager in scheduler.state.pages, scheduler.state.recurrent:
+        if manager:
+            count += manager.pool.capacity - manager.pool.available
+    count += len(scheduler.unfinished) + len(engine.dispatcher.replica_of_request)
+    count += len(engine.runner.batches.prompts) + len(engine.runner.batches.stores)
+    return runtime.mesh.world.all_gather_objects(count)
 
 
 def plan_ahead(runtime):
@@ -109,14 +118,13 @@ def captured_steps(runtime):
 
 
 def slot_bytes(runtime):
-    """What the slots of one sequence take on each rank."""
+    """The size of one sequence's recurrent state on each rank."""
     blocks = runtime.engine.runner.storage.blocks.values()
-    return runtime.mesh.world.all_gather_objects(
-        sum(own.slots[0].nbytes for own in blocks if hasattr(own, "slots"))
-    )
+    state_bytes = sum(block.slots[0].nbytes for block in blocks if hasattr(block, "slots"))
+    return runtime.mesh.world.all_gather_objects(state_bytes)
 
 
 def always_draft(runtime):
     """Make drafts seem free, as they are not for a tiny model."""
     if drafter := runtime.engine.runner.drafter:
-        drafter.costs = dataclasses.replace(drafter.costs, knee=10**6, extra=1e-3, step=0)
+        drafter.costs = dataclasses.replace(drafter.costs, knee=10**6, per_draft=1e-3, per_step=0)

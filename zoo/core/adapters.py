@@ -1,4 +1,4 @@
-"""Which adapter each row of a product takes."""
+"""Which LoRA adapter each row of a batch takes. A rank keeps each adapter in a numbered adapter slot."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,20 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-NO_ADAPTER, OWN_ADAPTER = -1, 0  # slots. The second is that of `lora=`, and added adapters follow it
+NO_ADAPTER = -1
+OWN_ADAPTER = 0  # the slot of the adapter that `lora=` trains. Added adapters have the slots after it.
 
 
 class AdapterChoice:
-    """A network's products share one, which follows the batch that is passing through."""
+    """The adapters of the batch that is passing through a network. All the network's products share one."""
 
     def __init__(self) -> None:
-        self.slots: Tensor | int = NO_ADAPTER  # int64 [tokens, 1], unless all rows have the same
+        self.slots: Tensor | int = NO_ADAPTER  # int64 [tokens, 1], or an int if all rows have the same
         self.dropout_seed: int | None = None
 
     def follow(self, batch: Any) -> None:
-        self.slots, self.dropout_seed = batch.adapters, batch.dropout_seed
+        """Take the adapters of a `Batch` that is about to pass through."""
+        self.slots = batch.adapters
+        self.dropout_seed = batch.dropout_seed
 
     def for_rows(self, x: Tensor) -> Tensor:
+        """The adapter slot of each row of `x`, as int64 `[rows, 1]`."""
         if isinstance(self.slots, int):
             return torch.full((len(x), 1), self.slots, dtype=torch.int64, device=x.device)
         if len(self.slots) != len(x):
@@ -29,9 +33,10 @@ class AdapterChoice:
 
     @contextmanager
     def only(self, slot: int) -> Iterator[None]:
-        """For work on one prompt whose rows are not the batch's tokens, such as its images."""
-        before, self.slots = self.slots, slot
+        """Give all rows one adapter, for work on one prompt whose rows are not tokens, such as its images."""
+        batch_slots = self.slots
+        self.slots = slot
         try:
             yield
         finally:
-            self.slots = before
+            self.slots = batch_slots

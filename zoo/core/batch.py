@@ -1,4 +1,4 @@
-"""The tokens of several sequences on one flat axis."""
+"""A batch: the tokens of several sequences on one flat axis, and where their state lies in the cache."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,51 +12,59 @@ from zoo.core.adapters import NO_ADAPTER
 from zoo.core.bundle import Bundle
 from zoo.core.prompt import Prompt
 
-PAGE = 16  # tokens in a page of the KV cache
+PAGE = 16  # the number of tokens in a page of the KV cache
+
+
+def page_count(tokens: int) -> int:
+    """The number of pages that hold that many tokens."""
+    return (tokens + PAGE - 1) // PAGE
 
 
 @dataclass(frozen=True)
 class Sequences:
-    """How the flat token axis divides. A sequence's queries are its last tokens.
+    """How the flat token axis divides into sequences. A sequence's queries are its last tokens.
 
-    A padding row of a captured step is a sequence of one query and length 0; its output is zero.
+    A padding row of a captured step is a sequence of one query and length 0. Its output is zero.
     """
 
-    starts: Tensor  # int32 [sequences + 1]: offsets of each sequence's queries
-    lengths: Tensor  # int32 [sequences]: keys of each sequence, cached ones included
+    starts: Tensor  # int32 [sequences + 1]: the offset of each sequence's queries on the axis
+    lengths: Tensor  # int32 [sequences]: the number of each sequence's keys, cached ones included
     longest_query: int
-    reach: Tensor | None = None  # int32 [tokens]: the last key position a causal query sees, if not its own
+    # int32 [tokens]: the position of the last key that each causal query sees, if some see past their own.
+    reach: Tensor | None = None
     decoding: int = 0  # this many of the last sequences are known to have one query each
 
 
 @dataclass(frozen=True)
 class ImageIndex:
-    """Where images' keys lie in the cache. All but `places` is about the batch's decoding rows."""
+    """Where images' keys lie in the cache. All fields but `places` are about the batch's decode rows."""
 
     tables: Tensor  # int32 [image groups, rows, pages]
-    sequences: Sequences  # whose lengths are the numbers of image keys
-    blind: Tensor  # bool [rows]: the token is shown no image
-    places: Mapping[int, Tensor]  # by chunk, for those that end a prompt: int32 [image groups, keys]
+    sequences: Sequences  # their lengths are the numbers of image keys
+    blind: Tensor  # bool [rows]: whether the token is shown no image
+    # By its index, where each chunk that ends a prompt writes the keys: int32 [image groups, keys].
+    places: Mapping[int, Tensor]
 
 
 @dataclass(frozen=True)
 class CacheIndex:
-    """Where a batch's sequences have their state."""
+    """Where a batch's sequences have their keys, values and recurrent state."""
 
-    tables: Tensor  # int32 [groups, sequences, pages]
-    places: Tensor  # int32 [groups, tokens]: `page * PAGE + offset`, or -1 for nowhere
-    slots: Tensor  # int64 [sequences]: each one's slot
+    tables: Tensor  # int32 [groups, sequences, pages]: the page tables
+    places: Tensor  # int32 [groups, tokens]: where each token's keys go, as `page * PAGE + offset`, or -1
+    slots: Tensor  # int64 [sequences]: each sequence's slot, which also indexes its recurrent state
     images: ImageIndex | None = None
 
 
 class Chunk(NamedTuple):
-    """A run of one sequence's tokens, from position `start`."""
+    """Consecutive tokens of one sequence, from position `start`."""
 
     prompt: Prompt
     ids: Sequence[int]
     start: int = 0
-    horizon: int = 0  # the length of the sequence when these tokens first became known
-    image_rows: int = 0  # the prompt's, if its image states travel with this chunk
+    # The length of the sequence when these tokens first became known, which length-dependent rotary takes.
+    horizon: int = 0
+    image_rows: int = 0  # the prompt's, if its image states travel between the stages with this chunk
     store: dict[Any, Any] | None = None  # in generation, where blocks may leave work for the next chunks
 
     @classmethod
@@ -68,8 +76,8 @@ class Chunk(NamedTuple):
         return self.start + len(self.ids)
 
 
-class Decoding(NamedTuple):
-    """Sequences that are past their prompts, with one token each."""
+class DecodeRows(NamedTuple):
+    """Rows of one token each, from sequences that are past their prompts."""
 
     ids: np.ndarray
     positions: np.ndarray
@@ -77,14 +85,15 @@ class Decoding(NamedTuple):
     adapters: np.ndarray
 
 
-_NOT_DECODING = Decoding(*np.zeros((4, 0), np.int64))
+_NO_DECODE_ROWS = DecodeRows(*np.zeros((4, 0), np.int64))
 
 
 @dataclass
 class Batch:
-    """What blocks know besides the hidden states. A host with its own attention gives no `sequences`.
+    """What blocks know besides the hidden states.
 
-    The chunks' tokens come first. Any rows after them are decoding, and blocks know these by tensors only.
+    The chunks' tokens come first. Any rows after them are decode rows, which only the tensors describe.
+    A host that has its own attention, such as vLLM, gives no `sequences`.
     """
 
     ids: Tensor  # int64 [tokens]
@@ -94,63 +103,96 @@ class Batch:
     cache: CacheIndex | None = None
     chunks: Sequence[Chunk] = ()
     dropout: float = 0.0
-    router_logits: list[Tensor] | None = None  # if a list, each expert layer adds its own
+    router_logits: list[Tensor] | None = None  # if this is a list, each expert layer appends its logits
     memo: dict[Any, Any] = field(default_factory=dict)  # for work that several layers of a stage share
-    axes: Tensor | None = None  # int64 [tokens, 3], if any prompt has them
+    axes: Tensor | None = None  # int64 [tokens, 3]: the positions on rotary's axes, if any prompt has them
     bundle: Bundle = field(default_factory=Bundle)
-    adapters: Tensor | int = NO_ADAPTER  # as `AdapterChoice.slots`
-    dropout_seed: int | None = None  # in a backward pass, for an adapter's dropout
+    adapters: Tensor | int = NO_ADAPTER  # in the form of `AdapterChoice.slots`
+    dropout_seed: int | None = None  # for an adapter's dropout, in a pass that has a backward
     dropout_generator: torch.Generator | None = None  # draws the masks for `dropout`
-
-    def dropped(self, x: Tensor) -> Tensor:
-        """`x` after dropout."""
-        kept = torch.empty_like(x).bernoulli_(1 - self.dropout, generator=self.dropout_generator)
-        return x * kept if self.dropout == 1 else x * kept.div_(1 - self.dropout)
 
     @classmethod
     def pack(
-        cls, chunks: Sequence[Chunk], device: torch.device, decoding: Decoding = _NOT_DECODING
+        cls, chunks: Sequence[Chunk], device: torch.device, decode_rows: DecodeRows = _NO_DECODE_ROWS
     ) -> "Batch":
-        def joined(own: Sequence[Any], rest: np.ndarray, dtype: type) -> Tensor:
-            return upload(np.concatenate([*own, rest], dtype=dtype, casting="unsafe"), device)
-
-        spans, ends = [np.arange(chunk.start, chunk.stop) for chunk in chunks], decoding.positions + 1
-        pairs = list(zip(chunks, spans, strict=True))
-        counts = np.concatenate([[0, *map(len, spans)], np.ones_like(ends)])
-        reach = None
-        if any(chunk.prompt.reach and chunk.start < len(chunk.prompt.reach) for chunk in chunks):
-            seen = [[chunk.prompt.cut_at(p + 1) - 1 for p in span.tolist()] for chunk, span in pairs]
-            reach = joined(seen, decoding.positions, np.int32)
-        lengths = joined([[chunk.stop for chunk in chunks]], ends, np.int32)
-        starts = upload(counts.cumsum(dtype=np.int32), device)
-        batch = cls(
-            joined([chunk.ids for chunk in chunks], decoding.ids, np.int64),
-            joined(spans, decoding.positions, np.int64),
-            joined([np.maximum(span + 1, chunk.horizon) for chunk, span in pairs], ends, np.int64),
-            Sequences(starts, lengths, int(counts.max()), reach, len(ends)),
+        """Lay the chunks end to end, with the decode rows after them."""
+        ids = [chunk.ids for chunk in chunks]
+        positions = [np.arange(chunk.start, chunk.stop) for chunk in chunks]
+        horizons = [
+            np.maximum(span + 1, chunk.horizon) for chunk, span in zip(chunks, positions, strict=True)
+        ]
+        return cls(
+            ids=_upload_joined([*ids, decode_rows.ids], np.int64, device),
+            positions=_upload_joined([*positions, decode_rows.positions], np.int64, device),
+            horizons=_upload_joined([*horizons, decode_rows.positions + 1], np.int64, device),
+            sequences=_pack_sequences(chunks, decode_rows, device),
             chunks=chunks,
+            axes=_pack_axes(chunks, decode_rows, device),
+            adapters=_pack_adapters(chunks, decode_rows, device),
         )
-        if decoding.axis_offsets.any() or any(chunk.prompt.axes for chunk in chunks):
-            axes = [[chunk.prompt.axes_at(p) for p in span.tolist()] for chunk, span in pairs]
-            later = (decoding.positions + decoding.axis_offsets)[:, None].repeat(3, 1)
-            batch.axes = joined(axes, later, np.int64)
-        slots = {*(chunk.prompt.adapter for chunk in chunks), *np.unique(decoding.adapters).tolist()}
-        if len(slots) > 1:
-            by_token = [np.full(len(chunk.ids), chunk.prompt.adapter) for chunk in chunks]
-            batch.adapters = joined(by_token, decoding.adapters, np.int64)[:, None]
-        else:
-            batch.adapters = min(slots, default=NO_ADAPTER)
-        return batch
 
     def placed_chunks(self) -> Iterator[tuple[slice, Chunk]]:
-        """Each chunk with its rows on the flat axis."""
+        """Each chunk, with its rows on the flat axis."""
         row = 0
         for chunk in self.chunks:
             yield slice(row, row + len(chunk.ids)), chunk
             row += len(chunk.ids)
+
+    def dropped(self, x: Tensor) -> Tensor:
+        """`x` after dropout."""
+        keep_chance = 1 - self.dropout
+        mask = torch.empty_like(x).bernoulli_(keep_chance, generator=self.dropout_generator)
+        if keep_chance:
+            mask.div_(keep_chance)
+        return x * mask
 
 
 def upload(values: np.ndarray, device: torch.device) -> Tensor:
     """`values` on `device`, without waiting for the work that is queued there."""
     tensor = torch.from_numpy(values)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def _upload_joined(parts: Sequence[Any], dtype: type, device: torch.device) -> Tensor:
+    return upload(np.concatenate(parts, dtype=dtype, casting="unsafe"), device)
+
+
+def _pack_sequences(chunks: Sequence[Chunk], decode_rows: DecodeRows, device: torch.device) -> Sequences:
+    chunk_sizes = [len(chunk.ids) for chunk in chunks]
+    query_counts = np.concatenate([[0, *chunk_sizes], np.ones_like(decode_rows.positions)])
+    chunk_stops = [chunk.stop for chunk in chunks]
+    return Sequences(
+        starts=upload(query_counts.cumsum(dtype=np.int32), device),
+        lengths=_upload_joined([chunk_stops, decode_rows.positions + 1], np.int32, device),
+        longest_query=int(query_counts.max()),
+        reach=_pack_reach(chunks, decode_rows, device),
+        decoding=len(decode_rows.positions),
+    )
+
+
+def _pack_reach(chunks: Sequence[Chunk], decode_rows: DecodeRows, device: torch.device) -> Tensor | None:
+    if not any(chunk.prompt.reach and chunk.start < len(chunk.prompt.reach) for chunk in chunks):
+        return None
+    reaches = []
+    for chunk in chunks:
+        reaches.append([chunk.prompt.cut_at(position + 1) - 1 for position in range(chunk.start, chunk.stop)])
+    return _upload_joined([*reaches, decode_rows.positions], np.int32, device)
+
+
+def _pack_axes(chunks: Sequence[Chunk], decode_rows: DecodeRows, device: torch.device) -> Tensor | None:
+    if not decode_rows.axis_offsets.any() and not any(chunk.prompt.axes for chunk in chunks):
+        return None
+    chunk_axes = []
+    for chunk in chunks:
+        chunk_axes.append([chunk.prompt.axes_at(position) for position in range(chunk.start, chunk.stop)])
+    decode_axes = (decode_rows.positions + decode_rows.axis_offsets)[:, None].repeat(3, 1)
+    return _upload_joined([*chunk_axes, decode_axes], np.int64, device)
+
+
+def _pack_adapters(chunks: Sequence[Chunk], decode_rows: DecodeRows, device: torch.device) -> Tensor | int:
+    adapter_slots = {chunk.prompt.adapter for chunk in chunks}
+    adapter_slots.update(np.unique(decode_rows.adapters).tolist())
+    if len(adapter_slots) <= 1:
+        return min(adapter_slots, default=NO_ADAPTER)
+    chunk_adapters = [np.full(len(chunk.ids), chunk.prompt.adapter) for chunk in chunks]
+    return _upload_joined([*chunk_adapters, decode_rows.adapters], np.int64, device)[:, None]

@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-DRAFTED_FROM = "drafted_from"  # for draft layers: the model's final hidden states at the tokens before
+# The entry that draft layers read: the model's final hidden states at the tokens before theirs.
+DRAFTED_FROM = "drafted_from"
 
 
 class Bundle:
-    """Neither a dict nor a dataclass, because FSDP2 would hand each layer a copy of one."""
+    """It is neither a dict nor a dataclass, because FSDP2 would hand each layer a copy of one."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
@@ -20,58 +21,73 @@ class Bundle:
 
 @dataclass(frozen=True)
 class Entry:
-    """A tensor of `[tokens, width]`, or if `of_images` with a row for each of the batch's image states."""
+    """Declares a tensor of a bundle. It has a row for each token, or if `of_images` for each image state."""
 
     width: int
     of_images: bool = False
-    integers: bool = False  # int32, whose bits cross between stages as `width` values of the model's dtype
+    # Whether it is int32. Its bits then cross between stages as `width` values of the model's dtype.
+    integers: bool = False
 
 
 @dataclass(frozen=True)
 class Boundary:
-    """What crosses from one stage to the next, as one tensor.
+    """What crosses from one stage to the next, packed as one tensor:
 
-    The entries for tokens lie beside the hidden states, and those for images below them.
+        a row for each token:        | hidden states | entries of tokens | padding |
+        a row for each image state:  | entries of images | padding                 |
+
+    Without entries, the tensor is the hidden states themselves.
     """
 
     width: int  # of the hidden states
     entries: Mapping[str, Entry] = field(default_factory=dict)
 
     def shape(self, tokens: int, image_rows: int = 0) -> tuple[int, int]:
-        beside, below = self._widths
-        return tokens + (image_rows if below else 0), max(
-            self.width + sum(beside.values()), sum(below.values())
-        )
+        rows = tokens + image_rows if self._image_widths else tokens
+        return rows, self._packed_width
 
     def pack(self, hidden: Tensor, bundle: Bundle) -> Tensor:
         if not self.entries:
             return hidden
-        beside, below = self._widths
-        tensors = {
-            name: x.view(hidden.dtype) if x.dtype == torch.int32 else x for name, x in bundle.tensors.items()
-        }
-        parts = [torch.cat([hidden, *(tensors[name] for name in beside)], 1)]
-        if any(name in bundle.tensors for name in below):
-            parts.append(torch.cat([tensors[name] for name in below], 1))
-        return torch.cat([F.pad(part, (0, self.shape(0)[1] - part.shape[1])) for part in parts])
+        tensors = {name: _as_floats(tensor, hidden.dtype) for name, tensor in bundle.tensors.items()}
+        token_entries = [tensors[name] for name in self._token_widths]
+        blocks = [torch.cat([hidden, *token_entries], 1)]
+        has_images = any(name in tensors for name in self._image_widths)
+        if has_images:
+            blocks.append(torch.cat([tensors[name] for name in self._image_widths], 1))
+        return torch.cat([F.pad(block, (0, self._packed_width - block.shape[1])) for block in blocks])
 
     def unpack(self, packed: Tensor, tokens: int, bundle: Bundle) -> Tensor:
         """Fill `bundle`, and return the hidden states."""
         if not self.entries:
             return packed
-        beside, below = self._widths
-        for rows, widths in (packed[:tokens, self.width :], beside), (packed[tokens:], below):
-            if len(rows) and widths:
-                columns = rows[:, : sum(widths.values())].split(list(widths.values()), 1)
-                for name, x in zip(widths, columns, strict=True):
-                    bundle.tensors[name] = _as_integers(x) if self.entries[name].integers else x
+        self._unpack_entries(packed[:tokens, self.width :], self._token_widths, bundle)
+        self._unpack_entries(packed[tokens:], self._image_widths, bundle)
         return packed[:tokens, : self.width].contiguous()
 
+    def _unpack_entries(self, block: Tensor, widths: dict[str, int], bundle: Bundle) -> None:
+        if not len(block) or not widths:
+            return
+        unpadded = block[:, : sum(widths.values())]
+        for name, tensor in zip(widths, unpadded.split(list(widths.values()), 1), strict=True):
+            bundle.tensors[name] = _as_integers(tensor) if self.entries[name].integers else tensor
+
     @cached_property
-    def _widths(self) -> tuple[dict[str, int], dict[str, int]]:
-        beside = {name: entry.width for name, entry in self.entries.items() if not entry.of_images}
-        return beside, {name: entry.width for name, entry in self.entries.items() if entry.of_images}
+    def _token_widths(self) -> dict[str, int]:
+        return {name: entry.width for name, entry in self.entries.items() if not entry.of_images}
+
+    @cached_property
+    def _image_widths(self) -> dict[str, int]:
+        return {name: entry.width for name, entry in self.entries.items() if entry.of_images}
+
+    @cached_property
+    def _packed_width(self) -> int:
+        return max(self.width + sum(self._token_widths.values()), sum(self._image_widths.values()))
 
 
-def _as_integers(x: Tensor) -> Tensor:
-    return x.detach().clone(memory_format=torch.contiguous_format).view(torch.int32)
+def _as_floats(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.view(dtype) if tensor.dtype == torch.int32 else tensor
+
+
+def _as_integers(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format).view(torch.int32)

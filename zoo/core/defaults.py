@@ -14,58 +14,67 @@ Call = TypeVar("Call", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type)
 
 
-class _Float32:
-    """The default dtype belongs to the process, so the last call to end puts the caller's back."""
+class _Float32Default:
+    """Makes float32 the default dtype within a block.
+
+    The default belongs to the whole process, so only the last block to end puts the caller's back.
+    """
 
     _lock = threading.RLock()
-    _callers: torch.dtype | None = None
-    # A count would stay too high for good if a signal handler raised just as a call began or ended.
-    _calls: "WeakSet[_Float32]" = WeakSet()
+    _caller_dtype: torch.dtype | None = None
+    # This is a weak set because a count would stay too high for good, if a signal handler raised just as a
+    # block began or ended.
+    _open_blocks: "WeakSet[_Float32Default]" = WeakSet()
 
     def __enter__(self) -> None:
         with self._lock:
-            self._calls.add(self)
+            self._open_blocks.add(self)
             if torch.get_default_dtype() != torch.float32:
-                _Float32._callers = torch.get_default_dtype()
+                _Float32Default._caller_dtype = torch.get_default_dtype()
                 torch.set_default_dtype(torch.float32)
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
-            self._calls.discard(self)
-            if _Float32._callers and not self._calls:
-                torch.set_default_dtype(_Float32._callers)
-                _Float32._callers = None
+            self._open_blocks.discard(self)
+            if _Float32Default._caller_dtype and not self._open_blocks:
+                torch.set_default_dtype(_Float32Default._caller_dtype)
+                _Float32Default._caller_dtype = None
 
 
 @contextmanager
 def usual_defaults() -> Iterator[None]:
-    """New tensors are float32 and on the CPU, as in a worker."""
-    # A device's context slows every call of torch.
-    with _Float32(), nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+    """Within this block, new tensors are float32 and on the CPU, as they are in a worker."""
+    # A device's context slows every call of torch, so it is entered only if needed.
+    is_cpu_default = torch.get_default_device().type == "cpu"
+    cpu_default = nullcontext() if is_cpu_default else torch.device("cpu")
+    with _Float32Default(), cpu_default:
         yield
 
 
 def with_usual_defaults(function: Call) -> Call:
-    """A generator that it returns has them too, but only while it runs."""
+    """Run `function` within `usual_defaults`. A generator that it returns has them too, while it runs."""
 
     @wraps(function)
     def call(*args: Any, **options: Any) -> Any:
         with usual_defaults():
             result = function(*args, **options)
-        return _steps(result) if inspect.isgenerator(result) else result
+        return _iterate_with_usual_defaults(result) if inspect.isgenerator(result) else result
 
     return call  # type: ignore[return-value]
 
 
-def calls_with_usual_defaults(kind: Class) -> Class:
-    """`with_usual_defaults` on each public method, inherited ones included."""
-    for name in dir(kind):
-        if not name.startswith("_") and inspect.isfunction(method := inspect.getattr_static(kind, name)):
-            setattr(kind, name, with_usual_defaults(method))
-    return kind
+def calls_with_usual_defaults(cls: Class) -> Class:
+    """Apply `with_usual_defaults` to each public method of a class, inherited ones included."""
+    for name in dir(cls):
+        if name.startswith("_"):
+            continue
+        member = inspect.getattr_static(cls, name)
+        if inspect.isfunction(member):
+            setattr(cls, name, with_usual_defaults(member))
+    return cls
 
 
-def _steps(generator: Generator[Any, Any, Any]) -> Iterator[Any]:
+def _iterate_with_usual_defaults(generator: Generator[Any, Any, Any]) -> Iterator[Any]:
     end = object()
     with closing(generator):
         while True:

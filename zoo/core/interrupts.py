@@ -1,10 +1,11 @@
-"""Signal handlers run between changes of state, not within one.
+"""Holds signal handlers back, so that they run between changes of state and never within one.
 
 Python runs a handler on the main thread, between any two instructions, and the handler may raise or call the
 model. So every handler is held back while a model works, and runs afterwards.
 """
 
-# `signal` wraps these functions to give enums, which makes a look at every signal twenty times as slow.
+# `signal` wraps the functions of `_signal` to give enums, which makes a pass over all signals twenty times
+# as slow.
 import _signal
 import math
 import os
@@ -22,35 +23,36 @@ _SIGNALS = [int(number) for number in signal.valid_signals()]
 
 
 class _Hold:
-    """What has arrived since the outermost `HeldSignals` began."""
+    """The signals that have arrived since the outermost `HeldSignals` began."""
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.pending: dict[int, Callable[[], object]] = {}  # repeats count once, as they do in the system
-        self.presses = 0  # of Ctrl-C
-        self.patience = math.inf  # the number of presses at which Ctrl-C no longer waits
+        # The call of each signal's handler. A repeated signal counts once, as it does in the system.
+        self.pending: dict[int, Callable[[], object]] = {}
+        self.ctrl_c_count = 0
+        self.ctrl_c_limit = math.inf  # at this many presses, Ctrl-C is no longer held back
 
-    def set_patience(self, presses: float) -> None:
-        self.patience = presses
-        self.yield_to_ctrl_c()
+    def set_ctrl_c_limit(self, presses: float) -> None:
+        self.ctrl_c_limit = presses
+        self.handle_ctrl_c_if_due()
 
-    def yield_to_ctrl_c(self) -> None:
-        patience = self.patience
-        if self.presses < patience:
+    def handle_ctrl_c_if_due(self) -> None:
+        limit = self.ctrl_c_limit
+        if self.ctrl_c_count < limit:
             return
         # If the handler raises, the cleanup that follows must not be interrupted in its turn.
-        self.patience = math.inf
-        self.presses = 0
+        self.ctrl_c_limit = math.inf
+        self.ctrl_c_count = 0
         if handle := self.pending.pop(signal.SIGINT, None):
             handle()
-        self.patience = patience
+        self.ctrl_c_limit = limit
 
 
 _hold: _Hold | None = None
 
 
 def _current_hold() -> _Hold | None:
-    """A fork does not inherit its parent's, which would never end there."""
+    """The open hold, if any. A forked process ignores its parent's, which would never end there."""
     hold = _hold
     return hold if hold is not None and hold.pid == os.getpid() else None
 
@@ -59,11 +61,14 @@ def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-class _StandIn:
-    """Takes a handler's place. Outside a hold it passes signals on, so one left behind does no harm."""
+class _DeferringHandler:
+    """Takes a handler's place, and notes its signals in the hold.
+
+    Outside a hold it passes signals on at once, so one that is left installed does no harm.
+    """
 
     def __init__(self, handler: Handler) -> None:
-        self.handler: Handler = handler.handler if isinstance(handler, _StandIn) else handler
+        self.handler: Handler = handler.handler if isinstance(handler, _DeferringHandler) else handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         hold = _current_hold()
@@ -72,15 +77,15 @@ class _StandIn:
             return
         hold.pending[number] = partial(self.handler, number, frame)
         if number == signal.SIGINT:
-            hold.presses += 1
-            hold.yield_to_ctrl_c()
+            hold.ctrl_c_count += 1
+            hold.handle_ctrl_c_if_due()
 
 
 class HeldSignals:
     """No Python signal handler runs within the block. They run when the outermost such block ends."""
 
     _hold: _Hold | None = None
-    _stand_ins: dict[int, _StandIn] | None = None  # only the outermost block has them
+    _deferring_handlers: dict[int, _DeferringHandler] | None = None  # only the outermost block has them
 
     def __enter__(self) -> Self:
         global _hold
@@ -88,16 +93,19 @@ class HeldSignals:
             return self
         self._hold = _current_hold()
         if self._hold is not None:
-            self._outer_patience = self._hold.patience
-            self._hold.patience = math.inf
+            # An inner block holds Ctrl-C back even within `Interruptible`.
+            self._outer_ctrl_c_limit = self._hold.ctrl_c_limit
+            self._hold.ctrl_c_limit = math.inf
             return self
-        self._stand_ins = {}
+        self._deferring_handlers = {}
         for number in _SIGNALS:
-            if callable(handler := _signal.getsignal(number)):
-                self._stand_ins[number] = _StandIn(handler)
-                _signal.signal(number, self._stand_ins[number])
+            handler = _signal.getsignal(number)
+            if callable(handler):
+                self._deferring_handlers[number] = _DeferringHandler(handler)
+                _signal.signal(number, self._deferring_handlers[number])
         # This comes last, so that a handler either raises before the block or waits for its end.
-        self._hold = _hold = _Hold()
+        self._hold = _Hold()
+        _hold = self._hold
         return self
 
     @property
@@ -109,14 +117,14 @@ class HeldSignals:
         global _hold
         if self._hold is None:
             return
-        if self._stand_ins is None:
-            self._hold.set_patience(self._outer_patience)
+        if self._deferring_handlers is None:
+            self._hold.set_ctrl_c_limit(self._outer_ctrl_c_limit)
             return
         try:
             _hold = None
-            for number, stand_in in self._stand_ins.items():
-                if _signal.getsignal(number) is stand_in:  # a loss function may have set another
-                    _signal.signal(number, stand_in.handler)
+            for number, deferring in self._deferring_handlers.items():
+                if _signal.getsignal(number) is deferring:  # the user's code may have set another
+                    _signal.signal(number, deferring.handler)
         finally:
             if self._hold.pending:
                 _run_all(list(self._hold.pending.values()))
@@ -131,15 +139,15 @@ class Interruptible:
 
     def __enter__(self) -> None:
         if self._hold is not None:
-            self._hold.set_patience(self._presses)
+            self._hold.set_ctrl_c_limit(self._presses)
 
     def __exit__(self, *exception: object) -> None:
         if self._hold is not None:
-            self._hold.patience = math.inf
+            self._hold.ctrl_c_limit = math.inf
 
 
 def _run_all(handlers: list[Callable[[], object]]) -> None:
-    """In order, and each even if an earlier one raises."""
+    """Run the handlers in order, each of them even if an earlier one raises."""
     with ExitStack() as stack:
         for handle in reversed(handlers):
             stack.callback(handle)

@@ -1,11 +1,12 @@
 """What blocks keep between the steps of generation.
 
-They declare it as they declare weights. The engine, the planner and the vLLM host read the same declarations.
+Blocks declare their state as they declare weights: as `Paged`, a `Slot` or an `Alias`. The engine, the
+planner and the vLLM host all read the same declarations.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from math import prod
 from typing import NamedTuple
 
 import torch
@@ -23,8 +24,8 @@ class Paged:
     window: int | None = None
     shared_as: str | None = None  # the name under which later blocks read them
     of_images: bool = False
-    parts: int = 2  # 1 for latents, whose one row serves as both key and value
-    ratio: int = 1  # tokens for each row, which lies in the page of the last of them
+    parts: int = 2  # keys and values; or 1 for latents, whose one row serves as both
+    ratio: int = 1  # how many tokens one row stands for. The row lies in the page of the last of them.
 
     @property
     def width(self) -> int:
@@ -32,15 +33,16 @@ class Paged:
 
     @property
     def part_size(self) -> int:
-        """The values in one page of its keys."""
-        return -(-PAGE // self.ratio) * self.width
+        """The number of values in one page of its keys."""
+        rows_per_page = math.ceil(PAGE / self.ratio)
+        return rows_per_page * self.width
 
     @property
     def page_size(self) -> int:
         return self.parts * self.part_size
 
     def dtype(self, usual: torch.dtype, fp8: bool) -> torch.dtype:
-        """Images' keys have no scales, so they never take FP8."""
+        """The dtype of its pages. Images' keys have no scales, so they never take FP8."""
         if fp8 and self.parts == 1:
             raise ValueError("kv_cache_dtype='fp8' is not supported for latent attention; leave it out")
         return torch.float8_e4m3fn if fp8 and not self.of_images else usual
@@ -48,26 +50,26 @@ class Paged:
 
 @dataclass(frozen=True)
 class Slot:
-    """One tensor for each sequence, which starts as zeros."""
+    """Recurrent state: one tensor for each sequence, which starts as zeros."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
     @property
     def nbytes(self) -> int:
-        return prod(self.shape) * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class SlotRows(NamedTuple):
-    """A block's slots, and which of them belongs to each sequence of a batch."""
+    """A block's state slots, and which of them belongs to each sequence of a batch."""
 
     values: Tensor  # [slots, *shape]
-    seats: Tensor  # int64 [sequences]
+    seats: Tensor  # int64 [sequences]: each sequence's row of `values`
 
 
 @dataclass(frozen=True)
 class Alias:
-    """The pages that an earlier block declared as `pages`."""
+    """A block that reads the `pages` that an earlier block shares, and keeps none of its own."""
 
     pages: Paged
 
@@ -76,23 +78,26 @@ State = Paged | Slot | Alias
 
 
 class Stateful(nn.Module):
-    """A block that declares `state`. Outside the layers, as in a vision tower, nothing is kept."""
+    """A block that declares `state`. One with no `layer`, as in a vision tower, is given no memory."""
 
     def __init__(self, layer: int | None, state: State) -> None:
         super().__init__()
-        self.layer, self.state = layer, state
-        self.group = 0  # of pages: which of a batch's tables is this block's
-        self.writes_pages = True  # False where another block on this stage fills them
+        self.layer = layer
+        self.state = state
+        # The engine sets these two as it binds pages.
+        self.group = 0  # which of a batch's page tables is this block's
+        self.writes_pages = True  # False where another block on this stage fills its pages
 
     def bind(self, *memory: Tensor) -> None:
-        """Take memory from the engine, or give it up if there is none.
+        """Take memory from the engine, or give the memory up if no tensor is passed.
 
-        For pages that is each part, then two scales of 1. For a slot it is `[slots, *shape]`.
+        For pages, the tensors are the parts, and then a pair of scales that are both 1. For a slot, there is
+        one tensor of `[slots, *shape]`.
         """
         raise NotImplementedError
 
     def claim(self, memo: dict) -> None:
-        """Call this before changing the state in a step."""
+        """Call this with the batch's memo before changing the state. It refuses a second use in a step."""
         if self in memo:
             raise ValueError(
                 f"a {type(self).__name__} of layer {self.layer} ran twice in a step, which would overwrite "
@@ -103,26 +108,30 @@ class Stateful(nn.Module):
 
 def stateful_blocks(model: nn.Module) -> dict[str, Stateful]:
     """The layers' blocks that keep state, in order. Their names are the same on every rank."""
-    found = ((name, module) for name, module in model.named_modules() if isinstance(module, Stateful))
-    return {name: module for name, module in found if module.layer is not None}
+    blocks = {}
+    for name, module in model.named_modules():
+        if isinstance(module, Stateful) and module.layer is not None:
+            blocks[name] = module
+    return blocks
 
 
 def held_states(states: Iterable[tuple[str, State]]) -> Mapping[str, Paged | Slot]:
-    """Those of one stage's states that take memory.
+    """Those of one stage's states that take memory, by the blocks' names.
 
-    Where an alias's pages are on an earlier stage, its first reader here fills a copy from the bundle.
+    An alias takes memory only if its pages are on an earlier stage. Its first reader on this stage then fills
+    a copy from the bundle.
     """
-    held: dict[str, Paged | Slot] = {}
-    shared: set[str | None] = set()
+    states_with_memory: dict[str, Paged | Slot] = {}
+    shared_names: set[str | None] = set()
     for name, state in states:
         if isinstance(state, Alias):
-            if state.pages.shared_as in shared:
+            if state.pages.shared_as in shared_names:
                 continue
             state = state.pages
         if isinstance(state, Paged):
-            shared.add(state.shared_as)
-        held[name] = state
-    return held
+            shared_names.add(state.shared_as)
+        states_with_memory[name] = state
+    return states_with_memory
 
 
 def check_aliases(states: Mapping[str, State]) -> None:
@@ -133,7 +142,9 @@ def check_aliases(states: Mapping[str, State]) -> None:
             if state.shared_as in shared:
                 raise ValueError(f"{name} is the second block to share its keys as {state.shared_as!r}")
             shared[state.shared_as] = state
-        elif isinstance(state, Alias) and (found := shared.get(state.pages.shared_as)) != state.pages:
-            raise ValueError(
-                f"{name} reads {state.pages}, but the blocks before it share {found or 'none such'}"
-            )
+        elif isinstance(state, Alias):
+            offered = shared.get(state.pages.shared_as)
+            if offered != state.pages:
+                raise ValueError(
+                    f"{name} reads {state.pages}, but the blocks before it share {offered or 'none such'}"
+                )

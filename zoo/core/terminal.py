@@ -1,11 +1,11 @@
-"""Text from records, checkpoints and models, on its way to a terminal."""
+"""Makes text from records, checkpoints and models safe to print on a terminal."""
 
 import re
 
-# Control characters but the tab and the line feed, the marks that reorder a line, and lone surrogates.
-_OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Control characters other than the tab and the line feed, the marks that reorder a line, and lone surrogates.
+_UNSAFE_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     """`text`, with each character that a terminal would obey spelt out as its Python escape."""
-    return _OBEYED.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    return _UNSAFE_CHARACTER.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

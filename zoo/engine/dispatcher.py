@@ -1,4 +1,4 @@
-"""Rank 0's work between steps: reading the caller's mail, dealing requests to replicas, and reporting."""
+"""Rank 0's work between steps: it reads the caller's messages, assigns requests to replicas, and reports."""
 
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -6,70 +6,82 @@ from queue import SimpleQueue
 from parallel.launch import Rank
 from zoo.engine.request import Abort, EngineRequest, Message, Pause, Report, Submit
 
-_REPORT_SECONDS = 0.2  # between reports, while no caller waits for single tokens
+# The time between two reports, while no caller waits for single tokens.
+_REPORT_SECONDS = 0.2
+# A pause lets other calls change the weights, which drops the cache. If that happened after every step, a
+# prompt of several chunks would never reach its end. So after this many drops a pause waits for a token.
+_MAX_CACHE_DROPS = 2
 
 
 @dataclass
 class ReplicaWork:
-    """What a replica does before its next report."""
+    """What a replica is to do before its next report."""
 
-    requests: list[EngineRequest] = field(default_factory=list)
-    aborted: list[int] = field(default_factory=list)
-    seconds: float | None = (
-        None  # how long to go on after one step; None to finish what is in flight and return
-    )
+    new_requests: list[EngineRequest] = field(default_factory=list)
+    aborted_ids: list[int] = field(default_factory=list)
+    # How long to go on after the first step. With None, the replica completes its steps in flight and stops.
+    seconds: float | None = None
 
 
 class Dispatcher:
-    def __init__(self, rank: Rank, replicas: int) -> None:
+    """Gives each request to the replica that has the fewest, and decides when the engine stops or reports."""
+
+    def __init__(self, rank: Rank, replica_count: int) -> None:
         self.rank = rank
-        self.replicas: dict[int, int] = {}  # of each unfinished request
-        self._loads = [0] * replicas
-        self._live: set[int] = set()
-        self._paused = False
-        self._setbacks = 0  # times that the cache was dropped since a token was last drawn
+        self.replica_of_request: dict[int, int] = {}  # for the unfinished requests
+        self._request_counts = [0] * replica_count
+        self._streamed_ids: set[int] = set()
+        self._is_pause_wanted = False
+        self._cache_drops = 0  # since a token was last sampled
 
-    def note_setback(self) -> None:
-        if self.replicas:
-            self._setbacks += 1
+    def note_cache_drop(self) -> None:
+        if self.replica_of_request:
+            self._cache_drops += 1
 
-    def deal(self, mailbox: SimpleQueue[Message], first: bool) -> list[ReplicaWork]:
-        """An inbox for each replica. A run's `first` has a step, or other calls could starve requests."""
-        inboxes = [ReplicaWork() for _ in self._loads]
-        while not mailbox.empty():
-            match mailbox.get():
+    def dispatch(self, messages: SimpleQueue[Message], is_start_of_run: bool) -> list[ReplicaWork]:
+        """Empty the message queue, and return each replica's work."""
+        work = [ReplicaWork() for _ in self._request_counts]
+        while not messages.empty():
+            match messages.get():
                 case Submit(requests):
                     for request in requests:
-                        inboxes[self._assign(request)].requests.append(request)
-                case Abort(ids):
-                    for known in filter(self.replicas.__contains__, ids):
-                        inboxes[self._end(known)].aborted.append(known)
+                        work[self._assign(request)].new_requests.append(request)
+                case Abort(request_ids):
+                    for request_id in request_ids:
+                        if request_id in self.replica_of_request:
+                            work[self._remove(request_id)].aborted_ids.append(request_id)
                 case Pause(wanted):
-                    self._paused = wanted
-        # If the weights changed after every step, a prompt of several chunks would never get to its end.
-        yielding = self._paused and not first and self._setbacks < 2
-        if self.replicas and not yielding and not self.rank.interrupted():
-            for inbox in inboxes:
-                inbox.seconds = 0.0 if self._live or self._paused else _REPORT_SECONDS
-        return inboxes
+                    self._is_pause_wanted = wanted
+
+        # Every run takes at least one step. Otherwise a stream of other calls could starve the requests.
+        should_pause = self._is_pause_wanted and not is_start_of_run and self._cache_drops < _MAX_CACHE_DROPS
+        if self.replica_of_request and not should_pause and not self.rank.interrupted():
+            reports_each_step = self._streamed_ids or self._is_pause_wanted
+            for replica_work in work:
+                replica_work.seconds = 0.0 if reports_each_step else _REPORT_SECONDS
+        return work
 
     def report(self, reports: list[Report]) -> None:
+        """Pass the replicas' reports on to the caller."""
         for report in reports:
-            for request in report.finished:
-                self._end(request)
-            if len(report.ids) or not self.replicas:
-                self._setbacks = 0
+            for request_id in report.finished:
+                self._remove(request_id)
+            if len(report.ids) or not self.replica_of_request:
+                self._cache_drops = 0
         self.rank.notify(reports, to_all=True)
 
     def _assign(self, request: EngineRequest) -> int:
-        self.replicas[request.id] = replica = self._loads.index(min(self._loads))
-        self._loads[replica] += 1
+        """Choose the request's replica, and return it."""
+        replica = self._request_counts.index(min(self._request_counts))
+        self.replica_of_request[request.id] = replica
+        self._request_counts[replica] += 1
         if request.live:
-            self._live.add(request.id)
+            self._streamed_ids.add(request.id)
         return replica
 
-    def _end(self, request: int) -> int:
-        replica = self.replicas.pop(request)
-        self._loads[replica] -= 1
-        self._live.discard(request)
+    def _remove(self, request_id: int) -> int:
+        """Forget a request, and return the replica that had it."""
+        replica = self.replica_of_request.pop(request_id)
+        self._request_counts[replica] -= 1
+        self._streamed_ids.discard(request_id)
         return replica

@@ -1,4 +1,4 @@
-"""The standing engine. A replica's first rank schedules, and the others run the plans that it sends."""
+"""The loop that generates. A replica's first rank schedules, and the others run the plans that it sends."""
 
 import time
 from collections import deque
@@ -9,116 +9,154 @@ import torch
 
 from parallel.launch import Rank
 from parallel.mesh import Coordinates
-from zoo.engine.dispatcher import Dispatcher
+from zoo.engine.dispatcher import Dispatcher, ReplicaWork
+from zoo.engine.limits import SchedulerLimits
 from zoo.engine.request import Message
-from zoo.engine.runner import DrawnTokens, Runner
+from zoo.engine.runner import Runner, StepOutput
 from zoo.engine.scheduler import ScheduledStep, Scheduler
 
 
 class Engine:
-    """Its requests last from one `run` to the next, and any other call on the ranks may come between."""
+    """Requests last from one `run` to the next, and any other call on the ranks may come between two runs."""
 
     def __init__(self, rank: Rank, runner: Runner) -> None:
-        self.rank, self.runner, self.limits, self.mesh = rank, runner, runner.limits, runner.mesh
+        self.rank = rank
+        self.runner = runner
+        self.limits = runner.limits
+        self.mesh = runner.mesh
+        layout = self.mesh.layout
+        self._sampling_rank = layout.rank_at(Coordinates(pp=layout.pp - 1))  # within the replica
         self._clear()
 
     def forget(self) -> None:
-        """Drop all that is cached. Requests go on from their tokens. Every rank must do so at once."""
+        """Drop all that is cached. Requests go on from their tokens. Every rank must call this at once."""
         self.runner.forget()
         self.scheduler.forget()
-        self.dispatcher.note_setback()
+        self.dispatcher.note_cache_drop()
 
     def release(self) -> None:
+        """Drop all that is cached, and give the cache's memory back."""
         self.forget()
         self.runner.release()
 
     def resize(self, pages: int) -> None:
         """Release the cache, which will have `pages` when it is next allocated."""
-        self.limits = self.runner.limits = self.scheduler.limits = replace(self.limits, pages=pages)
+        self._set_limits(replace(self.limits, pages=pages))
         self.release()
 
-    def set_reuse(self, prefixes: bool, steps: bool) -> None:
-        """Say whether prefixes are cached and decode steps are captured. What is cached now is dropped."""
-        self.limits = self.runner.limits = self.scheduler.limits = replace(self.limits, prefix_cache=prefixes)
-        self.runner.graphs.enabled = steps
+    def set_reuse(self, cache_prefixes: bool, capture_steps: bool) -> None:
+        """Turn the prefix cache and the capture of decode steps on or off. All that is cached is dropped."""
+        self._set_limits(replace(self.limits, prefix_cache=cache_prefixes))
+        self.runner.graphs.enabled = capture_steps
         self.forget()
 
     @torch.inference_mode()
-    def run(self, mailbox: SimpleQueue[Message], weight_version: int) -> None:
-        """Take steps until no request is left, or the mail asks for a pause. Only rank 0 has mail."""
+    def run(self, messages: SimpleQueue[Message], weight_version: int) -> None:
+        """Take steps until no request is left, or a message asks for a pause. Only rank 0 gets messages."""
         try:
-            if self.mesh.replica.rank:
-                self._follow()
+            if self.mesh.replica.rank == 0:
+                self._lead(messages, weight_version)
             else:
-                self._lead(mailbox, weight_version)
+                self._follow()
         except BaseException:
-            # Pages may be half written, and the books half kept. The caller fails every request.
+            # Pages may be half written, and the scheduler half updated. The caller fails every request.
             self._clear()
             raise
 
-    def _clear(self) -> None:
-        self.runner.forget()
-        self.scheduler, self.dispatcher = Scheduler(self.limits), Dispatcher(self.rank, self.mesh.dp.size)
-        self._flying: deque[tuple[ScheduledStep, DrawnTokens | None]] = deque()
+    def _set_limits(self, limits: SchedulerLimits) -> None:
+        self.limits = limits
+        self.runner.limits = limits
+        self.scheduler.limits = limits
 
-    def _lead(self, mailbox: SimpleQueue[Message], weight_version: int) -> None:
-        dp, scheduler, first = self.mesh.dp, self.scheduler, True
+    def _clear(self) -> None:
+        """Start afresh, with no requests."""
+        self.runner.forget()
+        self.scheduler = Scheduler(self.limits)
+        self.dispatcher = Dispatcher(self.rank, self.mesh.dp.size)
+        self._in_flight: deque[tuple[ScheduledStep, StepOutput | None]] = deque()
+
+    def _lead(self, messages: SimpleQueue[Message], weight_version: int) -> None:
+        """The loop of a replica's first rank: get work, take steps, and report."""
+        scheduler = self.scheduler
+        is_start_of_run = True
         while True:
-            if dp.rank:
-                inbox = dp.fetch(0)
-            else:
-                inbox, *others = self.dispatcher.deal(mailbox, first)
-                for replica, theirs in enumerate(others, 1):
-                    dp.post(theirs, replica)
-            for request in inbox.requests:
+            work = self._next_work(messages, is_start_of_run)
+            is_start_of_run = False
+            for request in work.new_requests:
                 scheduler.add(request)
-            for request in inbox.aborted:
-                scheduler.abort(request)
-            if inbox.seconds is None:
-                while self._flying:
-                    self._complete()
-                self.runner.run(self.mesh.replica.broadcast(scheduler.take_plan()))
+            for request_id in work.aborted_ids:
+                scheduler.abort(request_id)
+
+            if work.seconds is None:
+                self._end_run()
             else:
-                self._advance(time.monotonic() + inbox.seconds, mailbox)
+                self._step_until(time.monotonic() + work.seconds, messages)
+
             report = scheduler.report()
             report.weight_version = weight_version
-            if reports := dp.gather_objects(report):
+            if reports := self.mesh.dp.gather_objects(report):
                 self.dispatcher.report(reports)
-            if inbox.seconds is None:
+            if work.seconds is None:
                 return
-            first = False
 
-    def _advance(self, deadline: float, mailbox: SimpleQueue[Message]) -> None:
-        scheduler, limits = self.scheduler, self.limits
-        # The next step is planned while others run. One more than the stages keeps them all busy.
-        depth = limits.stages + 1 if limits.stages > 1 or limits.lookahead else 1
+    def _next_work(self, messages: SimpleQueue[Message], is_start_of_run: bool) -> ReplicaWork:
+        """The first replica reads the messages, and sends each other replica its work."""
+        dp = self.mesh.dp
+        if dp.rank != 0:
+            return dp.fetch(0)
+        work = self.dispatcher.dispatch(messages, is_start_of_run)
+        for replica in range(1, dp.size):
+            dp.post(work[replica], replica)
+        return work[0]
+
+    def _step_until(self, deadline: float, messages: SimpleQueue[Message]) -> None:
+        """Take at least one step. Stop at the deadline, when a request ends, or when a message comes."""
+        scheduler = self.scheduler
+        limits = self.limits
+        # The next step is planned while others run. One step more than there are stages keeps them all busy.
+        overlaps_steps = limits.stages > 1 or limits.lookahead
+        max_in_flight = limits.stages + 1 if overlaps_steps else 1
+        # Several replicas report together, so one that stopped early would only wait for the others.
+        may_stop_early = self.mesh.dp.size == 1
+
         while scheduler.unfinished:
-            while len(self._flying) < depth and (step := scheduler.next_step()):
-                self._flying.append((step, self.runner.run(self.mesh.replica.broadcast(step.plan))))
-            if self._flying:
-                self._complete()
-            # Several replicas report together, so none of them stops early for the others to wait on.
-            has_news = self.mesh.dp.size == 1 and (scheduler.ledger.finished or not mailbox.empty())
-            if has_news or time.monotonic() >= deadline:
+            while len(self._in_flight) < max_in_flight:
+                step = scheduler.next_step()
+                if step is None:
+                    break
+                output = self.runner.run(self.mesh.replica.broadcast(step.plan))
+                self._in_flight.append((step, output))
+            if self._in_flight:
+                self._complete_oldest_step()
+            if may_stop_early and (scheduler.progress.finished or not messages.empty()):
+                return
+            if time.monotonic() >= deadline:
                 return
 
-    def _complete(self) -> None:
-        step, drawn = self._flying.popleft()
-        replica = self.mesh.replica
-        tokens = drawn.wait() if drawn else None
+    def _complete_oldest_step(self) -> None:
+        step, output = self._in_flight.popleft()
+        tokens = output.wait() if output else None
         if self.limits.stages > 1:
-            layout = self.mesh.layout
-            sampling_rank = layout.rank_at(Coordinates(pp=layout.pp - 1))
-            tokens = replica.fetch(sampling_rank)
+            tokens = self.mesh.replica.fetch(self._sampling_rank)
         if tokens is not None:
             self.scheduler.complete(step, tokens)
 
+    def _end_run(self) -> None:
+        """Complete the steps in flight, and send the plan without rows that ends the other ranks' loops."""
+        while self._in_flight:
+            self._complete_oldest_step()
+        last_plan = self.scheduler.take_plan()
+        self.runner.run(self.mesh.replica.broadcast(last_plan))
+
     def _follow(self) -> None:
-        replica, runner = self.mesh.replica, self.runner
+        """The loop of a replica's other ranks. The one that samples sends its tokens to the first rank."""
+        replica = self.mesh.replica
+        runner = self.runner
         while True:
             plan = replica.broadcast()
-            drawn = runner.run(plan)
-            if not plan.rows:
+            output = runner.run(plan)
+            if not plan.row_count:
                 return
             if runner.sampler:
-                replica.post(drawn.wait() if drawn else None, 0)
+                tokens = output.wait() if output else None
+                replica.post(tokens, 0)

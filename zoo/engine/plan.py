@@ -1,4 +1,4 @@
-"""What the scheduler tells a replica's ranks about one step. They remember the rest."""
+"""What the scheduler tells a replica's ranks about one step. A plan holds only what is new to them."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,61 +12,67 @@ from zoo.engine.sampling.params import SamplingParams
 
 
 class Admission(NamedTuple):
-    """A sequence takes a seat, which numbers its rows in the ranks' tables and its slot."""
+    """A sequence starts to run in `slot`. The ranks keep these settings until another one takes the slot."""
 
-    seat: int
+    slot: int
     sampling: SamplingParams
-    stream: str | None
-    history: np.ndarray  # its tokens, if a penalty, a grammar or a drafter needs them
+    stream: str | None  # the name of its random numbers, or None for fresh ones
+    history: np.ndarray  # its tokens if a penalty, a grammar or a drafter needs them, or else empty
     prompt_length: int = 0
     stop_ids: tuple[int, ...] = ()
-    axis_offset: int = 0
-    image_rows: int = 0
-    blind: bool = True
+    axis_offset: int = 0  # how far rotary's three axes are ahead of the position, after the prompt
+    image_rows: int = 0  # the rows of image keys that the cache holds for it
+    sees_no_image: bool = True
     adapter: int = NO_ADAPTER
 
 
 class Prefill(NamedTuple):
-    """A chunk of the sequence at `seat`. The one that reaches its end `draws` a token."""
+    """A chunk of the tokens of the sequence in `slot`."""
 
-    seat: int
-    prompt: int
+    slot: int
+    prompt_number: int  # a key of this or an earlier plan's `new_prompts`
     ids: list[int]
     start: int
-    horizon: int
-    draws: bool
-    drafts: int = 0  # how many of its last tokens are guesses, each of which draws too
+    horizon: int  # as in `Chunk`
+    samples: bool  # whether the chunk reaches the sequence's end, and so samples a token
+    draft_count: int = 0  # how many of its last tokens are drafts, each of which samples too
 
 
 @dataclass
 class StepPlan:
-    """A plan with no rows ends a run. In `decodes`, the rows that repeat a seat hold its drafts."""
+    """A step computes the `prefills` and then the `decodes`. A plan with no rows ends a run of the engine."""
 
-    decodes: np.ndarray = field(default_factory=lambda: np.zeros((3, 0), np.int64))  # seats, positions, ids
+    # int64 [3, rows]: each row's slot, position and token id. Rows that repeat a slot hold its drafts.
+    decodes: np.ndarray = field(default_factory=lambda: np.zeros((3, 0), np.int64))
     prefills: list[Prefill] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
-    prompts: dict[int, Prompt] = field(default_factory=dict)  # those that the ranks do not have yet
-    spent_prompts: list[int] = field(default_factory=list)  # to drop after the step
-    pages: list[int] = field(default_factory=list)  # fours of group, seat, place in the table, and page
-    slot_copies: dict[int, int] = field(default_factory=dict)  # before the step, each slot from another
+    new_prompts: dict[int, Prompt] = field(default_factory=dict)
+    # The numbers of the prompts that the ranks drop after the step.
+    finished_prompts: list[int] = field(default_factory=list)
+    # New entries of the page tables, as four integers each: the group, the slot, the column and the page.
+    new_pages: list[int] = field(default_factory=list)
+    # The source of each state slot that is overwritten before the step.
+    state_copies: dict[int, int] = field(default_factory=dict)
 
     @property
-    def rows(self) -> int:
+    def row_count(self) -> int:
         return self.decodes.shape[1] + sum(len(prefill.ids) for prefill in self.prefills)
 
     @cached_property
-    def draws(self) -> tuple[np.ndarray, np.ndarray]:
-        """The seats that draw a token, in the order of their rows, and their lengths before it."""
-        seats, positions, _ = self.drawing
-        return seats, positions + 1
+    def sampling_rows(self) -> np.ndarray:
+        """The rows that sample a token, in the form of `decodes`."""
+        chunk_ends = []
+        for prefill in self.prefills:
+            if prefill.samples:
+                length = len(prefill.ids)
+                for index in range(length - 1 - prefill.draft_count, length):
+                    chunk_ends.append((prefill.slot, prefill.start + index, prefill.ids[index]))
+        if not chunk_ends:
+            return self.decodes
+        return np.concatenate([np.array(chunk_ends).T, self.decodes], 1)
 
     @cached_property
-    def drawing(self) -> np.ndarray:
-        """The rows that draw a token, in the form of `decodes`."""
-        ends = [
-            (own.seat, own.start + index, own.ids[index])
-            for own in self.prefills
-            if own.draws
-            for index in range(len(own.ids) - 1 - own.drafts, len(own.ids))
-        ]
-        return np.concatenate([np.array(ends).T, self.decodes], 1) if ends else self.decodes
+    def sampling_slots_and_lengths(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each of the `sampling_rows`, its slot, and its sequence's length before the new token."""
+        slots, positions, _ = self.sampling_rows
+        return slots, positions + 1

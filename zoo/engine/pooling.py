@@ -1,4 +1,4 @@
-"""From a prompt's final states to one vector. This runs on the ranks."""
+"""Pools a prompt's final hidden states into one vector. This runs on the ranks."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,7 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from zoo.core.batch import Batch
-from zoo.engine.scoring import by_prompt
+from zoo.engine.scoring import split_by_prompt
+
+
+def _mean_sqrt_length(states: Tensor, skipped: int) -> Tensor:
+    return states[skipped:].sum(0) / (len(states) - skipped) ** 0.5
 
 
 def _weighted_mean(states: Tensor, skipped: int) -> Tensor:
@@ -14,13 +18,13 @@ def _weighted_mean(states: Tensor, skipped: int) -> Tensor:
     return weights @ states[skipped:] / weights.sum()
 
 
-# Each takes a prompt's float32 states, and the number of leading tokens to leave out.
+# Each pooling takes a prompt's float32 states, and the number of leading tokens to leave out.
 POOLINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "last": lambda states, skipped: states[-1],
     "mean": lambda states, skipped: states[skipped:].mean(0),
     "cls": lambda states, skipped: states[skipped],
     "max": lambda states, skipped: states[skipped:].amax(0),
-    "mean_sqrt_len_tokens": lambda states, skipped: states[skipped:].sum(0) / (len(states) - skipped) ** 0.5,
+    "mean_sqrt_len_tokens": _mean_sqrt_length,
     "weightedmean": _weighted_mean,
 }
 
@@ -28,7 +32,8 @@ POOLINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
 def read_pooled(
     modes: Sequence[str], skipped: int, head: nn.Module, hidden: Tensor, batch: Batch
 ) -> Sequence[Tensor]:
-    """For each prompt, its vectors under `modes`, end to end."""
-    prompts = by_prompt(hidden.float(), batch)
-    pooled = torch.stack([POOLINGS[mode](states, skipped) for states in prompts for mode in modes])
-    return pooled.view(len(prompts), -1).cpu().unbind()
+    """For each prompt, the concatenation of its vectors under each of `modes`."""
+    vectors = []
+    for states in split_by_prompt(hidden.float(), batch):
+        vectors += [POOLINGS[mode](states, skipped) for mode in modes]
+    return torch.stack(vectors).view(len(batch.chunks), -1).cpu().unbind()

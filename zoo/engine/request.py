@@ -1,4 +1,4 @@
-"""What the caller and the engine say to each other."""
+"""The messages that the caller sends to the engine, and the reports that it gets back."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,15 +11,17 @@ from zoo.engine.sampling.params import SamplingParams
 
 @dataclass(frozen=True)
 class EngineRequest:
+    """One output to generate."""
+
     id: int
     prompt: Prompt
     max_tokens: int
     sampling: SamplingParams = SamplingParams()
     stop_ids: tuple[int, ...] = ()  # all within the vocabulary
-    stream: str | None = None  # names its random numbers
-    call: int = 0  # calls take turns at admitting their requests
-    live: bool = False  # whether the caller wants each token as soon as it is drawn
-    image_rows: int = 0  # of its images' keys that the cache holds for decoding
+    stream: str | None = None  # the name of its random numbers, or None for fresh ones
+    call: int = 0  # the number of the call that made it; calls take turns at having a request admitted
+    live: bool = False  # whether the caller wants each token as soon as it is sampled
+    image_rows: int = 0  # the rows of its images' keys that the cache holds for decoding
 
 
 class Submit(NamedTuple):
@@ -31,7 +33,7 @@ class Abort(NamedTuple):
 
 
 class Pause(NamedTuple):
-    """Asks the engine to return between steps, so that another call can run, or takes that back."""
+    """Asks the engine to return between steps, so that another call can run. `Pause(False)` cancels that."""
 
     wanted: bool = True
 
@@ -41,16 +43,17 @@ Message = Submit | Abort | Pause
 
 @dataclass
 class Report:
-    """What a replica has done since its last report."""
+    """What a replica has done since its last report. The keys of all dicts but `counts` are request ids."""
 
-    # For each token in the order drawn: its request, its id and its log-prob.
+    # For each token, in the order of sampling: its request's id, its own id and its log-prob.
     requests: np.ndarray
     ids: np.ndarray
     logprobs: np.ndarray
-    finished: dict[int, str] = field(default_factory=dict)  # "stop", "length" or "error", by request
+    finished: dict[int, str] = field(default_factory=dict)  # the reason: "stop", "length" or "error"
     errors: dict[int, str] = field(default_factory=dict)
-    top: dict[int, list[dict[int, float]]] = field(default_factory=dict)  # for the requests that ask
-    prefilled: dict[int, int] = field(default_factory=dict)  # how far requests have come in their prompts
-    counts: dict[str, int] = field(default_factory=dict)
-    running: int = 0
+    # For the requests that ask for them, the top log-probs at each new token.
+    top: dict[int, list[dict[int, float]]] = field(default_factory=dict)
+    prefilled: dict[int, int] = field(default_factory=dict)  # how many of the prompt's tokens are computed
+    counts: dict[str, int] = field(default_factory=dict)  # what to add to the model's statistics
+    running: int = 0  # the number of sequences that have a slot
     weight_version: int = 0

@@ -1,209 +1,216 @@
 """One rank's part in a step of generation."""
 
 import secrets
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.core.batch import PAGE, Batch, CacheIndex, Chunk, Decoding, ImageIndex, Sequences, upload
+from zoo.core.batch import Batch, Chunk, upload
 from zoo.core.bundle import DRAFTED_FROM
-from zoo.core.prompt import Prompt
+from zoo.engine.batch_builder import BatchBuilder, sampling_row_indices
 from zoo.engine.graphs import DecodeGraphs
 from zoo.engine.limits import SchedulerLimits
-from zoo.engine.plan import Prefill, StepPlan
+from zoo.engine.plan import Admission, StepPlan
 from zoo.engine.sampling.sampler import Sampler
 from zoo.engine.sampling.tokens import PendingTokens, SampledTokens
-from zoo.engine.speculation.drafter import MOST_DRAFTS, Drafter
-from zoo.engine.speculation.verification import verified
+from zoo.engine.speculation.drafter import MAX_DRAFTS, Drafter
+from zoo.engine.speculation.verification import sample_and_verify
 from zoo.engine.stage import Stage
 from zoo.engine.state.recurrent import ZEROS
 from zoo.engine.state.storage import Storage
-from zoo.engine.state.tables import SlotTables, places_in
+from zoo.engine.state.tables import SlotTables
 from zoo.engine.uploads import UploadCache
 from zoo.kernels.capture_lock import working_on
 
-DrawnTokens = PendingTokens | SampledTokens
+# A step's tokens, which may still be on their way from a GPU. `wait()` gives them on the host.
+StepOutput = PendingTokens | SampledTokens
 
 
 class Runner:
-    """A replica's ranks are given the same plans in the same order, so they agree on what is kept."""
+    """Runs plans on one rank's stage.
+
+    A replica's ranks get the same plans in the same order, so they agree on what the cache holds.
+    """
 
     def __init__(
-        self, stage: Stage, storage: Storage, limits: SchedulerLimits, max_length: int, vocabulary: int
+        self, stage: Stage, storage: Storage, limits: SchedulerLimits, max_length: int, vocab_size: int
     ) -> None:
-        self.stage, self.storage, self.limits = stage, storage, limits
-        self.mesh, self.device = stage.mesh, stage.mesh.device
+        self.stage = stage
+        self.storage = storage
+        self.limits = limits
+        self.mesh = stage.mesh
+        self.device = stage.mesh.device
         self.tables = SlotTables(limits, storage.strides, max_length)
+        self.batches = BatchBuilder(self.tables, self.device)
         self.graphs = DecodeGraphs(stage.kernels, self.mesh, self.tables)
-        self.prompts: dict[int, Prompt] = {}
-        self.stores: dict[int, dict[Any, Any]] = {}  # what blocks leave for a prompt's next chunks
-        self.sampler = None
-        if stage.network.last and self.mesh.tp.rank == 0:
-            self.sampler = Sampler(stage.kernels, self.device, limits.seats, vocabulary)
-        self.drafter: Drafter | None = None  # beside the sampler
-        self.states: Tensor | None = None  # the last step's final hidden states, once `keep_states` is called
-        self._decoded_states: Tensor | None = None
-        # With lookahead, each seat's latest token, which the scheduler does not know yet.
-        self._latest = torch.zeros(limits.seats + 1, dtype=torch.int64, device=self.device)
+
+        # Only the rank that samples has a sampler, and perhaps a drafter.
+        self.sampler: Sampler | None = None
+        self.drafter: Drafter | None = None
+        if stage.is_sampling_rank:
+            self.sampler = Sampler(stage.kernels, self.device, limits.sequence_slots, vocab_size)
+
+        # After `keep_final_states`: the last step's final hidden states, and where decode steps put theirs.
+        self.final_states: Tensor | None = None
+        self._decode_states: Tensor | None = None
+        # With lookahead, each slot's latest token, which the scheduler does not know yet.
+        self._latest_ids = torch.zeros(limits.sequence_slots + 1, dtype=torch.int64, device=self.device)
         self._upload = UploadCache(self.device)
 
-    def keep_states(self, width: int) -> None:
-        rows = 2 * self.limits.chunk_tokens + 4  # a captured step has padding
-        self._decoded_states = torch.zeros(rows, width, dtype=self.stage.dtype, device=self.device)
+    @property
+    def cache_bytes(self) -> int:
+        """The size of the pages and state slots, whether or not they are allocated."""
+        storage = self.storage
+        return self.limits.pages * storage.page_bytes + self.limits.state_slots * storage.state_slot_bytes
+
+    def keep_final_states(self, width: int) -> None:
+        """Have each step set `final_states`, which draft layers take as their input."""
+        rows = 2 * self.limits.chunk_tokens + 4  # enough for the padding of a captured step
+        self._decode_states = torch.zeros(rows, width, dtype=self.stage.dtype, device=self.device)
 
     def forget(self) -> None:
-        self.prompts.clear()
-        self.stores.clear()
+        self.batches.forget_prompts()
 
     def release(self) -> None:
+        """Give back the cache's memory, with the captured steps that refer to it."""
         self.graphs.steps.clear()
         self.storage.release()
         if self.drafter:
             self.drafter.release()
 
     @torch.inference_mode()
-    def capture_steps(self, adapters: bool = False, given_states: bool = False) -> None:
-        """Make a GPU's cache and its graphs. Draft layers are `given_states` in each step."""
-        limits, network = self.limits, self.stage.network
-        rows_for_a_seat = MOST_DRAFTS + 1 if limits.drafts else 1
-        most_rows = min(limits.seats * rows_for_a_seat, limits.chunk_tokens)
+    def capture_steps(self, has_adapters: bool = False, takes_target_states: bool = False) -> None:
+        """Allocate a GPU's cache, and capture its decode steps. Draft layers take `target_states`."""
+        limits = self.limits
+        network = self.stage.network
+        rows_per_slot = MAX_DRAFTS + 1 if limits.has_drafts else 1
+        max_rows = min(limits.sequence_slots * rows_per_slot, limits.chunk_tokens)
         with working_on(self.device):
             self._allocate()
-            hidden = self._decoded_states if given_states else None
+            hidden = self._decode_states if takes_target_states else None
             if not network.first:
                 hidden = torch.zeros(network.inbound.shape(1, 0), dtype=self.stage.dtype, device=self.device)
-            self.graphs.capture_all(self._decode, most_rows, hidden, adapters)
+            self.graphs.capture_all(self._decode, max_rows, hidden, has_adapters)
 
-    def run(self, plan: StepPlan, given: Tensor | None = None) -> DrawnTokens | None:
-        """The last stage's first rank returns the tokens, if the step draws any.
+    def run(self, plan: StepPlan, target_states: Tensor | None = None) -> StepOutput | None:
+        """Run a step. The rank that samples returns the tokens, if the step samples any.
 
-        A model's draft layers are `given` its hidden states.
+        If this runner's network is a model's draft layers, `target_states` are that model's hidden states.
         """
+        output = None
         with working_on(self.device):
-            self._catch_up(plan)
-            drawn = self._step(plan, given) if plan.rows else None
-            if self.drafter and plan.rows:
-                self.drafter.follow(plan, drawn.wait() if drawn else None, self.states)
-        for number in plan.spent_prompts:
-            del self.prompts[number]
-            self.stores.pop(number, None)
-        return drawn
+            self._apply_updates(plan)
+            if plan.row_count:
+                output = self._step(plan, target_states)
+                if self.drafter:
+                    tokens = output.wait() if output else None
+                    self.drafter.after_step(plan, tokens, self.final_states)
+        for prompt_number in plan.finished_prompts:
+            self.batches.drop_prompt(prompt_number)
+        return output
 
     def _allocate(self) -> None:
-        if self.storage.slots is None:
-            self.storage.allocate(self.limits.pages, self.limits.slots, self.device)
+        if not self.storage.is_allocated:
+            self.storage.allocate(self.limits.pages, self.limits.state_slots, self.device)
 
-    def _catch_up(self, plan: StepPlan) -> None:
+    def _apply_updates(self, plan: StepPlan) -> None:
+        """Take in the plan's new prompts, sequences and pages, and make its copies of state."""
         self._allocate()
-        self.prompts |= plan.prompts
+        self.batches.prompts |= plan.new_prompts
         self.tables.update(plan)
-        for own in plan.admissions:
-            if self.drafter:
-                # A drafter that races against the same noise draws the same token far more often.
-                own = own._replace(stream=own.stream or secrets.token_hex(8))
-                self.drafter.admit(own)
-            if self.sampler:
-                self.sampler.admit(
-                    own.seat, own.sampling, own.stream, own.history, own.prompt_length, own.stop_ids
-                )
-        if plan.slot_copies and self.storage.slot_bytes:
-            slots = self.storage.slots
-            assert slots is not None
-            targets, sources = upload(np.array(list(plan.slot_copies.items())), self.device).T
-            slots[targets] = slots[sources].masked_fill_((sources == ZEROS)[:, None], 0)
+        for admission in plan.admissions:
+            self._admit(admission)
+        if plan.state_copies and self.storage.state_slot_bytes:
+            self._copy_states(plan.state_copies)
 
-    def _step(self, plan: StepPlan, given: Tensor | None) -> DrawnTokens | None:
-        network, chunks = self.stage.network, [self._chunk(prefill) for prefill in plan.prefills]
-        hidden = given if network.first else self.stage.receive(chunks, plan.decodes.shape[1])
-        self.states = self._decoded_states
-        out = None if chunks else self.graphs.run(self._decode, plan.decodes, hidden)
-        if out is None and not chunks:
-            out = self._decode(self._batch(plan, chunks), hidden)
-        elif out is None:
-            out = self._forward(self._batch(plan, chunks), hidden)
-            self.states = None if self._decoded_states is None else out
-            if network.last and len(plan.draws[0]):
-                out = network.head(out[upload(_drawing_rows(plan), self.device)])
+    def _admit(self, admission: Admission) -> None:
+        if self.drafter:
+            # A drafter that samples with the model's noise guesses right far more often. To be shared, the
+            # noise needs a name.
+            admission = admission._replace(stream=admission.stream or secrets.token_hex(8))
+            self.drafter.admit(admission)
+        if self.sampler:
+            self.sampler.admit(
+                admission.slot,
+                admission.sampling,
+                stream=admission.stream,
+                history=admission.history,
+                prompt_length=admission.prompt_length,
+                stop_ids=admission.stop_ids,
+            )
+
+    def _copy_states(self, source_of_target: dict[int, int]) -> None:
+        states = self.storage.state_slots
+        assert states is not None
+        pairs = np.array(list(source_of_target.items()))
+        targets, sources = upload(pairs, self.device).T
+        is_zeroed = (sources == ZEROS)[:, None]
+        states[targets] = states[sources].masked_fill_(is_zeroed, 0)
+
+    def _step(self, plan: StepPlan, target_states: Tensor | None) -> StepOutput | None:
+        network = self.stage.network
+        chunks = [self.batches.chunk(prefill) for prefill in plan.prefills]
+        hidden = target_states if network.first else self.stage.receive(chunks, plan.decodes.shape[1])
+
+        # On the last stage the result is the logits of the rows that sample. Elsewhere it is hidden states.
+        if chunks:
+            result = self._prefill(plan, chunks, hidden)
+        else:
+            self.final_states = self._decode_states
+            replayed = self.graphs.run(self._decode, plan.decodes, hidden)
+            result = self._decode(self.batches.build(plan, chunks), hidden) if replayed is None else replayed
+
         if not network.last:
-            self.stage.send(out)
+            self.stage.send(result)
             return None
-        return self._draw(out, plan) if len(plan.draws[0]) else None
-
-    def _draw(self, logits: Tensor, plan: StepPlan) -> DrawnTokens | None:
+        slots, lengths = plan.sampling_slots_and_lengths
+        if not len(slots):
+            return None
         if self.sampler and self.drafter:
-            return verified(self.sampler, logits, plan.drawing)
-        seats, lengths = plan.draws
-        drawn = self.sampler(logits, seats, lengths) if self.sampler else None
+            return sample_and_verify(self.sampler, result, plan.sampling_rows)
+        tokens = self.sampler.sample(result, slots, lengths) if self.sampler else None
         if self.limits.lookahead:
-            tp, count = self.mesh.tp, len(seats)
-            known = drawn.ids if drawn else self._latest.new_zeros(count)
-            known = known if tp.size == 1 else tp.all_gather(known, [count] * tp.size)[:count]
-            self._latest[self._upload(seats)] = known.clamp(0, logits.shape[1] - 1)
-        return drawn
+            self._keep_latest_ids(tokens, slots, vocab_size=result.shape[1])
+        return tokens
 
-    def _forward(self, batch: Batch, hidden: Tensor | None) -> Tensor:
-        if (
-            self.limits.lookahead
-            and batch.cache is not None
-            and len(seats := batch.cache.slots[len(batch.chunks) :])
-        ):
-            batch.ids = torch.cat([batch.ids[: -len(seats)], self._latest[seats]])
-        if self.stage.network.first and hidden is not None:
-            batch.bundle.tensors[DRAFTED_FROM], hidden = hidden, None
-        return self.stage.network(batch, hidden)
+    def _prefill(self, plan: StepPlan, chunks: list[Chunk], hidden: Tensor | None) -> Tensor:
+        """Compute a step that has chunks, and perhaps decode rows too. Such a step is never captured."""
+        network = self.stage.network
+        states = self._forward(self.batches.build(plan, chunks), hidden)
+        if self._decode_states is not None:
+            self.final_states = states
+        if network.last and plan.sampling_rows.size:
+            rows = upload(sampling_row_indices(plan), self.device)
+            return network.head(states[rows])
+        return states
 
     def _decode(self, batch: Batch, hidden: Tensor | None) -> Tensor:
-        network, out = self.stage.network, self._forward(batch, hidden)
-        if self._decoded_states is not None:
-            self._decoded_states[: len(out)] = out
-        return network.head(out) if network.last else out
+        """Compute a step of decode rows alone. This is the function that `graphs` captures."""
+        network = self.stage.network
+        states = self._forward(batch, hidden)
+        if self._decode_states is not None:
+            self._decode_states[: len(states)] = states
+        return network.head(states) if network.last else states
 
-    def _chunk(self, prefill: Prefill) -> Chunk:
-        prompt = self.prompts[prefill.prompt]
-        image_rows = 0 if prefill.prompt in self.stores else prompt.image_rows
-        store = self.stores.setdefault(prefill.prompt, {})
-        return Chunk(prompt, prefill.ids, prefill.start, prefill.horizon, image_rows, store)
+    def _forward(self, batch: Batch, hidden: Tensor | None) -> Tensor:
+        if self.limits.lookahead and batch.cache is not None:
+            # The decode rows were planned before their tokens were known.
+            decode_slots = batch.cache.slots[len(batch.chunks) :]
+            if len(decode_slots):
+                chunk_ids = batch.ids[: -len(decode_slots)]
+                batch.ids = torch.cat([chunk_ids, self._latest_ids[decode_slots]])
+        if self.stage.network.first and hidden is not None:
+            # Only draft layers get hidden states on the first stage, and they read them from the bundle.
+            batch.bundle.tensors[DRAFTED_FROM] = hidden
+            hidden = None
+        return self.stage.network(batch, hidden)
 
-    def _batch(self, plan: StepPlan, chunks: list[Chunk]) -> Batch:
-        tables, device, (decoding, positions, ids) = self.tables, self.device, plan.decodes
-        rows = Decoding(ids, positions, tables.axis_offsets[decoding], tables.adapters[decoding])
-        batch = Batch.pack(chunks, device, rows)
-        seats = np.concatenate([np.array([prefill.seat for prefill in plan.prefills], np.int64), decoding])
-        counts = np.concatenate(
-            [np.array([len(chunk.ids) for chunk in chunks], np.int64), np.ones_like(decoding)]
-        )
-        positions = np.concatenate([*(np.arange(chunk.start, chunk.stop) for chunk in chunks), positions])
-        batch.cache = CacheIndex(
-            upload(np.ascontiguousarray(tables.tokens[:, seats, : positions.max() // PAGE + 1]), device),
-            upload(places_in(tables.tokens, seats.repeat(counts), positions), device),
-            upload(seats, device),
-            self._image_index(plan) if tables.image_rows[seats].any() else None,
-        )
-        return batch
-
-    def _image_index(self, plan: StepPlan) -> ImageIndex:
-        tables, device, seats = self.tables, self.device, plan.decodes[0]
-        starts = torch.arange(len(seats) + 1, dtype=torch.int32, device=device)
-        places = {
-            number: upload(places_in(tables.images, own.seat, np.arange(tables.image_rows[own.seat])), device)
-            for number, own in enumerate(plan.prefills)
-            if own.draws and tables.image_rows[own.seat]
-        }
-        return ImageIndex(
-            upload(np.ascontiguousarray(tables.images[:, seats]), device),
-            Sequences(starts, upload(tables.image_rows[seats], device), 1),
-            upload(tables.blind[seats], device),
-            places,
-        )
-
-
-def _drawing_rows(plan: StepPlan) -> np.ndarray:
-    ends = np.cumsum([len(prefill.ids) for prefill in plan.prefills])
-    spans = (
-        np.arange(end - 1 - own.drafts, end)
-        for end, own in zip(ends, plan.prefills, strict=True)
-        if own.draws
-    )
-    return np.concatenate([*spans, np.arange(ends[-1], plan.rows)])
+    def _keep_latest_ids(self, tokens: PendingTokens | None, slots: np.ndarray, vocab_size: int) -> None:
+        """Give every tp rank the sampled ids on its device, as the input of the next step."""
+        tp = self.mesh.tp
+        count = len(slots)
+        ids = tokens.ids if tokens else self._latest_ids.new_zeros(count)
+        if tp.size > 1:
+            ids = tp.all_gather(ids, [count] * tp.size)[:count]  # the first rank's part
+        self._latest_ids[self._upload(slots)] = ids.clamp(0, vocab_size - 1)

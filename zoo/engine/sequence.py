@@ -4,61 +4,86 @@ import hashlib
 from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
 from zoo.core.batch import PAGE
 from zoo.engine.request import EngineRequest
 
+NO_SLOT = -1
+# The first calls' sequences may wait for a prefix that is being computed, so this many calls are considered.
+_CALLS_CONSIDERED = 8
+
+
+class Snapshot(NamedTuple):
+    """A copy of a sequence's recurrent state from before the token at `position`."""
+
+    position: int
+    spare: int  # which of the spare state slots holds it
+
 
 class Sequence:
     def __init__(self, request: EngineRequest) -> None:
-        self.request, self.prompt = request, request.prompt
-        # While it has a seat this is the seat's row, and the seat counts how much of it is known.
+        self.request = request
+        self.prompt = request.prompt
+        self.slot = NO_SLOT
+        # While the sequence has a slot this is the slot's whole row, of which `num_known` tokens are valid.
         self.tokens = np.array(request.prompt.ids, np.int32)
-        self.seat = -1
-        self.tables: list[list[int]] = []  # its pages in each group of tokens
-        self.dropped: list[int] = []  # for each table, how many of its first pages have been given back
-        self.published = 0  # its first pages that the prefix cache has been offered
-        self.image_pages: list[int] = []
-        self.cuts: set[int] = set()  # positions at which to end a chunk, for a snapshot of its slots
-        self.snapshot: tuple[int, int] | None = None  # its latest: the position and the spare slot
-        self.backup: int | None = None  # the spare slot that has its state from before its drafts
-        self._digests = [request.prompt.salt]
+        self._page_hashes = [request.prompt.salt]  # the salt, and then the hash of each page so far
 
-    def digest(self, page: int) -> bytes:
-        """Stands for everything that the state at the end of a full page depends on."""
-        while (done := len(self._digests) - 1) <= page:
-            tokens = self.tokens[done * PAGE : (done + 1) * PAGE].tobytes()
-            self._digests.append(hashlib.blake2b(self._digests[-1] + tokens, digest_size=20).digest())
-        return self._digests[page + 1]
+        # `PageManager` keeps these.
+        self.page_tables: list[list[int]] = []  # one for each group of tokens
+        self.dropped_pages: list[int] = []  # for each table, how many of its first pages were given back
+        self.published_pages = 0  # how many of its first pages were offered to the prefix cache
+        self.image_pages: list[int] = []
+
+        # These matter only in a model with recurrent state.
+        self.snapshot_positions: set[int] = set()  # where a chunk is to end, so that a snapshot can be taken
+        self.snapshot: Snapshot | None = None  # its latest, until that is published
+        self.backup: int | None = None  # the spare state slot that has its state from before its drafts
+
+    @property
+    def has_slot(self) -> bool:
+        return self.slot != NO_SLOT
+
+    def page_hash(self, page_index: int) -> bytes:
+        """A hash of everything that the state at the end of one of its full pages depends on."""
+        hashes = self._page_hashes
+        while len(hashes) <= page_index + 1:
+            start = (len(hashes) - 1) * PAGE
+            token_bytes = self.tokens[start : start + PAGE].tobytes()
+            hashes.append(hashlib.blake2b(hashes[-1] + token_bytes, digest_size=20).digest())
+        return hashes[page_index + 1]
 
 
 class WaitingSequences:
-    """Calls take turns, so that a large one holds up no other. Within a call the oldest is first."""
+    """Calls take turns, so that a large one holds up no other. Within a call the oldest sequence is first."""
 
     def __init__(self) -> None:
-        self._calls: OrderedDict[int, OrderedDict[Sequence, None]] = OrderedDict()
+        self._queues: OrderedDict[int, OrderedDict[Sequence, None]] = OrderedDict()  # by call
 
     def __bool__(self) -> bool:
-        return bool(self._calls)
+        return bool(self._queues)
 
-    def add(self, sequence: Sequence, first: bool = False) -> None:
-        queue = self._calls.setdefault(sequence.request.call, OrderedDict())
+    def add(self, sequence: Sequence, at_front: bool = False) -> None:
+        call = sequence.request.call
+        queue = self._queues.setdefault(call, OrderedDict())
         queue[sequence] = None
-        if first:
+        if at_front:
             queue.move_to_end(sequence, last=False)
-            self._calls.move_to_end(sequence.request.call, last=False)
+            self._queues.move_to_end(call, last=False)
 
     def remove(self, sequence: Sequence) -> None:
-        """Take it out, which ends its call's turn."""
+        """Take the sequence out, which ends its call's turn."""
         call = sequence.request.call
-        del self._calls[call][sequence]
-        if self._calls[call]:
-            self._calls.move_to_end(call)
+        del self._queues[call][sequence]
+        if self._queues[call]:
+            self._queues.move_to_end(call)
         else:
-            del self._calls[call]
+            del self._queues[call]
 
-    def heads(self, calls: int) -> Iterator[Sequence]:
+    def heads(self) -> Iterator[Sequence]:
         """The next sequence of each of the first few calls."""
-        return (next(iter(queue)) for queue in islice(self._calls.values(), calls))
+        for queue in islice(self._queues.values(), _CALLS_CONSIDERED):
+            yield next(iter(queue))

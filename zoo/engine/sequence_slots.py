@@ -5,66 +5,95 @@ import itertools
 
 import numpy as np
 
-from zoo.engine.sequence import Sequence
+from zoo.engine.sequence import NO_SLOT, Sequence
+
+FREE = 0  # the admission id of a slot that has no sequence
 
 
 class SequenceSlots:
+    """Each array has a row for each slot."""
+
     def __init__(self, count: int) -> None:
-        self.owners: list[Sequence | None] = [None] * count
-        self.free = list(range(count))
-        # Tells a seat's present owner from the one that a step in flight was planned for. 0 is nobody.
-        self.tickets = np.zeros(count, np.int64)
-        self.requests = np.zeros(count, np.int64)
-        self.known = np.zeros(count, np.int64)  # tokens of the prompt, and those that have come back
-        self.computed = np.zeros(count, np.int64)  # tokens that are in the cache once the steps in flight end
-        self.limits = np.zeros(count, np.int64)  # the length at which it ends
-        self.decodes_to = np.zeros(count, np.int64)  # the position before which it decodes; 0 until it does
+        self.sequences: list[Sequence | None] = [None] * count
+        self.free = list(range(count))  # a heap, so that the lowest slot is taken first
+        # Every admission gets a new id. It tells a slot's present sequence from the one that a step in flight
+        # was planned for, even if that was the same request before it was preempted.
+        self.admission_ids = np.full(count, FREE, np.int64)
+        self.request_ids = np.zeros(count, np.int64)
         self.tokens = np.zeros((count, 0), np.int32)
-        # A bit for each token, so that a step costs the same however many stop tokens there are.
+        # The number of final tokens: the prompt's, and the sampled ones that have come back.
+        self.num_known = np.zeros(count, np.int64)
+        # The number of tokens that are in the cache once the steps in flight have ended.
+        self.num_computed = np.zeros(count, np.int64)
+        self.max_lengths = np.zeros(count, np.int64)
+        # A sequence has decode rows at the positions before this one. It is 0 while it goes in chunks.
+        self.decode_until = np.zeros(count, np.int64)
+        # A bit for each token id, so that a step costs the same however many stop tokens there are.
         # The last column stays empty, and stands for all higher ids.
         self._stop_bits = np.zeros((count, 1), np.uint8)
-        self._tickets = itertools.count(1)
+        self._new_admission_ids = itertools.count(FREE + 1)
 
-    def take(self, sequence: Sequence, computed: int) -> None:
-        seat, request, known = heapq.heappop(self.free), sequence.request, len(sequence.tokens)
-        self.make_room(known)
-        self.tokens[seat, :known] = sequence.tokens
-        self.owners[seat], sequence.seat, sequence.tokens = sequence, seat, self.tokens[seat]
-        self.tickets[seat], self.requests[seat] = next(self._tickets), request.id
-        self.known[seat], self.computed[seat] = known, computed
-        self.limits[seat] = len(request.prompt.ids) + request.max_tokens
-        self._set_stops(seat, np.array(request.stop_ids, np.int64))
+    def sequence_in(self, slot: int) -> Sequence:
+        sequence = self.sequences[slot]
+        assert sequence is not None
+        return sequence
 
-    def are_stop_tokens(self, seats: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        """Whether each token is a stop token of its seat."""
-        columns = np.minimum(ids >> 3, self._stop_bits.shape[1] - 1)
-        return (self._stop_bits[seats, columns] >> (ids & 7) & 1).astype(bool)
+    def take(self, sequence: Sequence, num_computed: int) -> None:
+        """Give the sequence a free slot, whose row then holds its tokens."""
+        slot = heapq.heappop(self.free)
+        request = sequence.request
+        num_known = len(sequence.tokens)
+        self.reserve_length(num_known)
+        self.tokens[slot, :num_known] = sequence.tokens
+        sequence.tokens = self.tokens[slot]
+        sequence.slot = slot
+
+        self.sequences[slot] = sequence
+        self.admission_ids[slot] = next(self._new_admission_ids)
+        self.request_ids[slot] = request.id
+        self.num_known[slot] = num_known
+        self.num_computed[slot] = num_computed
+        self.max_lengths[slot] = len(request.prompt.ids) + request.max_tokens
+        self._set_stop_tokens(slot, np.array(request.stop_ids, np.int64))
 
     def leave(self, sequence: Sequence) -> None:
-        seat = sequence.seat
-        sequence.seat, sequence.tokens = -1, sequence.tokens[: self.known[seat]].copy()
-        self.owners[seat] = None
-        self.tickets[seat] = self.decodes_to[seat] = 0
-        heapq.heappush(self.free, seat)
+        """Free the sequence's slot. The sequence keeps a copy of its tokens."""
+        slot = sequence.slot
+        sequence.tokens = sequence.tokens[: self.num_known[slot]].copy()
+        sequence.slot = NO_SLOT
+        self.sequences[slot] = None
+        self.admission_ids[slot] = FREE
+        self.decode_until[slot] = 0
+        heapq.heappush(self.free, slot)
 
-    def make_room(self, length: int) -> None:
-        """Let any seat hold the token that is drawn after `length` others."""
-        if length >= self.tokens.shape[1]:
-            old, self.tokens = self.tokens, np.zeros((len(self.tokens), 2 * length), np.int32)
-            for seat, owner in enumerate(self.owners):
-                if owner is not None:
-                    self.tokens[seat, : self.known[seat]] = old[seat, : self.known[seat]]
-                    owner.tokens = self.tokens[seat]
+    def reserve_length(self, length: int) -> None:
+        """Widen the rows, so that any slot can hold the token that is sampled after `length` others."""
+        if length < self.tokens.shape[1]:
+            return
+        old_tokens = self.tokens
+        self.tokens = np.zeros((len(old_tokens), 2 * length), np.int32)
+        for slot, sequence in enumerate(self.sequences):
+            if sequence is not None:
+                num_known = self.num_known[slot]
+                self.tokens[slot, :num_known] = old_tokens[slot, :num_known]
+                sequence.tokens = self.tokens[slot]
 
-    def ready(self, lookahead: bool) -> np.ndarray:
-        """The seats that can decode now."""
-        has_token = self.computed <= self.known if lookahead else self.computed < self.known
-        return (has_token & (self.computed < self.decodes_to)).nonzero()[0]
+    def ready_to_decode(self, lookahead: bool) -> np.ndarray:
+        """The slots that can have a decode row. With `lookahead`, its token may still be in flight."""
+        has_token = self.num_computed <= self.num_known if lookahead else self.num_computed < self.num_known
+        return (has_token & (self.num_computed < self.decode_until)).nonzero()[0]
 
-    def _set_stops(self, seat: int, ids: np.ndarray) -> None:
-        lacking = int(ids.max(initial=0)) // 8 + 2 - self._stop_bits.shape[1]
-        if lacking > 0:
-            self._stop_bits = np.pad(self._stop_bits, [(0, 0), (0, lacking)])
+    def are_stop_tokens(self, slots: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        """Whether each token is a stop token of its slot's sequence."""
+        columns = np.minimum(ids >> 3, self._stop_bits.shape[1] - 1)
+        bits = self._stop_bits[slots, columns] >> (ids & 7)
+        return (bits & 1).astype(bool)
+
+    def _set_stop_tokens(self, slot: int, ids: np.ndarray) -> None:
+        needed_columns = int(ids.max(initial=0)) // 8 + 2  # with the empty last one
+        missing_columns = needed_columns - self._stop_bits.shape[1]
+        if missing_columns > 0:
+            self._stop_bits = np.pad(self._stop_bits, [(0, 0), (0, missing_columns)])
         is_stop = np.zeros(8 * self._stop_bits.shape[1], bool)
         is_stop[ids] = True
-        self._stop_bits[seat] = np.packbits(is_stop, bitorder="little")
+        self._stop_bits[slot] = np.packbits(is_stop, bitorder="little")

@@ -1,4 +1,4 @@
-"""Small arrays that one step after another needs on the device."""
+"""A cache of the small arrays that one step after another needs on the device."""
 
 from collections import OrderedDict
 
@@ -8,31 +8,37 @@ from torch import Tensor
 
 from zoo.core.batch import upload
 
-_KEPT = 64  # a few for each micro-batch of a deep pipeline
+_CAPACITY = 64  # a few arrays for each micro-batch of a deep pipeline
 
 
 class UploadCache:
-    """Copies an array to a GPU only if it is new. The results must not be changed."""
+    """Calling it copies an array to a GPU only if its values are new. The results must not be changed."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._kept: OrderedDict[tuple, Tensor] = OrderedDict()
+        self._tensors: OrderedDict[tuple, Tensor] = OrderedDict()  # the least recently used first
 
     def __call__(self, values: np.ndarray) -> Tensor:
         if self._device.type == "cpu":
             return torch.from_numpy(values)
-        tensor = self._kept.pop(_key(values), None)
-        return self._keep(values, upload(values, self._device) if tensor is None else tensor)
+        tensor = self._tensors.pop(_key(values), None)
+        if tensor is None:
+            tensor = upload(values, self._device)
+        return self._keep(values, tensor)
 
     def counters(self, values: np.ndarray) -> Tensor:
-        """For integers that each step raises by one."""
-        before = None if self._device.type == "cpu" else self._kept.pop(_key(values - 1), None)
-        return self(values) if before is None else self._keep(values, before + 1)
+        """Upload integers that each step raises by one. A GPU adds that one to the last step's itself."""
+        if self._device.type == "cpu":
+            return torch.from_numpy(values)
+        previous = self._tensors.pop(_key(values - 1), None)
+        if previous is None:
+            return self(values)
+        return self._keep(values, previous + 1)
 
     def _keep(self, values: np.ndarray, tensor: Tensor) -> Tensor:
-        self._kept[_key(values)] = tensor
-        if len(self._kept) > _KEPT:
-            self._kept.popitem(last=False)
+        self._tensors[_key(values)] = tensor
+        if len(self._tensors) > _CAPACITY:
+            self._tensors.popitem(last=False)
         return tensor
 
 

@@ -1,4 +1,7 @@
-"""Making a rank's cache, and on a GPU the graphs that read it."""
+"""Sizes a rank's cache, and on a GPU captures the CUDA graphs that read it.
+
+Every rank must call each of these functions at once.
+"""
 
 from contextlib import suppress
 
@@ -9,32 +12,35 @@ from zoo.rank.runtime import Runtime
 
 
 def prepare_engine(runtime: Runtime) -> None:
-    """Bring the weights up to date, and size the cache. Every rank must ask at once."""
+    """Bring the weights for inference up to date, and size the cache."""
     with working_on(runtime.mesh.device):
         runtime.serving()
         runtime.fit_cache()
 
 
 def capture_steps(runtime: Runtime) -> bool:
-    """Make a GPU's cache, and capture every decode step that it lacks. Every rank must ask at once.
+    """Allocate a GPU's cache, and capture every decode step that it lacks.
 
-    Returns whether that is settled. It is not while the program's own hooks or blocks are in the network.
+    Returns False while the program's own hooks or blocks are in the network. Nothing is captured then, so the
+    caller must ask again later.
     """
     assert runtime.engine is not None
     prepare_engine(runtime)
     runner = runtime.engine.runner
-    runner.capture_steps(adapters=bool(runtime.adapter_slots))
-    if isinstance(runner.drafter, ModelDrafter):
-        runner.drafter.runner.capture_steps(given_states=runner.drafter.takes_states)
+    runner.capture_steps(has_adapters=bool(runtime.adapter_slots))
+    drafter = runner.drafter
+    if isinstance(drafter, ModelDrafter):
+        drafter.runner.capture_steps(takes_target_states=drafter.takes_target_states)
     return runner.graphs.enabled
 
 
-def renew_steps(runtime: Runtime) -> None:
-    """For a change to what the captured steps read, such as the adapters. Every rank must ask at once."""
+def recapture_steps(runtime: Runtime) -> None:
+    """Replace the captured steps after a change to the tensors that they read, such as the adapters."""
     if runtime.engine is None:
         return
     runner = runtime.engine.runner
     runner.graphs.steps.clear()
-    if runtime.options.on_gpu and runner.storage.slots is not None:
-        with suppress(Refusal):  # the change itself has been made; the next generation gives the cause
+    if runtime.options.on_gpu and runner.storage.is_allocated:
+        # The change itself has succeeded. If the capture is refused, the next generation gives the cause.
+        with suppress(Refusal):
             capture_steps(runtime)

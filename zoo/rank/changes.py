@@ -1,4 +1,4 @@
-"""Calls that leave a receipt, by which a caller that met an exception learns how far they came."""
+"""A call that changes a model leaves a receipt, which tells the caller after an exception how far it got."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ class CallId:
     number: UUID = field(default_factory=uuid4)
 
     def fingerprint(self) -> None:
-        """Launched callers each have their own, so it plays no part when their calls are compared."""
+        """Launched callers each make their own id, so it plays no part when their calls are compared."""
 
 
 class Receipt(NamedTuple):
@@ -26,21 +26,22 @@ class Receipt(NamedTuple):
     result: Any = None
 
 
-_receipts: WeakKeyDictionary[Runtime, Receipt] = WeakKeyDictionary()
+_latest_receipts: WeakKeyDictionary[Runtime, Receipt] = WeakKeyDictionary()
 
 
 def with_receipt(runtime: Runtime, call_id: CallId, function: Callable[..., Any], *args: Any) -> Any:
-    _receipts[runtime] = Receipt(call_id, is_finished=False)
+    """Call `function(runtime, *args)`, and record that it began and that it finished."""
+    _latest_receipts[runtime] = Receipt(call_id, is_finished=False)
     try:
         result = function(runtime, *args)
     except Refusal:
-        del _receipts[runtime]
+        del _latest_receipts[runtime]  # a refused call has changed nothing
         raise
-    _receipts[runtime] = Receipt(call_id, is_finished=True, result=result)
+    _latest_receipts[runtime] = Receipt(call_id, is_finished=True, result=result)
     return result
 
 
 def receipt_for(runtime: Runtime, call_id: CallId) -> Receipt | None:
-    """None if the call never began, or was refused."""
-    receipt = _receipts.get(runtime)
+    """The call's receipt, or None if the call never began or was refused."""
+    receipt = _latest_receipts.get(runtime)
     return receipt if receipt and receipt.call_id == call_id else None

@@ -15,29 +15,34 @@ def scheduler_limits(runtime: Runtime) -> SchedulerLimits:
     return runtime.limits
 
 
-def run_engine(runtime: Runtime, mailbox: int) -> None:
+def run_engine(runtime: Runtime, queue_key: int) -> None:
+    """Generate until the engine pauses or has no request left. The caller sends messages to `queue_key`."""
     assert runtime.engine is not None
     prepare_engine(runtime)
-    runtime.engine.run(runtime.rank.message_queue(mailbox), runtime.weight_version)
+    runtime.engine.run(runtime.rank.message_queue(queue_key), runtime.weight_version)
 
 
 def add_token_table(runtime: Runtime, table: TokenTable) -> None:
+    """Give the samplers a tokenizer's table, which grammars then refer to by its key."""
     assert runtime.engine is not None
     if sampler := runtime.engine.runner.sampler:
         sampler.constraints.tables[table.key] = table
 
 
 def is_compiled(runtime: Runtime, grammar: Grammar) -> bool:
-    """Whether every sampler has compiled it. Those that have not start to, while the engine runs on."""
+    """Whether every sampler has compiled the grammar. Those that have not start to, in the background."""
     assert runtime.engine is not None
-    sampler = runtime.engine.runner.sampler
-    is_busy = sampler and not sampler.constraints.tables[grammar.table].compile(grammar.text).done()
-    return not runtime.mesh.world.all_reduce(torch.tensor([float(bool(is_busy))])).item()
+    is_compiling = False
+    if sampler := runtime.engine.runner.sampler:
+        compilation = sampler.constraints.tables[grammar.table].compile(grammar.text)
+        is_compiling = not compilation.done()
+    compiling_ranks = runtime.mesh.world.all_reduce(torch.tensor([float(is_compiling)]))
+    return compiling_ranks.item() == 0
 
 
 def release_cache(runtime: Runtime) -> None:
     if runtime.engine:
-        with HeldSignals():  # a second Ctrl-C must not leave the cache's books half cleared
+        with HeldSignals():  # even a second Ctrl-C must not leave the engine half cleared
             runtime.engine.release()
     if runtime.options.on_gpu:
         torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""A model with `lora=` on one rank. Training and inference share one copy of the base."""
+"""One rank's part of a model that is loaded with `lora=`."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,52 +13,66 @@ from parallel.placement import Region, Sharded
 from zoo.blocks.lora import Factors
 from zoo.core.adapters import OWN_ADAPTER
 from zoo.kernels.autograd.matrix import FrozenMatrix
-from zoo.rank.adapters import fill_slot
-from zoo.rank.runtime import load_network
+from zoo.rank.adapters import fill_adapter_slot
+from zoo.rank.loading import load_stage
 from zoo.rank.trainable import TrainableRuntime
 from zoo.training.replicas import all_rows
 
 
 class LoraRuntime(TrainableRuntime):
-    """The master network declares only what is trained: the factors, and the modules to save."""
+    """Training and inference share one copy of the base, which the network for inference holds.
+
+    The master network declares only what is trained: the adapter's factors, and PEFT's modules to save.
+    """
+
+    # By each master module that is trained whole, its twin in the network for inference.
+    _trained_twins: dict[Sharded, Sharded]
+    # The modules of the network for inference whose weights the master network borrows.
+    _frozen: nn.ModuleList
+    # By each adapted product of the network for inference, the master's factors for it.
+    _factors: dict[Any, Factors]
 
     def load(self, source: Source) -> None:
-        lora, device = self.blueprint.lora, self.mesh.device
+        lora = self.blueprint.lora
         assert lora is not None
-        load_network(self.stage.network, self.blueprint, self.stage, source, self.options)
-        twins = zip(self.module.modules(), self.stage.network.modules(), strict=True)
-        self._copies = {master: cast(Sharded, copy) for master, copy in twins if isinstance(master, Sharded)}
-        self._frozen = nn.ModuleList()
+        load_stage(self.stage, self.blueprint, source, self.options)
+
+        # The two networks are paired before the master gains the factors' modules.
+        twins = {}
+        for master, twin in zip(self.module.modules(), self.stage.network.modules(), strict=True):
+            if isinstance(master, Sharded):
+                twins[master] = cast(Sharded, twin)
         self.blueprint.adapted(self.module)
-        self._factors: dict[Any, Factors] = {
-            copy: own.adapter
-            for own, copy in self._copies.items()
-            if isinstance(own, Product) and own.adapter
-        }
-        for master, copy in list(self._copies.items()):
-            keys = {
-                form.key for own in master.placements.values() for piece in own.pieces for form in piece.forms
-            }
-            if keys.isdisjoint(lora.copies):
-                _freeze(master, self._copies.pop(master))
-                self._frozen.append(copy)
-        load_weights(nn.ModuleList(self._copies), source, device)
+
+        self._trained_twins = {}
+        self._frozen = nn.ModuleList()
+        self._factors = {}
+        for master, twin in twins.items():
+            if isinstance(master, Product) and master.adapter:
+                self._factors[twin] = master.adapter
+            if _checkpoint_keys(master).isdisjoint(lora.copies):
+                _borrow_weights(master, twin)
+                self._frozen.append(twin)
+            else:
+                self._trained_twins[master] = twin
+
+        load_weights(nn.ModuleList(self._trained_twins), source, self.mesh.device)
         for factors in self._factors.values():
-            factors.load(lora.source, device)
+            factors.load(lora.source, self.mesh.device)
         if self.blueprint.expert_parallel:
-            # A rank with no experts has no factors, but must join each backward sum.
-            self.module.embedding.register_forward_hook(lambda _, __, out: out.requires_grad_())
+            # A rank with no experts has no factors, but it must still join each sum of the backward pass.
+            self.module.embedding.register_forward_hook(_require_output_grad)
 
     def refresh(self) -> None:
         dp = self.mesh.dp
-        for master, copy in self._copies.items():
+        for master, twin in self._trained_twins.items():
             for name in master.placements:
-                copy.write(name, all_rows(master.get_parameter(name), dp, copy.weight_dtype))
-        pairs = [
-            (copy, own.scaled(all_rows(own.down, dp), all_rows(own.up, dp)))
-            for copy, own in self._factors.items()
-        ]
-        fill_slot(self, OWN_ADAPTER, pairs)
+                twin.write(name, all_rows(master.get_parameter(name), dp, twin.weight_dtype))
+        adapter = []
+        for product, factors in self._factors.items():
+            pairs = factors.scaled(all_rows(factors.down, dp), all_rows(factors.up, dp))
+            adapter.append((product, pairs))
+        fill_adapter_slot(self, OWN_ADAPTER, adapter)
 
     @contextmanager
     def weights(self) -> Iterator[nn.Module]:
@@ -69,7 +83,7 @@ class LoraRuntime(TrainableRuntime):
         factors = self._factors.get(module)
         if factors is None:
             return None
-        (down, up), *_ = factors.scaled(factors.read("down"), factors.read("up"))
+        down, up = factors.scaled(factors.read("down"), factors.read("up"))[0]
         return up @ down
 
     def update(self, slices: Mapping[Region, Tensor]) -> None:
@@ -77,12 +91,25 @@ class LoraRuntime(TrainableRuntime):
         push_slices(self._frozen, slices)
 
 
-def _freeze(master: Sharded, copy: Sharded) -> None:
-    """Have `master` use the weights of `copy`, which then alone declares them."""
+def _checkpoint_keys(module: Sharded) -> set[str]:
+    """The keys of all stored tensors that the module's weights may be made from."""
+    keys: set[str] = set()
+    for placement in module.placements.values():
+        for piece in placement.pieces:
+            keys.update(form.key for form in piece.forms)
+    return keys
+
+
+def _borrow_weights(master: Sharded, twin: Sharded) -> None:
+    """Have `master` use the weights of `twin` as frozen ones. Only `twin` then declares them."""
     for name in master.placements:
-        if isinstance(master, Product) and isinstance(copy, Product) and name == "weight":
-            master.borrow(copy, FrozenMatrix)
+        if isinstance(master, Product) and isinstance(twin, Product) and name == "weight":
+            master.borrow(twin, FrozenMatrix)
         else:
             delattr(master, name)
-            master.register_buffer(name, copy.read(name), persistent=False)
+            master.register_buffer(name, twin.read(name), persistent=False)
     master.placements = {}
+
+
+def _require_output_grad(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    return output.requires_grad_()

@@ -1,4 +1,4 @@
-"""How the ranks write a model."""
+"""How the ranks write a model. The first replica gathers one tensor at a time, and rank 0 writes it."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -29,23 +29,25 @@ class SourceLostError(CheckpointError):
 
 @dataclass
 class Save:
-    key: int  # of the model
+    """What to write. *Save-only* tensors are those of the checkpoint that the model has not loaded."""
+
+    key: int  # under which the ranks keep the model
     folder: Path
     shard_bytes: int
     dtype: torch.dtype
-    gathered: Mapping[str, str]  # the name for each key that the ranks hold
-    carried: re.Pattern[str] | None  # which of the carried tensors to write, if not all
+    gathered: Mapping[str, str]  # by the key of each tensor that the ranks hold, the name to store it under
+    carried: re.Pattern[str] | None  # matches the save-only tensors to write, or is None for all of them
     dequantizes: bool
-    others: Mapping[str, Tensor]  # to write as they are
+    others: Mapping[str, Tensor]  # more tensors, to write as they are
     files: HeldFiles
     write_optimizer: Callable[[Runtime, Path], None] | None
-    precise: Collection[str] = ()  # keys that stay in float32
-    indices: Collection[str] = ()  # keys that are stored as integers
-    transposed: Collection[str] = ()  # stacks of experts that came with their matrices transposed
+    precise: Collection[str] = ()  # the keys that stay in float32
+    indices: Collection[str] = ()  # the keys that are stored as integers
+    transposed: Collection[str] = ()  # the keys of stacks of experts that came with their matrices transposed
     is_adapter: bool = False
     base: Path | None = None  # the folder of an adapter's base
     overwrite: bool = False
-    source_fault: str | None = None  # why carried tensors are lost, if the save is to go without those
+    source_fault: str | None = None  # why save-only tensors are lost, if the save is to go on without those
 
     def fingerprint(self) -> tuple:
         """Only rank 0 touches files, so launched ranks need agree on no more than this."""
@@ -53,64 +55,69 @@ class Save:
 
 
 def write(runtime: Runtime, save: Save) -> None:
-    mesh, export = runtime.mesh, None
+    """Every rank must call this at once. If writing fails, all of them raise."""
+    world = runtime.mesh.world
+    export = None  # only rank 0 has one
     with ExitStack() as stack:
-        with mesh.world.together():
-            if mesh.world.rank == 0:
-                source = models.carried(runtime.rank, save.key)
-                carried, lost = _carried_names(source, save)
+        with world.together():
+            if world.rank == 0:
+                source = models.save_only_tensors(runtime.rank, save.key)
+                save_only_names, lost_names = _save_only_names(source, save)
                 stack.enter_context(saving_to(save.folder))
-                _check_folder(runtime, save, carried)
+                _check_folder(runtime, save, save_only_names)
                 with_optimizer = save.write_optimizer is not None
                 export = Export(save.folder, save.shard_bytes, with_optimizer, save.is_adapter)
-        with runtime.weights() as module:
-            gatherer = Gatherer(module, mesh.replica, None if save.is_adapter else runtime.lora_change)
-            for key, name in save.gathered.items():
-                tensor = None if mesh.dp.rank else gatherer.gather(key)
-                # This also keeps the other ranks from sending faster than the disk takes.
-                with mesh.world.together():
-                    if export and tensor is not None:
-                        dtype = torch.float32 if key in save.precise else save.dtype
-                        tensor = tensor.long() if key in save.indices else _cast(tensor, dtype, name)
-                        tensor = tensor.flatten(1) if ".lora_B." in key else tensor
-                        export.weights.add(name, tensor.mT if key in save.transposed else tensor)
+
+        _write_weights(runtime, save, export)
         if save.write_optimizer:
             save.write_optimizer(runtime, export.optimizer if export else save.folder)
-        with mesh.world.together():
+
+        with world.together():
             if export:
-                _finish(export, save, source, carried)
-                if lost:
+                _write_rest_and_commit(export, save, source, save_only_names)
+                if lost_names:
                     raise CheckpointError(
-                        f"{save.source_fault}, so {save.folder} lacks {listing(lost)}, which this model "
-                        "had not loaded. All else is saved there, and loads with this model's options; "
+                        f"{save.source_fault}, so {save.folder} lacks {listing(lost_names)}, which this "
+                        "model had not loaded. All else is saved there, and loads with this model's options; "
                         "for any other use, add what it lacks from a copy of the checkpoint"
                     )
 
 
-def _carried_names(source: Source, save: Save) -> tuple[list[str], list[str]]:
-    """The carried tensors to write, and those that are lost."""
+def _save_only_names(source: Source, save: Save) -> tuple[list[str], list[str]]:
+    """The names of the save-only tensors to write, and of those that are lost."""
     names = [name for name in source.tensors if save.carried is None or save.carried.search(name)]
-    coded = [name for name in names if save.dequantizes and not source.tensors[name].is_plain]
+    # A tensor that was not loaded cannot be dequantised.
+    quantized_names = []
+    if save.dequantizes:
+        quantized_names = [name for name in names if not source.tensors[name].is_plain]
     if save.source_fault is None:
-        if coded:
-            raise ValueError(f"{coded[0]} is quantised and was not loaded, so it cannot be saved dequantised")
+        if quantized_names:
+            raise ValueError(
+                f"{quantized_names[0]} is quantised and was not loaded, so it cannot be saved dequantised"
+            )
         return names, []
-    coded_layers = {name.rpartition(".")[0] for name in coded}
-    lost = {name for name in names if name.rpartition(".")[0] in coded_layers or _is_lost(source, name)}
+
+    quantized_layers = set(map(_layer_of, quantized_names))
+    lost = {name for name in names if _layer_of(name) in quantized_layers or not _is_readable(source, name)}
     return [name for name in names if name not in lost], sorted(lost)
 
 
-def _is_lost(source: Source, name: str) -> bool:
+def _layer_of(tensor_name: str) -> str:
+    return tensor_name.rpartition(".")[0]
+
+
+def _is_readable(source: Source, name: str) -> bool:
     try:
         source.read(name)
     except OSError:
-        return True
-    return False
+        return False
+    return True
 
 
-def _check_folder(runtime: Runtime, save: Save, carried: Collection[str]) -> None:
-    """Refuse to delete anything but the like of what is saved, unless the caller has allowed it."""
-    folder, blueprint = Folder(save.folder), runtime.blueprint
+def _check_folder(runtime: Runtime, save: Save, save_only_names: Collection[str]) -> None:
+    """Unless `overwrite` allows it, refuse to replace anything but the same kind of model or adapter."""
+    folder = Folder(save.folder)
+    blueprint = runtime.blueprint
     new: NewAdapter | NewModel
     if save.is_adapter:
         shapes = blueprint.held_inventory.shapes
@@ -119,10 +126,37 @@ def _check_folder(runtime: Runtime, save: Save, carried: Collection[str]) -> Non
         new = NewAdapter(sizes, save.base)
         new.require_base_stays(folder)
     else:
+        config = save.files.object(transformers.CONFIG)
         unused = tasks.unused(blueprint.family, blueprint.task.name)
-        new = NewModel(save.files.object(transformers.CONFIG), blueprint.inventory, unused, set(carried))
+        new = NewModel(config, blueprint.inventory, unused, set(save_only_names))
     if not save.overwrite:
         require_like(folder, new, save.files, with_optimizer=save.write_optimizer is not None)
+
+
+def _write_weights(runtime: Runtime, save: Save, export: Export | None) -> None:
+    mesh = runtime.mesh
+    # A whole model is saved with the adapter of `lora=` merged into it.
+    lora_change = None if save.is_adapter else runtime.lora_change
+    with runtime.weights() as module:
+        gatherer = Gatherer(module, mesh.replica, lora_change)
+        for key, name in save.gathered.items():
+            tensor = gatherer.gather(key) if mesh.dp.rank == 0 else None
+            # Waiting for rank 0 here also keeps the other ranks from sending faster than the disk takes.
+            with mesh.world.together():
+                if export and tensor is not None:
+                    tensor = _stored_form(tensor, key, save)  # this frees the gathered one before the write
+                    export.weights.add(name, tensor)
+
+
+def _stored_form(tensor: Tensor, key: str, save: Save) -> Tensor:
+    if key in save.indices:
+        tensor = tensor.long()
+    else:
+        dtype = torch.float32 if key in save.precise else save.dtype
+        tensor = _cast(tensor, dtype, name=save.gathered[key])
+    if ".lora_B." in key:
+        tensor = tensor.flatten(1)  # PEFT stores the factor for a stack of experts as one matrix
+    return tensor.mT if key in save.transposed else tensor
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
@@ -132,8 +166,10 @@ def _cast(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     return cast
 
 
-def _finish(export: Export, save: Save, source: Source, carried: Collection[str]) -> None:
-    for name in carried:
+def _write_rest_and_commit(
+    export: Export, save: Save, source: Source, save_only_names: Collection[str]
+) -> None:
+    for name in save_only_names:
         try:
             tensor = source.read(name).clone()
         except OSError as error:

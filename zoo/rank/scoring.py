@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from zoo.blocks.attention.cached import CachedAttention, cached_attentions
@@ -15,35 +15,41 @@ from zoo.rank.runtime import Runtime
 def read_prompts(
     runtime: Runtime, prompts: Sequence[Prompt], reader: Reader | None, layers: Sequence[int]
 ) -> Results:
-    with working_on(runtime.mesh.device):  # a server scores on a thread of its own
+    """What `reader` makes of each prompt, and the prompts' hidden states at `layers`."""
+    # A server scores on a thread of its own, which must keep out of another thread's capture.
+    with working_on(runtime.mesh.device):
         return run_passes(runtime.serving(), prompts, runtime.options.pass_tokens, reader, layers)
 
 
-def kv_peaks(runtime: Runtime, prompts: Sequence[Prompt]) -> list[tuple[int, int, float]]:
-    """The largest key or value of each tp rank and layer, once for each micro-batch."""
-    return [
-        (rank, layer, _larger(keys, values))
-        for rank, layer, keys, values in key_and_value_peaks(runtime, prompts)
-    ]
-
-
-def _larger(keys: float, values: float) -> float:
-    return torch.tensor([keys, values], dtype=torch.float64, device="cpu").max().item()  # NaN prevails
-
-
 def key_and_value_peaks(runtime: Runtime, prompts: Sequence[Prompt]) -> list[tuple[int, int, float, float]]:
-    """As `kv_peaks`, with the largest key and the largest value apart."""
-    stage, found = runtime.serving(), []
+    """For each micro-batch, tp rank and layer: the rank, the layer, the largest key and the largest value."""
+    stage = runtime.serving()
+    peaks = []
 
-    def note(module: CachedAttention, inputs: tuple[Tensor, ...]) -> None:
-        keys, values = (each.abs().max().item() for each in inputs[1:3])
-        found.append((stage.mesh.tp.rank, module.layer, keys, values))
+    def record_peaks(block: CachedAttention, inputs: tuple[Tensor, ...]) -> None:
+        keys, values = inputs[1:3]
+        peaks.append((stage.mesh.tp.rank, block.layer, keys.abs().max().item(), values.abs().max().item()))
 
-    makers = [block for block in cached_attentions(stage.network) if block.readers is None]
-    hooks = [layer.register_forward_pre_hook(note) for layer in makers]
+    hooks = []
+    for block in cached_attentions(stage.network):
+        if block.readers is None:  # the others read an earlier block's keys and values
+            hooks.append(block.register_forward_pre_hook(record_peaks))
     try:
-        run_passes(stage, prompts, runtime.options.pass_tokens, None, ())
+        run_passes(stage, prompts, runtime.options.pass_tokens, reader=None, layers=())
     finally:
         for hook in hooks:
             hook.remove()
-    return [entry for part in stage.mesh.world.gather_objects(found) for entry in part]
+
+    all_peaks = []
+    for rank_peaks in stage.mesh.world.gather_objects(peaks):
+        all_peaks += rank_peaks
+    return all_peaks
+
+
+def kv_peaks(runtime: Runtime, prompts: Sequence[Prompt]) -> list[tuple[int, int, float]]:
+    """As `key_and_value_peaks`, but with only the larger of the two."""
+    # Unlike `max`, numpy's maximum is NaN if either value is.
+    return [
+        (rank, layer, float(np.maximum(key_peak, value_peak)))
+        for rank, layer, key_peak, value_peak in key_and_value_peaks(runtime, prompts)
+    ]

@@ -1,4 +1,4 @@
-"""A trainable model's part on one rank."""
+"""One rank's part of a trainable model."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from loaders.tensors.load import found_slices
+from loaders.tensors.sources import Source
 from parallel.launch import Rank
 from parallel.placement import Region, placed_weights
 from zoo.core.interrupts import HeldSignals
@@ -17,28 +18,36 @@ from zoo.definition.network import Network
 from zoo.engine.stage import Stage
 from zoo.kernels.autograd import Differentiable
 from zoo.rank.budget import MemoryReservation
+from zoo.rank.loading import load_stage
 from zoo.rank.runtime import Runtime
 from zoo.training.replicas import all_rows, own_rows, replica_rows, unsharded
 from zoo.training.trainer import Trainer
 
 
 class TrainableRuntime(Runtime):
-    """Holds float32 master weights. The copy for inference gets its memory when it is first needed."""
+    """Trains the float32 weights of `master`.
+
+    Inference runs on `stage`, whose weights are a copy of those. It gets its memory when it is first needed.
+    """
 
     trainer: Trainer
 
     def __init__(self, rank: Rank, blueprint: Blueprint, options: RankOptions) -> None:
         super().__init__(rank, blueprint, options)
-        own = self.stage.kernels
-        kernels = Differentiable(lambda _: own, own.exact)
+        inference_kernels = self.stage.kernels
+        kernels = Differentiable(lambda _: inference_kernels, inference_kernels.exact)
         network = blueprint.build(self.mesh, kernels, trainable=True)
         self.master = replace(self.stage, network=network, kernels=kernels)
-        self.stale = True  # whether the copy for inference lags behind
-        self._has_copy = False
+        self._is_copy_stale = True
+        self._is_copy_allocated = False
 
     @property
     def module(self) -> Network:
         return self.master.network
+
+    def load(self, source: Source) -> None:
+        # Quantised weights, if there are any, are multiplied by the kernels of inference.
+        load_stage(replace(self.stage, network=self.module), self.blueprint, source, self.options)
 
     def start(self) -> None:
         for group in self.mesh.pp, self.mesh.dp, self.mesh.world:
@@ -46,35 +55,45 @@ class TrainableRuntime(Runtime):
         self.trainer = Trainer(self.master, self.blueprint.family)
         super().start()
 
-    def claims(self) -> MemoryReservation:
-        plan, weights, optimizer = self.plan, self.trainer.shards.weights, self.trainer.optimizer
-        copy = (
-            0
-            if self._has_copy or self.blueprint.lora
-            else plan.weight_bytes - sum(own_rows(weight).nbytes for weight in weights)
+    def memory_reservation(self) -> MemoryReservation:
+        plan = self.plan
+        weights = self.trainer.shards.weights
+        optimizer = self.trainer.optimizer
+
+        missing_copy_bytes = 0
+        if not self._is_copy_allocated and not self.blueprint.lora:
+            master_bytes = sum(own_rows(weight).nbytes for weight in weights)
+            missing_copy_bytes = max(plan.weight_bytes - master_bytes, 0)
+        gradient_bytes = sum(own_rows(weight.grad).nbytes for weight in weights if weight.grad is not None)
+        optimizer_bytes = optimizer.state_bytes if optimizer else 0
+        missing_state_bytes = max(plan.state_bytes - gradient_bytes - optimizer_bytes, 0)
+
+        # The plan counts the weights that are gathered from the replicas as working memory. Here they count
+        # as lasting, so that no other model's working memory is taken to serve for them.
+        gathered_bytes = plan.working.gathered
+        inference = super().memory_reservation()
+        return MemoryReservation(
+            lasting=inference.lasting + missing_copy_bytes + missing_state_bytes + gathered_bytes,
+            working=inference.working - gathered_bytes,
         )
-        state = sum(own_rows(weight.grad).nbytes for weight in weights if weight.grad is not None)
-        state += optimizer.state_bytes if optimizer else 0
-        certain = max(copy, 0) + max(plan.state_bytes - state, 0) + plan.working.gathered
-        others = super().claims()
-        return MemoryReservation(others.certain + certain, others.working - plan.working.gathered)
 
     def serving(self) -> Stage:
         super().serving()
-        if self.stale:
+        if self._is_copy_stale:
             with HeldSignals():  # even a call that Ctrl-C may end must not leave the copy half built
                 self.refresh()
-                self.stale, self._has_copy = False, True
+                self._is_copy_stale = False
+                self._is_copy_allocated = True
         return self.stage
 
     def refresh(self) -> None:
-        """Bring the copy for inference up to date."""
-        pairs = zip(placed_weights(self.stage.network), self.trainer.shards.weights, strict=True)
-        for (copy, name, _), master in pairs:
-            copy.write(name, all_rows(master, self.mesh.dp, copy.weight_dtype))
+        """Bring the copy for inference up to date. Every rank must call this at once."""
+        copies = placed_weights(self.stage.network)
+        for (module, name, _), master in zip(copies, self.trainer.shards.weights, strict=True):
+            module.write(name, all_rows(master, self.mesh.dp, module.weight_dtype))
 
     def weights_changed(self) -> None:
-        self.stale = True
+        self._is_copy_stale = True
         super().weights_changed()
 
     @contextmanager
@@ -92,11 +111,14 @@ class TrainableRuntime(Runtime):
             return
         self.weights_changed()
         for module, name, placement in placed_weights(self.module):
-            if found := found_slices(placement, slices):
-                own = own_rows(module.get_parameter(name))
-                rows = replica_rows(placement.shape[0], dp.size)[dp.rank]
-                whole = torch.zeros(placement.shape, dtype=own.dtype, device=own.device)
-                whole[rows.start : rows.stop] = own
-                for piece, values in found:
-                    piece.view(whole).copy_(values)
-                own.copy_(whole[rows.start : rows.stop])
+            new_pieces = found_slices(placement, slices)
+            if not new_pieces:
+                continue
+            # This replica has only some rows of the weight, but a piece is a view of the whole.
+            shard = own_rows(module.get_parameter(name))
+            rows = replica_rows(placement.shape[0], dp.size)[dp.rank]
+            whole = torch.zeros(placement.shape, dtype=shard.dtype, device=shard.device)
+            whole[rows.start : rows.stop] = shard
+            for piece, values in new_pieces:
+                piece.view(whole).copy_(values)
+            shard.copy_(whole[rows.start : rows.stop])

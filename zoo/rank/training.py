@@ -1,4 +1,4 @@
-"""The training calls."""
+"""The calls that train a model: gradients, and the optimizer."""
 
 import math
 from collections.abc import Sequence
@@ -17,11 +17,13 @@ from zoo.training.step import TrainingStep, run_step
 
 
 def forward_backward(runtime: TrainableRuntime, step: TrainingStep | LocalStep) -> LossTotals:
-    step = step.joined(runtime.mesh) if isinstance(step, LocalStep) else step
+    if isinstance(step, LocalStep):
+        step = step.joined(runtime.mesh)
     if step.loss.function is None and not step.loss.targets:
         cause = "there are no targets, so there is no mean loss: every label after a sample's first is masked"
         raise Refusal(ValueError(f"{cause}. Leave such a batch out, or give it together with other samples"))
-    return replace(run_step(runtime.trainer, step), targets=step.loss.targets)
+    totals = run_step(runtime.trainer, step)
+    return replace(totals, targets=step.loss.targets)
 
 
 def gradient(runtime: TrainableRuntime, key: str) -> Tensor | None:
@@ -46,14 +48,17 @@ def write_optimizer(runtime: TrainableRuntime, folder: Path) -> None:
 
 
 def optimizer_step(runtime: TrainableRuntime, max_norm: float) -> tuple[float, Status]:
-    trainer, optimizer = runtime.trainer, runtime.trainer.optimizer
+    """Returns the gradients' norm and the optimizer's status. A norm that is not finite changes no weight."""
+    trainer = runtime.trainer
+    optimizer = trainer.optimizer
     assert optimizer is not None
     optimizer.require_sound()
     trainer.require_sound_gradients()
     if not trainer.has_gradients:
         return 0.0, optimizer.status
     optimizer.prepare_step()
-    trainer.spoiled_by = "a step that failed"  # which sums and clips them in place
+    # The step sums and clips the gradients in place, so they are spoiled if it does not reach its end.
+    trainer.spoiled_by = "a step that failed"
     norm = optimizer.step(max_norm, trainer.idle_keys())
     if math.isfinite(norm):
         runtime.weights_changed()

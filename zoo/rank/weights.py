@@ -10,27 +10,26 @@ from loaders.tensors.kv_scales import Scales
 from loaders.tensors.load import Gatherer, pieces_of, slices_of
 from parallel.placement import Region
 from parallel.transport.wire import SharedTensor
+from zoo.rank.checksums import axis_checksums
 from zoo.rank.runtime import Runtime
-
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 
 
 @dataclass(frozen=True)
 class WholeTensors:
-    """An update for ranks that are callers too. Each takes its slices from its own tensors."""
+    """An update for ranks that are callers too. Each rank takes its slices from its own tensors."""
 
     tensors: Mapping[str, Tensor]
 
     def slices(self, runtime: Runtime) -> dict[Region, Tensor]:
-        # With `lora=`, the trained module declares only the adapter, and the network for inference the base.
         pieces = pieces_of(runtime.module)
         if runtime.blueprint.lora:
+            # The trained module declares only the adapter. The network for inference declares the base.
             pieces += pieces_of(runtime.stage.network)
         return slices_of(pieces, self.tensors)
 
     def fingerprint(self) -> dict[str, tuple]:
-        """Exact sums along each axis stand for a tensor, which so stays on its device."""
-        return {key: (str(tensor.dtype), *_sums(tensor)) for key, tensor in self.tensors.items()}
+        """What launched ranks must agree on. Checksums stand for a tensor, so that it stays on its device."""
+        return {key: (str(tensor.dtype), *axis_checksums(tensor)) for key, tensor in self.tensors.items()}
 
 
 @dataclass(frozen=True)
@@ -40,22 +39,26 @@ class Slices:
     parts: Mapping[Region, Tensor | SharedTensor]
 
     def slices(self, runtime: Runtime) -> dict[Region, Tensor]:
-        try:
-            return {form: own if isinstance(own, Tensor) else own.open() for form, own in self.parts.items()}
-        except RuntimeError as error:
-            raise ValueError(
-                f"the workers cannot reach this GPU's tensors; pass them on the CPU: {error}"
-            ) from None
+        return {region: _opened(part) for region, part in self.parts.items()}
 
 
-def _sums(tensor: Tensor) -> list[Tensor]:
-    bits = torch.atleast_2d(tensor).view(_INTEGERS[tensor.itemsize])
-    return [bits.sum(axis, dtype=bits.dtype).cpu() for axis in (-1, -2)]
+def _opened(part: Tensor | SharedTensor) -> Tensor:
+    if isinstance(part, Tensor):
+        return part
+    try:
+        return part.open()
+    except RuntimeError as error:
+        raise ValueError(
+            f"the workers cannot reach this GPU's tensors; pass them on the CPU: {error}"
+        ) from None
 
 
 def get_weight(runtime: Runtime, key: str) -> Tensor | None:
+    """The whole tensor, on rank 0."""
     with runtime.weights() as module:
-        return None if runtime.mesh.dp.rank else Gatherer(module, runtime.mesh.replica).gather(key)
+        if runtime.mesh.dp.rank != 0:
+            return None
+        return Gatherer(module, runtime.mesh.replica).gather(key)
 
 
 def update_weights(runtime: Runtime, update: WholeTensors | Slices, kv_scales: Scales | None) -> None:

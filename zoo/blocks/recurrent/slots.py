@@ -1,4 +1,4 @@
-"""The slots of a block."""
+"""The block through which a recurrent layer keeps its state between the steps of generation."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,10 @@ from zoo.core.state import Slot, SlotRows, Stateful
 
 
 class Slots(Stateful):
-    """Declares one tensor of `shape` for each sequence. In generation, a call with the batch gives them."""
+    """Declares one tensor of `shape` for each sequence.
+
+    In generation, a call with the batch gives these tensors. In scoring and training it gives None.
+    """
 
     def __init__(self, at: Scope, *shape: int, dtype: torch.dtype | None = None) -> None:
         super().__init__(at.layer, Slot(shape, dtype or at.dtype))
@@ -22,4 +25,4 @@ class Slots(Stateful):
         if batch.cache is None or self.slots is None:
             return None
         self.claim(batch.memo)
-        return SlotRows(self.slots, batch.cache.slots)
+        return SlotRows(values=self.slots, seats=batch.cache.slots)

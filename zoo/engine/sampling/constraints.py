@@ -1,5 +1,6 @@
-"""The tokens that each request's grammar allows next."""
+"""Masks the tokens that a request's grammar does not allow next."""
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -15,57 +16,75 @@ from zoo.engine.sampling.tokens import GrammarStates, PendingTokens
 from zoo.text.grammars.matcher import Matcher
 from zoo.text.grammars.token_table import TokenTable
 
+_ALL_ALLOWED = 0xFF
+
 
 class Constraints:
-    def __init__(self, device: torch.device, seats: int, vocabulary: int) -> None:
-        self.device, self.vocabulary = device, vocabulary
-        self.tables: dict[str, TokenTable] = {}  # the caller sends each before its first grammar
-        self._matchers: list[Any] = [None] * seats
-        self._used = np.zeros(seats, bool)
-        self._masks = np.full((seats, 4 * -(-vocabulary // 32)), 255, np.uint8)  # a bit for each token
-        self._bits = upload(1 << np.arange(8, dtype=np.uint8), device)
+    """Keeps a matcher and a mask for each slot. They advance while the model computes the next step."""
+
+    def __init__(self, device: torch.device, slot_count: int, vocab_size: int) -> None:
+        self.device = device
+        self.vocab_size = vocab_size
+        self.tables: dict[str, TokenTable] = {}  # the caller sends each before the first grammar that uses it
+        self._has_grammar = np.zeros(slot_count, bool)
+        self._matchers: list[Any] = [None] * slot_count
+        # A mask has a bit for each token, in whole 32-bit words as llguidance writes it.
+        mask_bytes = 4 * math.ceil(vocab_size / 32)
+        self._masks = np.full((slot_count, mask_bytes), _ALL_ALLOWED, np.uint8)
+        self._bits_of_a_byte = upload(1 << np.arange(8, dtype=np.uint8), device)
         self._thread = ThreadPoolExecutor(1, "zoo-grammars")
-        self._unfinished: list[Callable[[], object]] = []
+        self._deferred: list[Callable[[], object]] = []  # calling each in order brings the masks up to date
 
-    def admit(self, seat: int, grammar: Grammar | None, ends: Sequence[int], output: np.ndarray) -> None:
-        """`ends` are the request's stop tokens, and `output` is what it has generated already."""
-        if grammar or self._used[seat]:
-            self._used[seat] = bool(grammar)
-            self._meanwhile(partial(self._start, seat, grammar, ends, output.tolist()))
+    def admit(self, slot: int, grammar: Grammar | None, stop_ids: Sequence[int], output: np.ndarray) -> None:
+        """`output` is what the request has generated already, before it was preempted."""
+        if grammar or self._has_grammar[slot]:
+            self._has_grammar[slot] = bool(grammar)
+            self._defer(partial(self._start, slot, grammar, stop_ids, output.tolist()))
 
-    def apply(self, scores: Tensor, seats: np.ndarray) -> tuple[Tensor, GrammarStates]:
+    def apply(self, scores: Tensor, slots: np.ndarray) -> tuple[Tensor, GrammarStates]:
         states = GrammarStates()
-        if not len(rows := self._used[seats].nonzero()[0]):
+        rows = self._has_grammar[slots].nonzero()[0]
+        if not len(rows):
             return scores, states
-        while self._unfinished:
-            self._unfinished.pop(0)()
+        while self._deferred:
+            finish = self._deferred.pop(0)
+            finish()
         for row in rows.tolist():
-            matcher = self._matchers[seats[row]]
-            states.ending[row] = matcher.ending
+            matcher = self._matchers[slots[row]]
+            states.ending_ids[row] = matcher.ending
             if error := matcher.error:
                 states.errors[row] = f"the grammar cannot go on: {error}"
-        refused = (upload(self._masks[seats], self.device)[:, :, None] & self._bits) == 0
-        return scores.masked_fill(refused.flatten(1)[:, : self.vocabulary], -torch.inf), states
+        masks = upload(self._masks[slots], self.device)
+        is_refused = (masks[:, :, None] & self._bits_of_a_byte) == 0
+        return scores.masked_fill(is_refused.flatten(1)[:, : self.vocab_size], -torch.inf), states
 
-    def note(self, seats: np.ndarray, drawn: PendingTokens) -> None:
-        if len(rows := self._used[seats].nonzero()[0]):
-            self._meanwhile(partial(self._advance, seats[rows], rows, drawn))
+    def advance(self, slots: np.ndarray, tokens: PendingTokens) -> None:
+        """Give each row's matcher the token that the row has sampled."""
+        rows = self._has_grammar[slots].nonzero()[0]
+        if len(rows):
+            self._defer(partial(self._consume_step, slots[rows], rows, tokens))
 
-    def _meanwhile(self, work: Callable[[], None]) -> None:
-        """Do `work` while the model runs. A GPU leaves this thread free for it once the step is launched."""
-        self._unfinished.append(self._thread.submit(work).result if self.device.type == "cpu" else work)
+    def _defer(self, work: Callable[[], None]) -> None:
+        """Have `work` done while the model runs."""
+        if self.device.type == "cpu":
+            future = self._thread.submit(work)
+            self._deferred.append(future.result)
+        else:
+            # Once a GPU's step is launched, this thread is free to do the work itself.
+            self._deferred.append(work)
 
-    def _start(self, seat: int, grammar: Grammar | None, ends: Sequence[int], output: list[int]) -> None:
-        self._matchers[seat] = None
-        self._masks[seat] = 255
+    def _start(self, slot: int, grammar: Grammar | None, stop_ids: Sequence[int], output: list[int]) -> None:
+        self._matchers[slot] = None
+        self._masks[slot] = _ALL_ALLOWED
         if grammar:
-            self._matchers[seat] = Matcher(self.tables[grammar.table], grammar.text, ends, grammar.cuts)
-            self._consume(seat, output)
+            self._matchers[slot] = Matcher(self.tables[grammar.table], grammar.text, stop_ids, grammar.cuts)
+            self._consume(slot, output)
 
-    def _advance(self, seats: np.ndarray, rows: np.ndarray, drawn: PendingTokens) -> None:
-        for seat, token in zip(seats.tolist(), drawn.wait().ids[rows].tolist(), strict=True):
-            self._consume(seat, [token])
+    def _consume_step(self, slots: np.ndarray, rows: np.ndarray, tokens: PendingTokens) -> None:
+        ids = tokens.wait().ids[rows]
+        for slot, token in zip(slots.tolist(), ids.tolist(), strict=True):
+            self._consume(slot, [token])
 
-    def _consume(self, seat: int, tokens: list[int]) -> None:
-        self._matchers[seat].consume(tokens)
-        self._masks[seat] = self._matchers[seat].mask()
+    def _consume(self, slot: int, ids: list[int]) -> None:
+        self._matchers[slot].consume(ids)
+        self._masks[slot] = self._matchers[slot].mask()

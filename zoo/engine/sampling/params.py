@@ -1,4 +1,4 @@
-"""How one request's tokens are drawn."""
+"""The settings by which one request's tokens are sampled."""
 
 from typing import NamedTuple
 
@@ -8,14 +8,15 @@ BIAS = np.dtype([("token", np.int32), ("bias", np.float32)])
 
 
 class Grammar(NamedTuple):
-    table: str  # the key of the token table, which the ranks have been sent
-    text: str  # as llguidance takes it
-    cuts: tuple[int, ...] = ()  # the stop tokens that the caller gave, which need not wait for its end
+    table: str  # the key of a token table that the ranks have been sent
+    text: str  # in the form that llguidance takes
+    # The stop tokens that the caller gave, which may end the output before the grammar is complete.
+    cuts: tuple[int, ...] = ()
 
 
 class SamplingParams(NamedTuple):
-    temperature: float = 0.0
-    top_k: int = 0
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is no limit
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
@@ -29,3 +30,8 @@ class SamplingParams(NamedTuple):
     @property
     def has_penalty(self) -> bool:
         return self.repetition_penalty != 1 or bool(self.presence_penalty or self.frequency_penalty)
+
+    @property
+    def is_plain_greedy(self) -> bool:
+        """Whether an argmax is all that is asked for. No filter can remove the likeliest token."""
+        return self._replace(top_k=0, top_p=1, min_p=0) == SamplingParams()

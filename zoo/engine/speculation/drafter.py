@@ -1,4 +1,4 @@
-"""What all drafters share: each seat's tokens, and the rule for when a guess is worth a row."""
+"""What all drafters share: each slot's tokens, and the rule for when a draft is worth a row."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -9,82 +9,103 @@ from torch import Tensor
 from zoo.engine.plan import Admission, StepPlan
 from zoo.engine.sampling.tokens import SampledTokens
 
-MOST_DRAFTS = 7  # for a sequence in a step; less than a page
-_SUREST = 0.9  # no guess is taken to be likelier
+MAX_DRAFTS = 7  # for one sequence in one step; it must be less than a page
+_MAX_CHANCE = 0.9  # drafting is skipped where a draft would have to be likelier than this
 
 
 @dataclass(frozen=True)
-class Costs:
-    """What a drafted token costs, as a share of the time that a token takes without drafts."""
+class DraftCosts:
+    """What drafts cost, as a share of the time that a token takes without them.
 
-    knee: int  # the rows whose arithmetic takes as long as reading the weights
-    extra: float  # whatever does not depend on the batch
-    step: float = 0.0  # for having any drafts in a step, as a share of a lone sequence's step
+    A step's time is taken to be in proportion to its rows plus `knee`.
+    """
 
-    def least_chance(self, rows: int) -> float:
-        """How likely a guess must be to pay in a step of that many rows."""
-        return rows / (rows + self.knee) + self.extra
+    knee: int  # the number of rows whose arithmetic takes as long as reading the weights
+    per_draft: float  # the part of a draft's cost that does not depend on the batch
+    per_step: float = 0.0  # for having any drafts in a step, as a share of a lone sequence's step
 
-    def worthwhile(self, chances: dict[int, np.ndarray]) -> dict[int, int]:
-        """How many guesses to make for each seat, given the chance of each if those before it are right."""
-        rows = len(chances)
-        gains = {seat: np.cumprod(own) - self.least_chance(rows) for seat, own in chances.items()}
-        if sum(own.clip(0).sum() for own in gains.values()) <= self.step * rows * self.knee / (
-            rows + self.knee
-        ):
-            return {}
-        return {seat: count for seat, own in gains.items() if (count := int((own > 0).sum()))}
+    def break_even_chance(self, rows: int) -> float:
+        """How likely a draft must be to pay in a step of that many rows."""
+        return rows / (rows + self.knee) + self.per_draft
+
+    def worthwhile_counts(self, chances_by_slot: dict[int, np.ndarray]) -> dict[int, int]:
+        """How many drafts to make for each slot, given the chance of each if those before it are right."""
+        rows = len(chances_by_slot)
+        break_even = self.break_even_chance(rows)
+        counts = {}
+        total_gain = 0.0
+        for slot, chances in chances_by_slot.items():
+            gains = np.cumprod(chances) - break_even
+            paying_gains = gains[gains > 0]
+            if len(paying_gains):
+                counts[slot] = len(paying_gains)
+                total_gain += paying_gains.sum()
+        step_cost = self.per_step * rows * self.knee / (rows + self.knee)
+        return counts if total_gain > step_cost else {}
 
 
 class Drafter(ABC):
-    """Lives beside the sampler. Its guesses go back to the scheduler with the step's tokens."""
+    """Runs on the rank that samples. Its drafts go back to the scheduler with each step's tokens."""
 
-    def __init__(self, costs: Costs, seats: int) -> None:
+    def __init__(self, costs: DraftCosts, slot_count: int) -> None:
         self.costs = costs
-        self.tokens, self.known = np.zeros((seats, 0), np.int32), np.zeros(seats, np.int64)
+        self._tokens = np.zeros((slot_count, 0), np.int32)
+        self._num_known = np.zeros(slot_count, np.int64)
 
     def admit(self, admission: Admission) -> None:
-        self._make_room(known := len(admission.history))
-        self.tokens[admission.seat, :known], self.known[admission.seat] = admission.history, known
+        length = len(admission.history)
+        self._reserve_length(length)
+        self._tokens[admission.slot, :length] = admission.history
+        self._num_known[admission.slot] = length
 
-    def follow(self, plan: StepPlan, tokens: SampledTokens | None, states: Tensor | None) -> None:
-        """Take note of a step, and add drafts to its tokens. `states` are its final ones, if kept."""
-        seats, lengths = plan.draws
+    def after_step(self, plan: StepPlan, tokens: SampledTokens | None, states: Tensor | None) -> None:
+        """Take in a step of the target, and set `tokens.drafts`. `states` are its final ones, if kept."""
+        slots, lengths = plan.sampling_slots_and_lengths
         if tokens:
             if tokens.rows is not None:
-                seats, lengths = seats[tokens.rows], lengths[tokens.rows]
-            self._make_room(int(lengths.max()) + 1)
-            self.tokens[seats, lengths], self.known[seats] = tokens.ids, lengths + 1
-        drawn = np.unique(seats).tolist()
-        if self.costs.least_chance(len(drawn)) < _SUREST:
-            self.observe(plan, states)
-            if tokens and (wanted := self.costs.worthwhile({seat: self.chances(seat) for seat in drawn})):
-                tokens.drafts = self.propose(wanted)
+                slots = slots[tokens.rows]
+                lengths = lengths[tokens.rows]
+            self._reserve_length(int(lengths.max()) + 1)
+            self._tokens[slots, lengths] = tokens.ids
+            self._num_known[slots] = lengths + 1
 
-    def text(self, seat: int) -> np.ndarray:
-        return self.tokens[seat, : self.known[seat]]
+        sampled_slots = np.unique(slots).tolist()
+        if self.costs.break_even_chance(len(sampled_slots)) >= _MAX_CHANCE:
+            return
+        self.observe(plan, states)
+        if tokens:
+            chances = {slot: self.chances(slot) for slot in sampled_slots}
+            counts = self.costs.worthwhile_counts(chances)
+            if counts:
+                tokens.drafts = self.propose(counts)
+
+    def known_tokens(self, slot: int) -> np.ndarray:
+        return self._tokens[slot, : self._num_known[slot]]
 
     def observe(self, plan: StepPlan, states: Tensor | None) -> None:  # noqa: B027
-        """Sees each step in which drafting could pay."""
+        """Called for each step in which drafting could pay."""
 
     def release(self) -> None:  # noqa: B027
         """Give back any cache."""
 
     @abstractmethod
-    def chances(self, seat: int) -> np.ndarray:
-        """Judge the seat's last guesses, and say how likely each of its next would be."""
+    def chances(self, slot: int) -> np.ndarray:
+        """Learn from the slot's last drafts, and say how likely each of its next would be right."""
 
     @abstractmethod
-    def propose(self, wanted: dict[int, int]) -> dict[int, list[int]]:
-        """That many guesses for each seat, or for some of them."""
+    def propose(self, counts: dict[int, int]) -> dict[int, list[int]]:
+        """That many drafts for each slot, or for some of the slots."""
 
-    def _make_room(self, length: int) -> None:
-        if length > self.tokens.shape[1]:
-            self.tokens = np.pad(self.tokens, [(0, 0), (0, length)])
+    def _reserve_length(self, length: int) -> None:
+        if length > self._tokens.shape[1]:
+            self._tokens = np.pad(self._tokens, [(0, 0), (0, length)])
 
 
-def right_guesses(guesses: list[int], actual: np.ndarray) -> tuple[int, int]:
-    """How many of the first guesses were right, and how many were put to the test."""
-    count = min(len(guesses), len(actual))
-    right = next((index for index in range(count) if guesses[index] != actual[index]), count)
-    return right, min(right + 1, count)
+def judge_drafts(drafts: list[int], actual: np.ndarray) -> list[bool]:
+    """Whether each draft was right, as far as `actual` goes, and up to the first wrong one."""
+    outcomes = []
+    for draft, token in zip(drafts, actual, strict=False):
+        outcomes.append(bool(draft == token))
+        if draft != token:
+            break
+    return outcomes

@@ -1,6 +1,11 @@
-"""Drafts from a small model, or from a model's own draft layers. Either runs whole on the sampler's rank."""
+"""Drafts from a small model, or from the target's own draft layers. Either runs whole on the sampling rank.
+
+The draft model has a runner, a cache and sequence slots of its own, which may be fewer than the target's.
+`ModelDrafter` schedules for that runner. Here `slot` is the target's, and `draft_slot` the draft model's.
+"""
 
 from collections import OrderedDict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,214 +19,312 @@ from zoo.engine.request import EngineRequest
 from zoo.engine.runner import Runner
 from zoo.engine.sampling.params import SamplingParams
 from zoo.engine.sequence import Sequence
-from zoo.engine.speculation.drafter import MOST_DRAFTS, Costs, Drafter, right_guesses
+from zoo.engine.speculation.drafter import MAX_DRAFTS, DraftCosts, Drafter, judge_drafts
 from zoo.engine.state.pages import PageManager
-from zoo.engine.state.recurrent import ZEROS
+from zoo.engine.state.recurrent import ZEROS, add_state_copy
 
-_FIRST_CHANCE = 0.8
+_INITIAL_CHANCE = 0.8
 _LEARNING_RATE = 0.05
-_HOPE = 0.01  # added to the usual chance for each new sequence, so that a drafter is never given up for good
-_MOST_WAITING_STATES = 1024  # of a sequence; draft layers see none of its tokens before those
-_TEXT = Prompt([0])
+# Each new sequence raises the average chance by this, so that a drafter is never given up for good.
+_CHANCE_RECOVERY = 0.01
+# If more of a sequence's target states than this wait, they are dropped, and draft layers start after them.
+_MAX_PENDING_STATES = 1024
+
+# The draft model sees only token ids, so one prompt without images serves all its chunks.
+_TEXT_PROMPT = Prompt([0])
+_TEXT_PROMPT_NUMBER = 0
+
+# The draft slot, position and token id of a row in a decode step.
+_DecodeRow = tuple[int, int, int]
 
 
 @dataclass
-class _Shadow:
-    """A sequence as the drafter has it. It begins after `skipped` tokens, and places count from there."""
+class _DraftSequence:
+    """A sequence of the target, as the draft model has it.
 
-    admission: Admission
-    chance: float  # that a guess is right
-    sequence: Sequence | None = None  # while it has a seat and pages
+    The draft model leaves out its first `skipped` tokens, and counts positions from there.
+    """
+
+    admission: Admission  # the target's
+    chance: float  # that a draft is right
+    running: Sequence | None = None  # its draft slot and pages, while it has them
     skipped: int = 0
-    computed: int = 0
-    guesses: list[int] = field(default_factory=list)
-    guessed_at: int = 0
-    states: list[Tensor] = field(default_factory=list)  # for draft layers: those that its next tokens take
-    states_end: int = 0
+    num_computed: int = 0
+    drafts: list[int] = field(default_factory=list)
+    drafted_at: int = 0  # the position of the first of `drafts`, as the target counts
+    # For draft layers: the target's hidden states that they have yet to take, and the position after those.
+    pending_states: list[Tensor] = field(default_factory=list)
+    pending_end: int = 0
+
+    @property
+    def slot(self) -> int:
+        return self.admission.slot
+
+    @property
+    def draft_slot(self) -> int:
+        assert self.running is not None
+        return self.running.slot
+
+    @property
+    def pending_count(self) -> int:
+        return sum(map(len, self.pending_states))
 
 
 class ModelDrafter(Drafter):
-    """With `takes_states`, the runner's model is given the hidden states of the one that it drafts for."""
+    """With `takes_target_states`, the runner's network is draft layers, which read the target's states."""
 
     def __init__(
-        self, costs: Costs, seats: int, runner: Runner, max_length: int, vocabulary: int, takes_states: bool
+        self,
+        costs: DraftCosts,
+        slot_count: int,
+        runner: Runner,
+        max_length: int,
+        target_vocab_size: int,
+        takes_target_states: bool,
     ) -> None:
-        super().__init__(costs, seats)
-        self.runner, self.limits, self.takes_states = runner, runner.limits, takes_states
-        self.max_length, self.vocabulary = max_length, vocabulary
-        self._pages = PageManager(self.limits.groups, self.limits.pages)
-        self._shadows: dict[int, _Shadow] = {}
-        self._seated: OrderedDict[int, _Shadow] = OrderedDict()  # by their own seats, the least recent first
-        self._usual_chance, self._plan = _FIRST_CHANCE, StepPlan()
+        super().__init__(costs, slot_count)
+        assert runner.sampler is not None
+        self.runner = runner
+        self.takes_target_states = takes_target_states
+        self._sampler = runner.sampler
+        self._limits = runner.limits
+        self._max_length = max_length
+        self._target_vocab_size = target_vocab_size
+        self._pages = PageManager(runner.limits.groups, runner.limits.pages)
+        self._sequences: dict[int, _DraftSequence] = {}  # by slot
+        self._running: OrderedDict[int, _DraftSequence] = OrderedDict()  # by draft slot, least recent first
+        self._average_chance = _INITIAL_CHANCE
+        self._plan = StepPlan()  # the runner's next, as far as it is made
 
     def admit(self, admission: Admission) -> None:
         super().admit(admission)
-        if old := self._shadows.get(admission.seat):
-            self._unseat(old)
-        self._usual_chance = min(self._usual_chance + _HOPE, 1)
-        self._shadows[admission.seat] = _Shadow(admission, self._usual_chance)
+        if previous := self._sequences.get(admission.slot):
+            self._stop_running(previous)
+        self._average_chance = min(self._average_chance + _CHANCE_RECOVERY, 1)
+        self._sequences[admission.slot] = _DraftSequence(admission, self._average_chance)
 
     def release(self) -> None:
-        for shadow in list(self._seated.values()):
-            self._unseat(shadow)
-        self._shadows.clear()
+        for sequence in list(self._running.values()):
+            self._stop_running(sequence)
+        self._sequences.clear()
         self.runner.release()
 
     def observe(self, plan: StepPlan, states: Tensor | None) -> None:
+        """Keep each sequence's rows of the target's final hidden states, for draft layers."""
         if states is None:
             return
-        seats, first, counts = np.unique(plan.decodes[0], return_index=True, return_counts=True)
-        ends = np.cumsum([0, *(len(own.ids) for own in plan.prefills)])
-        runs = [
-            (own.seat, own.start, row, len(own.ids)) for own, row in zip(plan.prefills, ends, strict=False)
-        ]
-        runs += zip(seats, plan.decodes[1, first], ends[-1] + first, counts, strict=True)
-        for seat, start, row, count in runs:
-            # The state at the last token drafts only once the token after it is known.
-            shadow, stop = self._shadows[seat], min(start + count, self.known[seat] - 1)
-            if start > shadow.states_end or sum(map(len, shadow.states)) > _MOST_WAITING_STATES:
-                self._unseat(shadow)
-                shadow.states, shadow.states_end = [], start
-            if stop > shadow.states_end:
-                shadow.states.append(states[row + shadow.states_end - start : row + stop - start].clone())
-                shadow.states_end = stop
+        row = 0
+        for prefill in plan.prefills:
+            self._keep_states(prefill.slot, prefill.start, states, first_row=row, count=len(prefill.ids))
+            row += len(prefill.ids)
+        decode_slots, positions, _ = plan.decodes
+        slots, first_rows, row_counts = np.unique(decode_slots, return_index=True, return_counts=True)
+        for slot, first_row, count in zip(slots, first_rows, row_counts, strict=True):
+            self._keep_states(slot, positions[first_row], states, first_row=row + first_row, count=count)
 
-    def chances(self, seat: int) -> np.ndarray:
-        self._learn(shadow := self._shadows[seat])
-        return np.full(MOST_DRAFTS, shadow.chance)
+    def chances(self, slot: int) -> np.ndarray:
+        sequence = self._sequences[slot]
+        outcomes = judge_drafts(sequence.drafts, self.known_tokens(slot)[sequence.drafted_at :])
+        for was_right in outcomes:
+            sequence.chance += _LEARNING_RATE * (was_right - sequence.chance)
+            self._average_chance += _LEARNING_RATE / 4 * (was_right - self._average_chance)
+        if sequence.drafts and sequence.running:
+            self._roll_back(sequence, right_count=sum(outcomes))
+        sequence.drafts = []
+        return np.full(MAX_DRAFTS, sequence.chance)
 
-    def propose(self, wanted: dict[int, int]) -> dict[int, list[int]]:
-        asked, wanted = wanted, {}
-        for seat, count in asked.items():
-            if self._make_ready(self._shadows[seat], count, wanted):
-                wanted[seat] = count
-        active = [self._shadows[seat] for seat in wanted]
-        states = self._catch_up(active) if active else None
-        if self.limits.snapshots is not None:
-            self._plan.slot_copies |= {self._backup(shadow): _seat(shadow) for shadow in active}
-        for index in range(1, max(wanted.values(), default=0)):
-            rows = [row for row, own in enumerate(active) if wanted[own.admission.seat] > index]
-            active, states = [active[row] for row in rows], self._rows(states, rows)
-            decodes = [(_seat(own), own.computed + index - 1, own.guesses[-1]) for own in active]
-            states = self._guess(active, decodes, list(range(len(active))), states)
-        # Two vocabularies may differ in their padding.
-        return {
-            seat: np.minimum(self._shadows[seat].guesses, self.vocabulary - 1).tolist() for seat in wanted
-        }
+    def propose(self, counts: dict[int, int]) -> dict[int, list[int]]:
+        granted: dict[int, int] = {}  # the counts that the draft model's cache has room for
+        for slot, count in counts.items():
+            if self._allocate(self._sequences[slot], count, protected_slots=granted):
+                granted[slot] = count
+        if not granted:
+            return {}
 
-    def _learn(self, shadow: _Shadow) -> None:
-        right, tested = right_guesses(shadow.guesses, self.text(shadow.admission.seat)[shadow.guessed_at :])
-        for index in range(tested):
-            shadow.chance += _LEARNING_RATE * (float(index < right) - shadow.chance)
-            self._usual_chance += _LEARNING_RATE / 4 * (float(index < right) - self._usual_chance)
-        if shadow.guesses and shadow.sequence:
-            if self.limits.snapshots is not None:
-                copies, backup = self._plan.slot_copies, self._backup(shadow)
-                copies[_seat(shadow)] = copies.get(backup, backup)  # which may be yet to be made
-            elif not self.takes_states:  # the keys of right guesses are right too
-                shadow.computed += min(
-                    right, len(shadow.guesses) - 1, len(self._text(shadow)) - shadow.computed - 1
-                )
-        shadow.guesses = []
+        active = [self._sequences[slot] for slot in granted]
+        states = self._catch_up_and_draft(active)
+        if self._limits.has_recurrent_state:
+            for sequence in active:
+                self._plan.state_copies[self._backup_slot(sequence)] = sequence.draft_slot
+        for draft_index in range(1, max(granted.values())):
+            rows = [row for row, sequence in enumerate(active) if granted[sequence.slot] > draft_index]
+            active = [active[row] for row in rows]
+            decodes = [
+                (sequence.draft_slot, sequence.num_computed + draft_index - 1, sequence.drafts[-1])
+                for sequence in active
+            ]
+            states = self._draft(active, decodes, list(range(len(active))), _select_rows(states, rows))
 
-    def _make_ready(self, shadow: _Shadow, count: int, chosen: dict[int, int]) -> bool:
-        """Give it a seat, and pages for `count` guesses, at the cost of sequences that are not `chosen`."""
-        if self.takes_states and not shadow.states:
+        # The two vocabularies may differ in their padding.
+        last_id = self._target_vocab_size - 1
+        return {slot: np.minimum(self._sequences[slot].drafts, last_id).tolist() for slot in granted}
+
+    def _keep_states(self, slot: int, start: int, states: Tensor, first_row: int, count: int) -> None:
+        """Keep `count` rows from `first_row` of `states`, which are a sequence's from position `start`."""
+        sequence = self._sequences[slot]
+        has_gap = start > sequence.pending_end
+        if has_gap or sequence.pending_count > _MAX_PENDING_STATES:
+            self._stop_running(sequence)
+            sequence.pending_states = []
+            sequence.pending_end = start
+        # Draft layers take a token's state together with the token after it, so that one must be known.
+        stop = min(start + count, self._num_known[slot] - 1)
+        if stop > sequence.pending_end:
+            offset = first_row - start
+            sequence.pending_states.append(states[offset + sequence.pending_end : offset + stop].clone())
+            sequence.pending_end = stop
+
+    def _roll_back(self, sequence: _DraftSequence, right_count: int) -> None:
+        """Make the cache forget the sequence's last drafts, except as far as it can keep the right ones."""
+        if self._limits.has_recurrent_state:
+            backup_slot = self._backup_slot(sequence)
+            add_state_copy(self._plan.state_copies, source=backup_slot, target=sequence.draft_slot)
+        elif not self.takes_target_states:
+            # The keys of right drafts are right too. The last draft has none, and one token must be left to
+            # give the next logits.
+            uncomputed = len(self._tokens_of(sequence)) - sequence.num_computed
+            sequence.num_computed += min(right_count, len(sequence.drafts) - 1, uncomputed - 1)
+
+    def _allocate(self, sequence: _DraftSequence, draft_count: int, protected_slots: Collection[int]) -> bool:
+        """Get a draft slot and the pages for that many drafts. Returns False if that is impossible.
+
+        Other sequences are evicted as needed, except those in `protected_slots`.
+        """
+        if self.takes_target_states and not sequence.pending_states:
             return False
-        if shadow.sequence is None:
-            if len(self._seated) == self.limits.seats and not self._evict(chosen):
+        if sequence.running is None:
+            is_full = len(self._running) == self._limits.sequence_slots
+            if is_full and not self._evict_one(protected_slots):
                 return False
-            self._seat(shadow)
-        assert shadow.sequence is not None
-        self._seated.move_to_end(_seat(shadow))
-        stop = len(self._text(shadow)) + count - 1
-        self._pages.trim(shadow.sequence, shadow.computed)
-        needed = self._pages.missing(shadow.sequence, stop)
-        is_possible = stop <= self.max_length and needed <= self.limits.pages
-        while is_possible and self._pages.pool.available < needed:
-            is_possible = self._evict(chosen | {shadow.admission.seat: count})
-        if is_possible:
-            self._pages.grow(shadow.sequence, stop)
-        return is_possible
+            self._start_running(sequence)
+        assert sequence.running is not None
+        self._running.move_to_end(sequence.draft_slot)
 
-    def _seat(self, shadow: _Shadow) -> None:
-        seat, asked = min(set(range(self.limits.seats)) - self._seated.keys()), shadow.admission
-        shadow.sequence, self._seated[seat] = Sequence(EngineRequest(0, _TEXT, 0)), shadow
-        shadow.sequence.seat, shadow.computed = seat, 0
-        shadow.skipped = shadow.states_end + 1 - sum(map(len, shadow.states)) if self.takes_states else 0
-        self._pages.start(shadow.sequence, 0)
-        self._plan.slot_copies[seat] = ZEROS
-        filters = SamplingParams(*asked.sampling[:4])
-        self._plan.admissions.append(Admission(seat, filters, asked.stream, asked.history[:0]))
-        assert self.runner.sampler is not None
-        self.runner.sampler.skipped[seat] = shadow.skipped
+        stop = len(self._tokens_of(sequence)) + draft_count - 1
+        self._pages.trim(sequence.running, sequence.num_computed)
+        needed_pages = self._pages.count_missing(sequence.running, stop)
+        if stop > self._max_length or needed_pages > self._limits.pages:
+            return False
+        while self._pages.pool.available < needed_pages:
+            if not self._evict_one({*protected_slots, sequence.slot}):
+                return False
+        self._pages.grow(sequence.running, stop)
+        return True
 
-    def _evict(self, chosen: dict[int, int]) -> bool:
-        if victim := next((own for own in self._seated.values() if own.admission.seat not in chosen), None):
-            self._unseat(victim)
-        return victim is not None
+    def _start_running(self, sequence: _DraftSequence) -> None:
+        draft_slot = min(set(range(self._limits.sequence_slots)) - self._running.keys())
+        self._running[draft_slot] = sequence
+        sequence.running = Sequence(EngineRequest(id=0, prompt=_TEXT_PROMPT, max_tokens=0))
+        sequence.running.slot = draft_slot
+        sequence.num_computed = 0
+        if self.takes_target_states:
+            # Draft layers start at the token after the first state that they have.
+            sequence.skipped = sequence.pending_end - sequence.pending_count + 1
+        self._sampler.skipped_tokens[draft_slot] = sequence.skipped
+        self._pages.start(sequence.running, reused_pages=0)
+        self._plan.state_copies[draft_slot] = ZEROS
 
-    def _unseat(self, shadow: _Shadow) -> None:
-        if shadow.sequence:
-            self._pages.release(shadow.sequence)
-            del self._seated[_seat(shadow)]
-            shadow.sequence = None
+        # The draft model samples with the target's noise and filters, but no penalty, bias or grammar.
+        target = sequence.admission
+        sampling = SamplingParams(
+            temperature=target.sampling.temperature,
+            top_k=target.sampling.top_k,
+            top_p=target.sampling.top_p,
+            min_p=target.sampling.min_p,
+        )
+        self._plan.admissions.append(Admission(draft_slot, sampling, target.stream, target.history[:0]))
 
-    def _catch_up(self, shadows: list[_Shadow]) -> Tensor | None:
-        """Compute all known tokens, and make the first guesses."""
-        # A few tokens go as rows of a decode step, which is captured. Slots cannot follow those.
-        most_rows = MOST_DRAFTS + 1 if self.limits.snapshots is None else 1
-        decodes, last_rows, given = [], [], []
-        for shadow in shadows:
-            text, first = self._text(shadow), shadow.computed
-            states, shadow.states = torch.cat(shadow.states) if self.takes_states else None, []
-            while len(text) - (start := shadow.computed) > most_rows:
-                shadow.computed = stop = min(start + self.limits.chunk_tokens, len(text) - 1)
-                self._plan.prompts[0] = _TEXT
-                self._plan.prefills.append(
-                    Prefill(_seat(shadow), 0, self._ids(text[start:stop]), start, stop, False)
-                )
-                self._run(None if states is None else states[start - first : stop - first])
-            decodes += [(_seat(shadow), *pair) for pair in enumerate(self._ids(text[start:]), start)]
-            given += [] if states is None else [states[start - first :]]
+    def _evict_one(self, protected_slots: Collection[int]) -> bool:
+        """Stop the least recently used sequence that is not protected. Returns False if there is none."""
+        for sequence in self._running.values():
+            if sequence.slot not in protected_slots:
+                self._stop_running(sequence)
+                return True
+        return False
+
+    def _stop_running(self, sequence: _DraftSequence) -> None:
+        if sequence.running:
+            self._pages.release(sequence.running)
+            del self._running[sequence.draft_slot]
+            sequence.running = None
+
+    def _catch_up_and_draft(self, sequences: list[_DraftSequence]) -> Tensor | None:
+        """Compute all known tokens, and make each sequence's first draft. Returns as `_draft` does."""
+        decodes: list[_DecodeRow] = []
+        last_rows = []
+        target_states = []
+        for sequence in sequences:
+            tokens = self._tokens_of(sequence)
+            states = self._prefill(sequence, tokens)
+            if states is not None:
+                target_states.append(states)
+            start = sequence.num_computed
+            for position, token in enumerate(self._input_ids(tokens[start:]), start):
+                decodes.append((sequence.draft_slot, position, token))
             last_rows.append(len(decodes) - 1)
-            shadow.computed, shadow.guessed_at = len(text), len(text) + shadow.skipped
-        return self._guess(shadows, decodes, last_rows, torch.cat(given) if given else None)
+            sequence.num_computed = len(tokens)
+            sequence.drafted_at = sequence.skipped + len(tokens)
+        return self._draft(sequences, decodes, last_rows, torch.cat(target_states) if target_states else None)
 
-    def _guess(
+    def _prefill(self, sequence: _DraftSequence, tokens: np.ndarray) -> Tensor | None:
+        """Compute the tokens in chunks, until few are left. Returns the target's states for those, if any."""
+        # The last few go as rows of a decode step, which is captured. Recurrent state follows only one row.
+        max_decode_rows = 1 if self._limits.has_recurrent_state else MAX_DRAFTS + 1
+        states = torch.cat(sequence.pending_states) if self.takes_target_states else None
+        sequence.pending_states = []
+        while len(tokens) - sequence.num_computed > max_decode_rows:
+            start = sequence.num_computed
+            stop = min(start + self._limits.chunk_tokens, len(tokens) - 1)
+            sequence.num_computed = stop
+            ids = self._input_ids(tokens[start:stop])
+            self._plan.new_prompts[_TEXT_PROMPT_NUMBER] = _TEXT_PROMPT
+            self._plan.prefills.append(
+                Prefill(sequence.draft_slot, _TEXT_PROMPT_NUMBER, ids, start, horizon=stop, samples=False)
+            )
+            if states is None:
+                self._run_plan(None)
+            else:
+                self._run_plan(states[: len(ids)])
+                states = states[len(ids) :]
+        return states
+
+    def _draft(
         self,
-        shadows: list[_Shadow],
-        decodes: list[tuple[int, int, int]],
+        sequences: list[_DraftSequence],
+        decodes: list[_DecodeRow],
         rows: list[int],
-        states: Tensor | None,
+        input_states: Tensor | None,
     ) -> Tensor | None:
-        """One step, whose `rows` give each shadow a guess. Returns those rows' own hidden states, if kept."""
+        """Run one decode step, whose `rows` give each sequence one more draft.
+
+        Draft layers return their own hidden states at those rows, which are their input for the next draft.
+        """
         self._plan.decodes = np.array(decodes, np.int64).T.copy()
-        for shadow, guess in zip(shadows, self._ids(self._run(states)[rows]), strict=True):
-            shadow.guesses.append(guess)
-        return self._rows(self.runner.states, rows)
+        sampled_ids = self._run_plan(input_states)
+        for sequence, draft in zip(sequences, self._input_ids(sampled_ids[rows]), strict=True):
+            sequence.drafts.append(draft)
+        return _select_rows(self.runner.final_states, rows)
 
-    def _run(self, states: Tensor | None) -> np.ndarray:
-        plan, self._plan = self._plan, StepPlan()
-        plan.pages, self._pages.changes = self._pages.changes, []
-        drawn = self.runner.run(plan, states)
-        return drawn.wait().ids if drawn else np.zeros(0, np.int64)
+    def _run_plan(self, input_states: Tensor | None) -> np.ndarray:
+        """Run the plan as it stands, and return the ids that it samples."""
+        plan = self._plan
+        self._plan = StepPlan()
+        plan.new_pages = self._pages.new_entries
+        self._pages.new_entries = []
+        output = self.runner.run(plan, input_states)
+        return output.wait().ids if output else np.zeros(0, np.int64)
 
-    def _text(self, shadow: _Shadow) -> np.ndarray:
-        return self.text(shadow.admission.seat)[shadow.skipped :]
+    def _tokens_of(self, sequence: _DraftSequence) -> np.ndarray:
+        return self.known_tokens(sequence.slot)[sequence.skipped :]
 
-    def _ids(self, tokens: np.ndarray) -> list[int]:
-        assert self.runner.sampler is not None
-        return tokens.clip(0, self.runner.sampler.vocabulary - 1).tolist()
+    def _input_ids(self, tokens: np.ndarray) -> list[int]:
+        """The tokens, kept within the draft model's vocabulary."""
+        return tokens.clip(0, self._sampler.vocab_size - 1).tolist()
 
-    def _rows(self, states: Tensor | None, rows: list[int]) -> Tensor | None:
-        return None if states is None else states[upload(np.array(rows), states.device)]
-
-    def _backup(self, shadow: _Shadow) -> int:
-        """The slot that keeps its state from before its guesses."""
-        return self.limits.seats + 1 + _seat(shadow)
+    def _backup_slot(self, sequence: _DraftSequence) -> int:
+        """The state slot that keeps the sequence's recurrent state from before its drafts."""
+        return self._limits.first_snapshot_slot + sequence.draft_slot
 
 
-def _seat(shadow: _Shadow) -> int:
-    assert shadow.sequence is not None
-    return shadow.sequence.seat
+def _select_rows(states: Tensor | None, rows: list[int]) -> Tensor | None:
+    return None if states is None else states[upload(np.array(rows), states.device)]

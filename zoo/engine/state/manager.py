@@ -1,4 +1,6 @@
-"""All that the scheduler asks about state, whichever kinds the model has."""
+"""The scheduler's one view of the cache, whether the model has pages, recurrent state or both."""
+
+from typing import NamedTuple
 
 from zoo.core.batch import PAGE
 from zoo.engine.limits import SchedulerLimits
@@ -8,87 +10,117 @@ from zoo.engine.state.pages import PageManager
 from zoo.engine.state.recurrent import StateSlotManager
 
 
+class CachedPrefix(NamedTuple):
+    """How many of a sequence's first pages the prefix cache has."""
+
+    reusable_pages: int  # the sequence can start after these
+    matched_pages: int  # it could start after these, if there were a snapshot of its recurrent state there
+
+
 class StateManager:
-    """`known` is always the number of a sequence's tokens that are final."""
+    """In every method, `num_known` is the number of the sequence's tokens that are final."""
 
     def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
         self.pages = PageManager(limits.groups, limits.pages)
-        self.slots = None if limits.snapshots is None else StateSlotManager(limits)
+        self.recurrent = StateSlotManager(limits) if limits.has_recurrent_state else None
 
-    def horizon(self, sequence: Sequence, known: int) -> int:
-        return known if self.limits.recomputes else len(sequence.prompt.ids)
+    def horizon(self, sequence: Sequence, num_known: int) -> int:
+        """The sequence length that length-dependent rotary takes for the sequence's next chunk."""
+        return num_known if self.limits.recomputes else len(sequence.prompt.ids)
 
-    def shareable(self, sequence: Sequence, known: int) -> int:
-        """How many of its first tokens have the state that any sequence starting with them would have."""
-        if not self.limits.prefix_cache or self.horizon(sequence, known) > self.limits.stable_length:
-            return 0
-        return int(min(known, self.limits.stable_length))
+    def cached_prefix(self, sequence: Sequence) -> CachedPrefix:
+        """Look a waiting sequence up in the prefix cache."""
+        max_pages = self._max_reusable_pages(sequence, len(sequence.tokens))
+        reusable_pages = 0
+        matched_pages = 0
+        for page_count in self.pages.cached_prefix_lengths(sequence, max_pages):
+            position = page_count * PAGE
+            if sequence.prompt.cut_at(position) != position:
+                continue  # no chunk may start here, since earlier tokens see past this position
+            matched_pages = page_count
+            if not self.recurrent or self.recurrent.has_snapshot(sequence, page_count):
+                reusable_pages = page_count
+        return CachedPrefix(reusable_pages, matched_pages)
 
-    def reusable(self, sequence: Sequence) -> tuple[int, int]:
-        """The pages that a waiting sequence can start after, and how many it could with a snapshot."""
-        found = self.pages.prefixes(sequence, self._most_reusable(sequence, len(sequence.tokens)))
-        counts = [count for count in found if sequence.prompt.cut_at(count * PAGE) == count * PAGE]
-        whole = (
-            count for count in reversed(counts) if not self.slots or self.slots.has_snapshot(sequence, count)
+    def common_pages(self, waiting: Sequence, running: Sequence, num_known: int, at_least: int) -> int:
+        """How many pages `waiting` could take from `running`. The first `at_least` are not compared."""
+        max_pages = min(
+            self._max_reusable_pages(waiting, len(waiting.tokens)),
+            self._max_reusable_pages(running, num_known),
         )
-        return next(whole, 0), max(counts, default=0)
+        for page_index in range(at_least, max_pages):
+            if waiting.page_hash(page_index) != running.page_hash(page_index):
+                return page_index
+        return max(max_pages, at_least)
 
-    def common_pages(self, waiting: Sequence, other: Sequence, known: int, least: int) -> int:
-        """How many pages `waiting` could take from `other`, or `least` if that is no more."""
-        most = min(self._most_reusable(waiting, len(waiting.tokens)), self._most_reusable(other, known))
-        return next(
-            (page for page in range(least, most) if waiting.digest(page) != other.digest(page)),
-            max(most, least),
-        )
+    def start(self, sequence: Sequence, num_known: int, prefix: CachedPrefix) -> None:
+        """Give a newly admitted sequence its cached prefix."""
+        self.pages.start(sequence, prefix.reusable_pages)
+        if self.recurrent:
+            self.recurrent.start(sequence, prefix.reusable_pages)
+            # Other sequences are likely to start where this one leaves the cached pages, and where it ends.
+            last_page = self._max_reusable_pages(sequence, num_known)
+            sequence.snapshot_positions = {prefix.matched_pages * PAGE, last_page * PAGE}
 
-    def start(self, sequence: Sequence, known: int, reused: int, matched: int) -> None:
-        """Give a newly seated sequence the prefix that `reusable` found."""
-        self.pages.start(sequence, reused)
-        if self.slots:
-            self.slots.start(sequence, reused)
-            # Others are likely to begin where this one left the cached pages, and where it ends.
-            sequence.cuts = {matched * PAGE, self._most_reusable(sequence, known) * PAGE}
-
-    def chunk_end(self, sequence: Sequence, start: int, stop: int, known: int) -> int:
+    def chunk_end(self, sequence: Sequence, start: int, stop: int, num_known: int) -> int:
         """Where to end a chunk that has room to reach `stop`."""
-        if self.slots and self.limits.prefix_cache:
-            if stop < known and stop - stop % PAGE > start:
-                stop -= stop % PAGE
-            stop = min([stop, *(cut for cut in sequence.cuts if cut > start)])
+        if self.recurrent and self.limits.prefix_cache:
+            # A snapshot can be taken only where a chunk ends with a page.
+            page_boundary = stop - stop % PAGE
+            if stop < num_known and page_boundary > start:
+                stop = page_boundary
+            for position in sequence.snapshot_positions:
+                if start < position < stop:
+                    stop = position
         return sequence.prompt.cut_at(stop)
 
-    def trim(self, sequence: Sequence, position: int, known: int) -> None:
+    def trim(self, sequence: Sequence, position: int, num_known: int) -> None:
+        """Give back the pages that have left the windows at `position`, after offering them for reuse."""
         if self.pages.has_windows:
-            self.pages.publish(sequence, min(position, self.shareable(sequence, known)))
+            self.pages.publish(sequence, min(position, self._shareable_tokens(sequence, num_known)))
             self.pages.trim(sequence, position)
 
-    def grow(self, sequence: Sequence, start: int, stop: int, known: int) -> None:
-        """Make ready for the tokens from `start` to `stop`. There must be pages enough."""
+    def grow(self, sequence: Sequence, start: int, stop: int, num_known: int) -> None:
+        """Make ready for the tokens from `start` to `stop`. Enough pages must be available."""
         self.pages.grow(sequence, stop)
-        if self.slots and start % PAGE == 0 and 0 < start <= self.shareable(sequence, known):
-            is_kept = start < known and self.slots.has_snapshot(sequence, start // PAGE)
-            if not is_kept:
-                self.slots.snapshot(sequence, start)
+        if not self.recurrent or start % PAGE:
+            return
+        if 0 < start <= self._shareable_tokens(sequence, num_known):
+            has_snapshot = start < num_known and self.recurrent.has_snapshot(sequence, start // PAGE)
+            if not has_snapshot:
+                self.recurrent.take_snapshot(sequence, start)
 
-    def publish(self, sequence: Sequence, computed: int, known: int) -> None:
-        """Steps run in order, so final tokens can be shared from the step that computes them."""
-        stop = min(computed, self.shareable(sequence, known))
+    def publish(self, sequence: Sequence, num_computed: int, num_known: int) -> None:
+        """Offer the sequence's state to the prefix cache.
+
+        Steps run in order, so final tokens can be shared as soon as the step that computes them is planned.
+        """
+        stop = min(num_computed, self._shareable_tokens(sequence, num_known))
         self.pages.publish(sequence, stop)
-        if self.slots:
-            self.slots.publish(sequence, stop)
+        if self.recurrent:
+            self.recurrent.publish(sequence, stop)
 
-    def release(self, sequence: Sequence, computed: int, known: int) -> None:
-        self.publish(sequence, computed, known)
+    def release(self, sequence: Sequence, num_computed: int, num_known: int) -> None:
+        """Give back all that the sequence holds. What can be shared stays in the prefix cache."""
+        self.publish(sequence, num_computed, num_known)
         self.pages.release(sequence)
-        if self.slots:
-            self.slots.settle(sequence, restore=False)
+        if self.recurrent:
+            self.recurrent.release_backup(sequence, restore=False)
 
-    def hand_over(self, plan: StepPlan) -> None:
-        """Move the changes so far into `plan`."""
-        plan.pages, self.pages.changes = self.pages.changes, []
-        if self.slots:
-            plan.slot_copies, self.slots.copies = self.slots.copies, {}
+    def move_changes_to(self, plan: StepPlan) -> None:
+        plan.new_pages = self.pages.new_entries
+        self.pages.new_entries = []
+        if self.recurrent:
+            plan.state_copies = self.recurrent.copies
+            self.recurrent.copies = {}
 
-    def _most_reusable(self, sequence: Sequence, known: int) -> int:
-        return min(self.shareable(sequence, known), known - 1) // PAGE  # the last token gives the logits
+    def _shareable_tokens(self, sequence: Sequence, num_known: int) -> int:
+        """How many of its first tokens have the state that any sequence that starts with them would have."""
+        if not self.limits.prefix_cache or self.horizon(sequence, num_known) > self.limits.stable_length:
+            return 0
+        return int(min(num_known, self.limits.stable_length))
+
+    def _max_reusable_pages(self, sequence: Sequence, num_known: int) -> int:
+        # The last token is always computed, because it gives the logits.
+        return min(self._shareable_tokens(sequence, num_known), num_known - 1) // PAGE

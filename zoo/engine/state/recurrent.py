@@ -1,65 +1,79 @@
-"""The slots of each sequence, and snapshots of them.
+"""Keeps each sequence's recurrent state, and the prefix cache of snapshots of it.
 
-A slot cannot be cut back as a table of pages can. So a prefix is reusable only where a snapshot was taken.
+Recurrent state cannot be cut back as a table of pages can. So a prefix is reusable only where a snapshot was
+taken, and a wrong draft is undone from a backup. Both are copies in spare state slots.
 """
 
 from zoo.core.batch import PAGE
 from zoo.engine.limits import SchedulerLimits
-from zoo.engine.sequence import Sequence
+from zoo.engine.sequence import Sequence, Snapshot
 from zoo.engine.state.pool import Pool
 
-ZEROS = -1  # as the source of a copy
+ZEROS = -1  # as the source of a copy, this clears the target
 
 
 class StateSlotManager:
-    """`copies` collects the source of each slot that changes. They are all made at once, before a step."""
+    """A sequence's state lies in the state slot that has the number of its sequence slot."""
 
     def __init__(self, limits: SchedulerLimits) -> None:
-        self.pool = Pool(limits.snapshots or 0)
-        self.copies: dict[int, int] = {}
-        self._first_snapshot = limits.slots - self.pool.capacity
+        self.pool = Pool(limits.snapshots or 0)  # of the spare state slots, numbered from 0
+        self.copies: dict[int, int] = {}  # in the form of a plan's `state_copies`
+        self._first_spare = limits.first_snapshot_slot
 
     def has_snapshot(self, sequence: Sequence, pages: int) -> bool:
-        return sequence.digest(pages - 1) in self.pool
+        """Whether the state after the sequence's first `pages` is cached."""
+        return sequence.page_hash(pages - 1) in self.pool
 
-    def start(self, sequence: Sequence, reused: int) -> None:
-        """Set its slot to the state after `reused` pages."""
-        if not reused:
-            self._copy(ZEROS, sequence.seat)
+    def start(self, sequence: Sequence, reused_pages: int) -> None:
+        """Set the sequence's state to that after its first `reused_pages`."""
+        if not reused_pages:
+            self._copy(source=ZEROS, target=sequence.slot)
             return
-        spare = self.pool.share(sequence.digest(reused - 1))
-        self._copy(self._first_snapshot + spare, sequence.seat)
+        spare = self.pool.share(sequence.page_hash(reused_pages - 1))
+        self._copy(source=self._first_spare + spare, target=sequence.slot)
         self.pool.release([spare])
 
-    def snapshot(self, sequence: Sequence, position: int) -> None:
-        """Keep its state before `position`, in place of its unpublished snapshot, if there is room."""
-        if sequence.snapshot is None and not self.pool.available:
+    def take_snapshot(self, sequence: Sequence, position: int) -> None:
+        """Copy its state from before `position` over its unpublished snapshot, or else to a free spare."""
+        if sequence.snapshot is not None:
+            spare = sequence.snapshot.spare
+        elif self.pool.available:
+            spare = self.pool.take()
+        else:
             return
-        spare = self.pool.take() if sequence.snapshot is None else sequence.snapshot[1]
-        self._copy(sequence.seat, self._first_snapshot + spare)
-        sequence.snapshot = (position, spare)
+        self._copy(source=sequence.slot, target=self._first_spare + spare)
+        sequence.snapshot = Snapshot(position, spare)
 
     def publish(self, sequence: Sequence, stop: int) -> None:
-        """Let go of its snapshot, and offer it to others if it lies within the first `stop` tokens."""
-        if sequence.snapshot is not None:
-            (position, spare), sequence.snapshot = sequence.snapshot, None
-            if position <= stop:
-                self.pool.publish(spare, sequence.digest(position // PAGE - 1))
-            self.pool.release([spare])
+        """Release the sequence's snapshot, which stays cached if it lies within the first `stop` tokens."""
+        if sequence.snapshot is None:
+            return
+        position, spare = sequence.snapshot
+        sequence.snapshot = None
+        if position <= stop:
+            self.pool.publish(spare, sequence.page_hash(position // PAGE - 1))
+        self.pool.release([spare])
 
     def back_up(self, sequence: Sequence) -> bool:
-        """Keep its state as it is before the next step, for `settle`. False if there is no room."""
+        """Copy the sequence's state as it is before the next step. Returns False if there is no room."""
         if self.pool.available:
             sequence.backup = self.pool.take()
-            self._copy(sequence.seat, self._first_snapshot + sequence.backup)
+            self._copy(source=sequence.slot, target=self._first_spare + sequence.backup)
         return sequence.backup is not None
 
-    def settle(self, sequence: Sequence, restore: bool) -> None:
-        if (spare := sequence.backup) is not None:
-            if restore:
-                self._copy(self._first_snapshot + spare, sequence.seat)
-            self.pool.release([spare])
-            sequence.backup = None
+    def release_backup(self, sequence: Sequence, restore: bool) -> None:
+        """Give back the sequence's backup, if it has one. With `restore`, its state goes back to that."""
+        if sequence.backup is None:
+            return
+        if restore:
+            self._copy(source=self._first_spare + sequence.backup, target=sequence.slot)
+        self.pool.release([sequence.backup])
+        sequence.backup = None
 
     def _copy(self, source: int, target: int) -> None:
-        self.copies[target] = self.copies.get(source, source)
+        add_state_copy(self.copies, source, target)
+
+
+def add_state_copy(copies: dict[int, int], source: int, target: int) -> None:
+    """A plan's copies are all made at once. If `source` is itself yet to be written, its source is read."""
+    copies[target] = copies.get(source, source)

@@ -1,4 +1,4 @@
-"""The memory of one rank's pages and slots."""
+"""The memory of one rank's pages and state slots."""
 
 import math
 
@@ -10,76 +10,122 @@ from zoo.core.groups import PageGroups
 from zoo.core.state import Alias, Paged, Slot, held_states, stateful_blocks
 from zoo.kernels.cpu.memory import huge_pages
 
-_ALIGNMENT = 16  # bytes, of each block's part of a slot
+_ALIGNMENT = 16  # in bytes, of each block's part of a state slot
 
 
 class Storage:
-    """One allocation, which takes no memory until `allocate`.
+    """One allocation, with the pages first and the state slots after them. `allocate` makes it.
 
-    Pages lie in lanes. Where all blocks have one shape, a lane is one block's keys or values. Otherwise it
-    interleaves several of a smaller shape, whose tables then count pages in steps of their group's stride.
+    The pages' memory is cut into lanes, and a page has `_lane_bytes` in each. If all blocks have one shape,
+    a lane holds one block's keys, or its values. Otherwise a lane interleaves several parts of a smaller
+    shape. Their number is the group's stride, and the group's tables count pages in steps of that stride.
     """
 
     def __init__(self, network: nn.Module, groups: PageGroups, dtype: torch.dtype, fp8: bool) -> None:
-        self.blocks, self.groups, self._dtype, self._fp8 = stateful_blocks(network), groups, dtype, fp8
-        held = held_states((name, block.state) for name, block in self.blocks.items())
-        self._paged = {name: state for name, state in held.items() if isinstance(state, Paged)}
-        self._slotted = {name: state for name, state in held.items() if isinstance(state, Slot)}
-        sizes = {name: own.part_size * own.dtype(dtype, fp8).itemsize for name, own in self._paged.items()}
-        self._lane_bytes, self._lanes = math.lcm(*sizes.values()), 0
-        self.strides = [0] * (len(groups.windows) + groups.image_groups)
-        for name, size in sizes.items():
-            (group, place), stride = groups.places[name], self._lane_bytes // size
-            if self.strides[group] not in (0, stride):
-                raise ValueError(
-                    f"{name} has the KV heads of the blocks before it, but splits them otherwise"
-                )
-            self.strides[group] = stride
-            self._lanes = max(self._lanes, (self._paged[name].parts * (place + 1) - 1) // stride + 1)
-        self.page_bytes = self._lanes * self._lane_bytes
-        self.slot_bytes = sum(_aligned(slot.nbytes) for slot in self._slotted.values())
-        self.most_pages = 2**31 // (PAGE * max([1, *self.strides])) - 1  # places are int32
-        self.slots: Tensor | None = None  # uint8 [slots, slot_bytes], once allocated
+        self.blocks = stateful_blocks(network)
+        self.groups = groups
+        self._dtype = dtype
+        self._fp8 = fp8
+        states = held_states((name, block.state) for name, block in self.blocks.items())
+        self._paged = {name: state for name, state in states.items() if isinstance(state, Paged)}
+        self._recurrent = {name: state for name, state in states.items() if isinstance(state, Slot)}
 
-    def allocate(self, pages: int, slots: int, device: torch.device) -> None:
-        paged_bytes = _aligned(pages * self.page_bytes)
-        size = max(paged_bytes + slots * self.slot_bytes, 1)
+        self._lane_bytes = math.lcm(*map(self._part_bytes, self._paged.values()))
+        self.strides = self._group_strides()
+        self._lane_count = self._count_lanes()
+        self.page_bytes = self._lane_count * self._lane_bytes
+        self.state_slot_bytes = sum(_aligned(state.nbytes) for state in self._recurrent.values())
+        # A token's place in the cache must fit in an int32.
+        self.max_pages = 2**31 // (PAGE * max([1, *self.strides])) - 1
+        self.state_slots: Tensor | None = None  # uint8 [state slots, state_slot_bytes], while allocated
+
+    @property
+    def is_allocated(self) -> bool:
+        return self.state_slots is not None
+
+    def allocate(self, pages: int, state_slots: int, device: torch.device) -> None:
+        """Take the memory, and give each block its part."""
+        pages_end = pages * self.page_bytes
+        states_start = _aligned(pages_end)
+        states_end = states_start + state_slots * self.state_slot_bytes
+        size = max(states_end, 1)
         if device.type == "cpu":
-            # A map of its own goes back to the system when released, which the heap does not promise.
+            # A mapping of its own goes back to the system when released, which the heap does not promise.
             memory = torch.frombuffer(huge_pages(size), dtype=torch.uint8)
         else:
             memory = torch.empty(size, dtype=torch.uint8, device=device)
-        self._bind_pages(memory[: pages * self.page_bytes].view(self._lanes, pages * self._lane_bytes))
-        self.slots = memory[paged_bytes : paged_bytes + slots * self.slot_bytes].view(slots, self.slot_bytes)
-        start = 0
-        for name, slot in self._slotted.items():
-            own = self.slots[:, start : start + slot.nbytes]
-            values = own.view(slot.dtype) if slot.nbytes else own.to(slot.dtype)
-            self.blocks[name].bind(values.unflatten(1, slot.shape))
-            start += _aligned(slot.nbytes)
+        self._bind_pages(memory[:pages_end].view(self._lane_count, pages * self._lane_bytes))
+        self.state_slots = memory[states_start:states_end].view(state_slots, self.state_slot_bytes)
+        self._bind_state_slots(self.state_slots)
 
     def release(self) -> None:
-        self.slots = None
+        self.state_slots = None
         for block in self.blocks.values():
             block.bind()
 
+    def _part_bytes(self, state: Paged) -> int:
+        """The size of a block's keys in one page."""
+        return state.part_size * state.dtype(self._dtype, self._fp8).itemsize
+
+    def _group_strides(self) -> list[int]:
+        """For each group, how many of its parts share a lane, or 0 if this rank has none of its blocks."""
+        strides = [0] * (len(self.groups.windows) + self.groups.image_groups)
+        for name, state in self._paged.items():
+            group, _ = self.groups.places[name]
+            stride = self._lane_bytes // self._part_bytes(state)
+            if strides[group] not in (0, stride):
+                raise ValueError(
+                    f"{name} has the KV heads of the blocks before it, but splits them otherwise"
+                )
+            strides[group] = stride
+        return strides
+
+    def _count_lanes(self) -> int:
+        lane_count = 0
+        for name, state in self._paged.items():
+            group, index_in_group = self.groups.places[name]
+            parts_so_far = state.parts * (index_in_group + 1)
+            lane_count = max(lane_count, math.ceil(parts_so_far / self.strides[group]))
+        return lane_count
+
     def _bind_pages(self, lanes: Tensor) -> None:
         unit_scales = torch.ones(2, dtype=torch.float32, device=lanes.device)
-        holders = {state.shared_as: name for name, state in self._paged.items()}
+        writer_of_shared = {state.shared_as: name for name, state in self._paged.items()}
         for name, block in self.blocks.items():
             if isinstance(block.state, Slot):
                 continue
-            holder = holders[block.state.pages.shared_as] if isinstance(block.state, Alias) else name
-            state, (group, place) = self._paged[holder], self.groups.places[holder]
-            stride, parts = self.strides[group], []
-            for lane, offset in (divmod(state.parts * place + part, stride) for part in range(state.parts)):
-                pages = lanes[lane].view(state.dtype(self._dtype, self._fp8))
-                pages = pages.view(-1, state.kv_heads, state.part_size // state.kv_heads)
-                parts.append(pages[offset : offset + len(pages) - stride + 1])
-            block.group = group - len(self.groups.windows) if state.of_images else group
-            block.writes_pages = holder == name
-            block.bind(*parts, unit_scales)
+            writer = writer_of_shared[block.state.pages.shared_as] if isinstance(block.state, Alias) else name
+            group, _ = self.groups.places[writer]
+            # A batch has the images' tables apart from the tokens', and numbers them from 0 again.
+            block.group = group - len(self.groups.windows) if self._paged[writer].of_images else group
+            block.writes_pages = writer == name
+            block.bind(*self._parts_of(writer, lanes), unit_scales)
+
+    def _parts_of(self, name: str, lanes: Tensor) -> list[Tensor]:
+        """The views of `lanes` that hold a block's keys and its values."""
+        state = self._paged[name]
+        group, index_in_group = self.groups.places[name]
+        stride = self.strides[group]
+        parts = []
+        for part in range(state.parts):
+            lane, offset = divmod(state.parts * index_in_group + part, stride)
+            values = lanes[lane].view(state.dtype(self._dtype, self._fp8))
+            pages = values.view(-1, state.kv_heads, state.part_size // state.kv_heads)
+            # Every part's view has the same length, whatever its offset.
+            length = len(pages) - stride + 1
+            parts.append(pages[offset : offset + length])
+        return parts
+
+    def _bind_state_slots(self, state_slots: Tensor) -> None:
+        start = 0
+        for name, state in self._recurrent.items():
+            columns = state_slots[:, start : start + state.nbytes]
+            # torch cannot view an empty tensor as another dtype.
+            values = columns.view(state.dtype) if state.nbytes else columns.to(state.dtype)
+            self.blocks[name].bind(values.unflatten(1, state.shape))
+            start += _aligned(state.nbytes)
 
 
 def _aligned(size: int) -> int:
+    """`size`, rounded up to a multiple of the alignment."""
     return size + -size % _ALIGNMENT

@@ -1,52 +1,75 @@
-"""What a rank remembers of each seat from one step to the next."""
+"""What a rank remembers of each running sequence from one step to the next."""
 
 import numpy as np
 
 from zoo.core.adapters import NO_ADAPTER
-from zoo.core.batch import PAGE
+from zoo.core.batch import PAGE, page_count
 from zoo.engine.limits import SchedulerLimits
-from zoo.engine.plan import StepPlan
+from zoo.engine.plan import Admission, StepPlan
 
 
 class SlotTables:
-    """Arrays on the host, by seat. The seat after the last is `padding`, which has no pages."""
+    """Arrays on the host, by slot. One more slot, which has no pages, pads the rows of a captured step."""
 
     def __init__(self, limits: SchedulerLimits, strides: list[int], max_length: int) -> None:
-        self.padding, rows = limits.seats, limits.seats + 1
-        self.tokens = np.zeros((len(limits.groups.windows), rows, -(-max_length // PAGE)), np.int32)
-        self.images = np.zeros((limits.groups.image_groups, rows, 1), np.int32)  # widened as images need
-        self.image_rows = np.zeros(rows, np.int32)
-        self.blind = np.ones(rows, bool)
-        self.axis_offsets = np.zeros(rows, np.int64)
-        self.adapters = np.full(rows, NO_ADAPTER, np.int64)
-        self.has_axes = self.has_adapters = False  # whether any sequence has had an offset, or an adapter
-        # No two states of any seats' tables have the same stamp, so a copy knows which of its rows are stale.
-        self.stamps = np.zeros(rows, np.int64)
-        self._strides, self._clock = np.array(strides, np.int64), 0
+        self.padding_slot = limits.sequence_slots
+        slot_count = limits.sequence_slots + 1
+        groups = limits.groups
+        # The page tables, as int32 [groups, slots, columns]. Those of images are widened as needed.
+        self.token_pages = np.zeros((len(groups.windows), slot_count, page_count(max_length)), np.int32)
+        self.image_pages = np.zeros((groups.image_groups, slot_count, 1), np.int32)
+        self._strides = np.array(strides, np.int64)
+
+        # These are from each slot's `Admission`.
+        self.image_rows = np.zeros(slot_count, np.int32)
+        self.sees_no_image = np.ones(slot_count, bool)
+        self.axis_offsets = np.zeros(slot_count, np.int64)
+        self.adapters = np.full(slot_count, NO_ADAPTER, np.int64)
+        # Whether any sequence so far has had an offset on its axes, or an adapter.
+        self.has_axes = False
+        self.has_adapters = False
+
+        # A slot gets a new version whenever its page tables change. No version is given twice, even to
+        # different slots, so a copy of some slots' tables can tell which of its rows are stale.
+        self.versions = np.zeros(slot_count, np.int64)
+        self._version_base = 0
 
     def update(self, plan: StepPlan) -> None:
         for admission in plan.admissions:
-            seat = admission.seat
-            self.image_rows[seat], self.blind[seat] = admission.image_rows, admission.blind
-            self.axis_offsets[seat] = admission.axis_offset
-            self.has_axes |= admission.axis_offset != 0
-            self.adapters[seat] = admission.adapter
-            self.has_adapters |= admission.adapter != NO_ADAPTER
-            while self.images.shape[2] * PAGE < admission.image_rows:
-                self.images = np.concatenate([self.images, self.images], 2)
-        if not plan.pages:
-            return
-        groups, seats, places, pages = np.array(plan.pages).reshape(-1, 4).T
-        pages = pages * self._strides[groups]
-        self._clock += len(self.stamps)
-        self.stamps[seats] = self._clock + seats
-        if len(self.images) and (own := groups >= len(self.tokens)).any():
-            self.images[groups[own] - len(self.tokens), seats[own], places[own]] = pages[own]
-            groups, seats, places, pages = groups[~own], seats[~own], places[~own], pages[~own]
-        self.tokens[groups, seats, places] = pages
+            self._admit(admission)
+        if plan.new_pages:
+            self._add_pages(plan.new_pages)
+
+    def _admit(self, admission: Admission) -> None:
+        slot = admission.slot
+        self.image_rows[slot] = admission.image_rows
+        self.sees_no_image[slot] = admission.sees_no_image
+        self.axis_offsets[slot] = admission.axis_offset
+        self.adapters[slot] = admission.adapter
+        self.has_axes |= admission.axis_offset != 0
+        self.has_adapters |= admission.adapter != NO_ADAPTER
+        while self.image_pages.shape[2] * PAGE < admission.image_rows:
+            self.image_pages = np.concatenate([self.image_pages, self.image_pages], 2)
+
+    def _add_pages(self, new_pages: list[int]) -> None:
+        entries = np.array(new_pages).reshape(-1, 4).T
+        groups, slots, columns, pages = entries
+        pages *= self._strides[groups]  # in place, so that `entries` has the result too
+        self._version_base += len(self.versions)
+        self.versions[slots] = self._version_base + slots
+
+        if len(self.image_pages):
+            first_image_group = len(self.token_pages)
+            is_of_images = groups >= first_image_group
+            if is_of_images.any():
+                groups, slots, columns, pages = entries[:, is_of_images]
+                self.image_pages[groups - first_image_group, slots, columns] = pages
+                groups, slots, columns, pages = entries[:, ~is_of_images]
+        self.token_pages[groups, slots, columns] = pages
 
 
-def places_in(tables: np.ndarray, seats: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
-    """For each group, where in the cache those seats' rows at `positions` lie."""
-    pages, offsets = np.divmod(positions, PAGE)
-    return (tables[:, seats, pages] * PAGE + offsets).astype(np.int32, order="C")
+def cache_places(page_tables: np.ndarray, slots: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
+    """For each group, where in the cache the rows at `positions` of those slots' sequences lie."""
+    columns, offsets = np.divmod(positions, PAGE)
+    places = page_tables[:, slots, columns] * PAGE + offsets
+    return places.astype(np.int32, order="C")
