@@ -57,3 +57,17 @@ def test_a_row_draws_the_same_whatever_the_settings_of_the_others():
     alone = [draw([params], [stream]) for params, stream in zip(settings, streams, strict=True)]
     assert ids.tolist() == [int(token) for token, _ in alone] and ids[0] != ids[1]
     assert_close(logprobs, torch.cat([logprob for _, logprob in alone]))
+
+
+def tokens_of_one_stream(device):
+    sampler = Sampler(Kernels(), torch.device(device), 1, LOGITS.shape[1])
+    sampler.admit(0, SamplingParams(temperature=3.0), "stream", np.array(HISTORY))
+    logits = LOGITS.to(device)
+    steps = [sampler.sample(logits, np.array([0]), np.array([length])) for length in range(20)]
+    return [int(step.wait().ids[0]) for step in steps]
+
+
+def test_a_stream_gives_new_noise_for_each_token_and_the_same_on_every_device(stand_in):
+    on_cpu = tokens_of_one_stream("cpu")
+    assert len(set(on_cpu)) > 5
+    assert tokens_of_one_stream("cuda") == on_cpu

@@ -36,8 +36,6 @@ class Sampler:
         self._settings = np.zeros((slot_count, 4))
         self._top_counts = np.zeros(slot_count, np.int64)
         self._is_plain_greedy = np.ones(slot_count, bool)
-        self._streams: list[str | None] = [None] * slot_count
-        self._seeded = np.zeros(slot_count, bool)
         self._base_seeds = np.zeros(slot_count, np.int64)
         self._rng = np.random.default_rng()
         self._upload = UploadCache(device)
@@ -56,8 +54,6 @@ class Sampler:
         self._settings[slot] = (params.temperature, top_k, params.top_p, params.min_p)
         self._top_counts[slot] = params.top_logprobs
         self._is_plain_greedy[slot] = params.is_plain_greedy
-        self._streams[slot] = stream
-        self._seeded[slot] = stream is not None
         self._base_seeds[slot] = self._rng.integers(256**_SEED_BYTES) if stream is None else _seed_of(stream)
         self.biases.admit(slot, params, prompt_length, stop_ids)
         self.penalties.admit(slot, params, history, prompt_length)
@@ -115,14 +111,8 @@ class Sampler:
         return TopTokens(rows, counts[rows], top_ids, softmax.logprobs(top_logits))
 
     def _seeds(self, slots: np.ndarray, lengths: np.ndarray) -> Tensor:
-        lengths = lengths + self.skipped_tokens[slots]
-        if self.device.type != "cpu":  # Philox may be keyed by a count, which the GPU then keeps itself
-            return self._upload.counters(self._base_seeds[slots] + lengths)
-        seeds = self._rng.integers(2**56, size=len(slots))
-        rows = np.flatnonzero(self._seeded[slots])
-        pairs = zip(slots[rows].tolist(), lengths[rows].tolist(), strict=True)
-        seeds[rows] = [_seed_of(f"{self._streams[slot]}/{length}") for slot, length in pairs]
-        return self._upload(seeds)
+        """A sequence's seed rises by one with each token, which the counter-based generator allows."""
+        return self._upload.counters(self._base_seeds[slots] + self.skipped_tokens[slots] + lengths)
 
     def _race(self, scores: Tensor, settings: np.ndarray, device_settings: Tensor, seeds: Tensor) -> Tensor:
         """Each row's token with the most probability per unit of exponential noise, which is an exact sample.
@@ -138,8 +128,7 @@ class Sampler:
             scaled.masked_fill_(scores < least_score, -torch.inf)
         probabilities = scaled.softmax(-1)
 
-        uniform = self.kernels.uniform(seeds, scores.shape[1])
-        exponential = uniform.clamp_(min=2**-25).log_().neg_()
+        exponential = self.kernels.uniform(seeds, scores.shape[1]).log_().neg_()
         speeds = probabilities / exponential  # a token that a filter removes gets -1
         if settings[:, _MIN_P].any():
             least_probability = device_settings[:, _MIN_P] * probabilities.amax(-1, keepdim=True)
