@@ -29,37 +29,41 @@ STORED = {
 
 def with_draft_layers(case, folder):
     """Writes the checkpoint, and returns the guess that its draft layers make after some ids."""
-    model, (keys, layers) = tiny(case).model, STORED[case]
+    model = tiny(case).model
+    part_keys, layers = STORED[case]
     shutil.copytree(tiny(case).folder, folder, dirs_exist_ok=True)
-    *_, norm = (module for name, module in model.base_model.named_children() if "norm" in name)
-    parts = [copy.deepcopy(norm), copy.deepcopy(norm), torch.nn.Linear(96, 48, False), copy.deepcopy(norm)]
     tensors = load_file(folder / "model.safetensors")
     for key, index in layers.items():
-        own = {
-            name: value
-            for name, value in tensors.items()
-            if re.match(rf"(model|backbone).layers.{index}\.", name)
-        }
-        tensors |= {re.sub(r"\w+\.layers\.\d", key, name): value.clone() for name, value in own.items()}
-    tensors |= {
-        f"{key}.weight": randomize(part, seed).weight.data
-        for seed, (key, part) in enumerate(zip(keys, parts, strict=True))
-    }
+        for name, value in list(tensors.items()):
+            if re.match(rf"(model|backbone).layers.{index}\.", name):
+                tensors[re.sub(r"\w+\.layers\.\d", key, name)] = value.clone()
+
+    norms = [module for name, module in model.base_model.named_children() if "norm" in name]
+    embedding_norm, hidden_norm, final_norm = (copy.deepcopy(norms[-1]) for _ in range(3))
+    projection = torch.nn.Linear(96, 48, bias=False)
+    parts = [embedding_norm, hidden_norm, projection, final_norm]
+    for seed, (key, part) in enumerate(zip(part_keys, parts, strict=True)):
+        tensors[f"{key}.weight"] = randomize(part, seed).weight.data
     save_file(tensors, folder / "model.safetensors")
 
     @torch.no_grad()
     def guess(ids):
-        embedded, outputs = model.get_input_embeddings()(torch.tensor(ids[1:])), []
-        joined = parts[2](torch.cat([parts[0](embedded), parts[1](final_states(model, ids[:-1]))], 1))
-        first, last = (model.base_model.layers[pick(layers.values())] for pick in (min, max))
-        with (
-            first.register_forward_pre_hook(lambda _, args: (joined[None], *args[1:])),
-            last.register_forward_hook(
-                lambda _, args, out: outputs.append(out[0] if isinstance(out, tuple) else out)
-            ),
-        ):
+        embedded = model.get_input_embeddings()(torch.tensor(ids[1:]))
+        hidden = final_states(model, ids[:-1])
+        joined = projection(torch.cat([embedding_norm(embedded), hidden_norm(hidden)], 1))
+        outputs = []
+
+        def replace_input(layer, args):
+            return (joined[None], *args[1:])
+
+        def keep_output(layer, args, output):
+            outputs.append(output[0] if isinstance(output, tuple) else output)
+
+        first = model.base_model.layers[min(layers.values())]
+        last = model.base_model.layers[max(layers.values())]
+        with first.register_forward_pre_hook(replace_input), last.register_forward_hook(keep_output):
             final_states(model, ids[1:])
-        return int(model.lm_head(parts[3](outputs[0][0, -1])).argmax())
+        return int(model.lm_head(final_norm(outputs[0][0, -1])).argmax())
 
     return guess
 
@@ -72,7 +76,8 @@ def test_draft_layers_guess_as_in_transformers_and_change_no_output(load, tmp_pa
     alone, split = (load(tmp_path, tp, tp, draft="mtp", chunk_tokens=16) for tp in (1, 2))
     for model in alone, split:
         model._client.call(always_draft)
-    drafter, guesses = alone._client.call(lambda runtime: runtime.engine.runner.drafter), []
+    drafter = alone._client.call(lambda runtime: runtime.engine.runner.drafter)
+    guesses = []
     propose = drafter.propose
 
     def noting(*args):
@@ -88,11 +93,11 @@ def test_draft_layers_guess_as_in_transformers_and_change_no_output(load, tmp_pa
     # So hot that the shared noise decides most tokens, even for layers that know nothing.
     options = {"max_tokens": 30, "temperature": 5, "seed": 0}
     for model in alone, split:
-        for found, plain in zip(
-            model.generate(PROMPTS, **options), load(tmp_path).generate(PROMPTS, **options), strict=True
-        ):
-            assert found.token_ids == plain.token_ids
-            assert_close(torch.tensor(found.logprobs), torch.tensor(plain.logprobs))
+        outputs = model.generate(PROMPTS, **options)
+        plain_outputs = load(tmp_path).generate(PROMPTS, **options)
+        for output, plain in zip(outputs, plain_outputs, strict=True):
+            assert output.token_ids == plain.token_ids
+            assert_close(torch.tensor(output.logprobs), torch.tensor(plain.logprobs))
         assert model.stats()["accepted_tokens"] > 20
 
 

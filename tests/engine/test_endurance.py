@@ -29,11 +29,14 @@ def _resident(pids):
 
 @pytest.mark.parametrize("turns", [4, run(25, quick=False)])
 def test_threads_aborts_and_updates_in_a_small_cache_leave_each_request_as_it_is_alone(load, turns):
-    folder, rng = worded().folder, random.Random(0)
+    folder = worded().folder
+    rng = random.Random(0)
     crowded = load(folder, 2, 2, cache_bytes=100_000, chunk_tokens=24, max_length=128)
-    lone, weights = load(folder, prefix_cache=False), copy.deepcopy(worded().model)
+    lone = load(folder, prefix_cache=False)
+    weights = copy.deepcopy(worded().model)
     prefixes = [[rng.randrange(100) for _ in range(length)] for length in (0, 16, 40, 64)]
-    kept_open, memory = [], []
+    kept_open = []
+    memory = []
 
     def new_job():
         options = {"max_tokens": rng.randint(1, 20), "temperature": rng.choice([0, 0.8]), "top_k": 30}
@@ -57,14 +60,16 @@ def test_threads_aborts_and_updates_in_a_small_cache_leave_each_request_as_it_is
         jobs = [new_job() for _ in range(40)]
         abandoned = crowded.stream(new_job()[1], max_tokens=30)
         next(abandoned)
-        kept_open += [abandoned] * (turn % 2)
+        if turn % 2:
+            kept_open.append(abandoned)
         with ThreadPoolExecutor(12) as threads:
             results = [threads.submit(perform, job) for job in jobs]
             for some in results[5], results[20]:
                 some.result()
                 crowded.update_weights(weights.state_dict())  # equal ones, so that results stay comparable
         for (_, prompt, options), result in zip(jobs, results, strict=True):
-            output, alone = result.result(), lone.generate([prompt], **options)[0]
+            output = result.result()
+            alone = lone.generate([prompt], **options)[0]
             if isinstance(output, str):
                 assert output == alone.text
                 continue
@@ -84,7 +89,8 @@ def test_threads_aborts_and_updates_in_a_small_cache_leave_each_request_as_it_is
 
 @pytest.mark.slow
 def test_fifty_loads_and_closes_leave_nothing_behind(workers):
-    pool, this = workers(2), psutil.Process()
+    pool = workers(2)
+    this = psutil.Process()
 
     def cycle(**options):
         with zoo.load(worded().folder, device="cpu", **options) as model:
@@ -101,7 +107,8 @@ def test_fifty_loads_and_closes_leave_nothing_behind(workers):
     kinds = [{}, {"tp": 2, "_workers": pool}, {"pp": 2, "_workers": pool}]
     for options in kinds:
         cycle(**options)
-    before, memory = holdings(), _resident(pool.pids)
+    before = holdings()
+    memory = _resident(pool.pids)
     # tests/parallel starts and ends fifty sets of workers. Here, where each imports torch, two must do.
     for options in [*kinds * 16, {"tp": 2}, {"pp": 2}]:
         cycle(**options)

@@ -138,7 +138,8 @@ def wait_for_captures(lock, count):
 
 
 def test_captures_take_turns_and_go_before_new_work():
-    lock, events = CaptureLock(), []
+    lock = CaptureLock()
+    events = []
 
     def note(context, name):
         with context():

@@ -16,7 +16,10 @@ SAMPLED = {"temperature": 0.8, "top_k": 20, "min_p": 0.01, "repetition_penalty":
 def steps_of(events):
     steps = [[]]
     for kind, line in events:
-        steps.append([]) if kind == "step" else steps[-1].append((kind, line))
+        if kind == "step":
+            steps.append([])
+        else:
+            steps[-1].append((kind, line))
     return steps
 
 

@@ -1,3 +1,5 @@
+"""The sampler alone, against the logits processors of transformers."""
+
 from collections import Counter
 
 import numpy as np
@@ -37,12 +39,14 @@ def draw(settings, streams):
 
 @pytest.mark.parametrize(("params", "filters"), FILTERED)
 def test_samples_follow_the_filtered_distribution(params, filters):
-    scores, count = LOGITS.double() / params.temperature, 6000
+    count = 6000
+    scores = LOGITS.double() / params.temperature
     unfiltered = scores.log_softmax(-1)[0].float()
     for narrow in filters:
         scores = narrow(torch.tensor([HISTORY]), scores)
     ids, logprobs = draw([params] * count, map(str, range(count)))
-    expected, seen = scores.softmax(-1)[0], Counter(ids.tolist())
+    expected = scores.softmax(-1)[0]
+    seen = Counter(ids.tolist())
     assert set(seen) == set(expected.nonzero().flatten().tolist())
     for token, share in enumerate(expected.tolist()):
         assert abs(seen[token] / count - share) <= 4 * (share * (1 - share) / count) ** 0.5

@@ -28,7 +28,8 @@ OPTIONS = [
 @torch.no_grad()
 def likeness(case):
     """A checkpoint that often draws the case's tokens, and often does not."""
-    model, generator = copy.deepcopy(tiny(case).model), torch.Generator().manual_seed(0)
+    model = copy.deepcopy(tiny(case).model)
+    generator = torch.Generator().manual_seed(0)
     for weight in model.parameters():
         weight.mul_(1 + 0.02 * torch.randn(weight.shape, generator=generator))
     return saved(model).folder
@@ -36,8 +37,9 @@ def likeness(case):
 
 def assert_same_outputs(model, plain):
     for options in OPTIONS:
-        found, expected = (own.generate(PROMPTS, max_tokens=40, **options) for own in (model, plain))
-        for output, other in zip(found, expected, strict=True):
+        outputs = model.generate(PROMPTS, max_tokens=40, **options)
+        expected = plain.generate(PROMPTS, max_tokens=40, **options)
+        for output, other in zip(outputs, expected, strict=True):
             assert (output.token_ids, output.finish_reason) == (other.token_ids, other.finish_reason)
             assert_close(torch.tensor(output.logprobs), torch.tensor(other.logprobs))
             assert [*map(list, output.top_logprobs or [])] == [*map(list, other.top_logprobs or [])]
@@ -79,7 +81,8 @@ def test_a_model_drafts_its_own_unseeded_samples_without_a_miss(load, case):
 
 
 def test_drafting_stops_when_it_fails_or_the_batch_is_full_and_resumes_when_it_pays(load):
-    model, repeating = load(tiny("llama").folder, max_sequences=128, draft="ngram"), {"logit_bias": {4: 100}}
+    model = load(tiny("llama").folder, max_sequences=128, draft="ngram")
+    repeating = {"logit_bias": {4: 100}}
 
     def drafted(prompts, **options):
         before = model.stats()["drafted_tokens"]

@@ -61,7 +61,8 @@ def work(pool, folder, phase, arm):
     ],
 )
 def test_a_fault_is_named_in_time_and_leaves_no_worker_or_damage(load, tmp_path, phase, victim, blow):
-    clock, folder = tmp_path / "clock", tmp_path / "saved"
+    clock = tmp_path / "clock"
+    folder = tmp_path / "saved"
     stopped = blow == "SIGSTOP"
     preload = PRELOAD if phase == "training" else ["zoo.rank.runtime"]
     with Workers(4, preload=preload, timeout=4 if stopped else 600) as pool:

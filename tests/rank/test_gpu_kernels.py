@@ -30,8 +30,8 @@ def spoil(monkeypatch, owner, name):
     right = getattr(owner, name)
 
     def wrong(*args, **options):
-        found = right(*args, **options)
-        return found * 1.1 if isinstance(found, torch.Tensor) else [part * 1.1 for part in found]
+        result = right(*args, **options)
+        return result * 1.1 if isinstance(result, torch.Tensor) else [part * 1.1 for part in result]
 
     monkeypatch.setattr(owner, name, staticmethod(wrong) if isinstance(owner, type) else wrong)
 
@@ -61,8 +61,8 @@ def test_a_wrong_backward_pass_is_kept_from_the_fused_functions(stand_in, monkey
     spoil(monkeypatch, triton_passes, "gated_backward")
     x = torch.randn(3, 8, device="cuda", requires_grad=True)
     with pytest.warns(RuntimeWarning, match="the gate's gradients"):
-        found = torch.autograd.grad(fused.gated(x, "silu").sum(), x)
-    torch.testing.assert_close(found, torch.autograd.grad(Kernels().gated(x, "silu").sum(), x))
+        result = torch.autograd.grad(fused.gated(x, "silu").sum(), x)
+    torch.testing.assert_close(result, torch.autograd.grad(Kernels().gated(x, "silu").sum(), x))
 
 
 def test_a_kernel_that_cannot_be_built_gives_way_but_a_full_gpu_is_not_held_against_it(stand_in, monkeypatch):
@@ -130,7 +130,8 @@ def test_workers_keep_nccl_from_registering_the_buffers_of_graphs(stand_in):
 @pytest.mark.slow
 @pytest.mark.parametrize("allocator", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
 def test_registered_graphs_are_refused_with_expandable_segments(stand_in, allocator):
-    workers, folder = stand_in.workers(2), tiny("llama").folder
+    workers = stand_in.workers(2)
+    folder = tiny("llama").folder
     try:
         workers.call(on_gpus.set_variables, {"NCCL_GRAPH_REGISTER": "1"})
         assert stand_in.load(folder, 2)._client.call(on_gpus.variable, "NCCL_GRAPH_REGISTER") == ["1", "1"]
