@@ -17,9 +17,9 @@ from parallel.launch import Ranks
 from zoo.checkpoint.checkpoint import Checkpoint
 from zoo.checkpoint.prompt_files import PromptFiles
 from zoo.client.client import Client
+from zoo.client.kv_scales import measured_scales
 from zoo.client.progress import progress_bar
-from zoo.client.prompting import Prompting, Promptings
-from zoo.client.scoring.kv_scales import measured_scales
+from zoo.client.prompt_formats import Prompting, Promptings
 from zoo.core.adapters import NO_ADAPTER, OWN_ADAPTER
 from zoo.core.prompt import Prompt
 from zoo.core.rank_options import RankOptions

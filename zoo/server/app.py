@@ -11,10 +11,10 @@ from zoo.server.bodies import Json
 from zoo.server.chat import chat
 from zoo.server.completions import completions
 from zoo.server.errors import ApiError
-from zoo.server.exchange import Exchange, to_json
+from zoo.server.http_call import HttpCall, to_json
 from zoo.server.retrieval import embeddings, rerank
 from zoo.server.service import Service
-from zoo.server.tokenizing import detokenize, tokenize
+from zoo.server.tokenization import detokenize, tokenize
 
 _POSTS = {
     "/v1/chat/completions": chat,
@@ -27,9 +27,9 @@ _POSTS = {
 
 
 def make_app(service: Service, access: Access) -> Guard:
-    def endpoint(handler: Callable[[Exchange], Awaitable[None]]) -> Callable[[], Awaitable[Response]]:
+    def endpoint(handler: Callable[[HttpCall], Awaitable[None]]) -> Callable[[], Awaitable[Response]]:
         async def post() -> Response:
-            return Exchange(service, handler)
+            return HttpCall(service, handler)
 
         return post
 

@@ -8,8 +8,8 @@ from zoo.client.generation.request import Request
 from zoo.server.bodies import ChatBody, Json
 from zoo.server.conversations import chat_options, with_conversation
 from zoo.server.errors import refused
-from zoo.server.exchange import Exchange
 from zoo.server.generation import Answer, Choice, alternatives, constraint, sampling_options, submit_samples
+from zoo.server.http_call import HttpCall
 from zoo.server.served_model import ServedModel
 from zoo.server.token_texts import TokenTexts
 from zoo.server.tool_choice import ForcedCalls, forced_schema
@@ -17,12 +17,12 @@ from zoo.text.grammars.constraint import KINDS
 from zoo.text.replies.parsers import CALLS, CONTENT, REASONING, Piece
 
 
-async def chat(exchange: Exchange) -> None:
-    body = await exchange.read(ChatBody)
-    served = exchange.served
+async def chat(http: HttpCall) -> None:
+    body = await http.read(ChatBody)
+    served = http.served
     served.require_generator("/v1/chat/completions")
-    sampling = await exchange.prepare(sampling_options, body, served.temperature)
-    exchange.take_places(body.n)
+    sampling = await http.prepare(sampling_options, body, served.temperature)
+    http.take_places(body.n)
 
     def start() -> list[ChatChoice]:
         forced = forced_schema(body)
@@ -32,13 +32,13 @@ async def chat(exchange: Exchange) -> None:
             length = body.max_completion_tokens or body.max_tokens
             if length is None and not options.keys() & KINDS:  # a constrained reply runs to its end
                 length = served.default_max_tokens(chat, options)
-            return submit_samples(exchange, body, chat, options | {"max_tokens": length})
+            return submit_samples(http, body, chat, options | {"max_tokens": length})
 
         requests = with_conversation(body.messages, served.template, submit)
-        return [ChatChoice(request, body, exchange.texts, forced is not None) for request in requests]
+        return [ChatChoice(request, body, http.texts, forced is not None) for request in requests]
 
-    choices = await exchange.prepare(start)
-    await Answer(exchange, body, choices, ("chatcmpl", "chat.completion", "chat.completion.chunk")).send()
+    choices = await http.prepare(start)
+    await Answer(http, body, choices, ("chatcmpl", "chat.completion", "chat.completion.chunk")).send()
 
 
 def _options(served: ServedModel, body: ChatBody, forced: Json | None) -> Json:

@@ -10,8 +10,8 @@ from zoo.client.generation.request import Request
 from zoo.server import limits
 from zoo.server.bodies import CompletionBody, Json, prompts_in
 from zoo.server.errors import refused
-from zoo.server.exchange import Exchange
 from zoo.server.generation import Answer, Choice, alternatives, constraint, sampling_options, submit_samples
+from zoo.server.http_call import HttpCall
 from zoo.server.token_texts import TokenTexts, finite
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
@@ -25,23 +25,23 @@ class Echo:
     logprobs: dict[str, list[Any]] = field(default_factory=lambda: {name: [] for name in _COLUMNS})
 
 
-async def completions(exchange: Exchange) -> None:
-    body = await exchange.read(CompletionBody)
-    served = exchange.served
+async def completions(http: HttpCall) -> None:
+    body = await http.read(CompletionBody)
+    served = http.served
     served.require_generator("/v1/completions")
     if body.best_of not in (None, body.n):
         raise refused("best_of", "is followed only where it equals n")
     if not body.max_tokens and not body.echo:
         raise refused("max_tokens", "can be 0 only with echo")
-    texts = await exchange.prepare(lambda: exchange.texts)
+    texts = await http.prepare(lambda: http.texts)
     body.return_token_ids |= served.tokenizer is None
-    given = await exchange.prepare(prompts_in, body.prompt, "prompt")
-    options = await exchange.prepare(sampling_options, body, served.temperature, len(given))
+    given = await http.prepare(prompts_in, body.prompt, "prompt")
+    options = await http.prepare(sampling_options, body, served.temperature, len(given))
     held = constraint(body)
     options |= held | {"top_logprobs": body.logprobs}
     if not held or "max_tokens" in body.model_fields_set:  # a constrained output runs to its end
         options["max_tokens"] = body.max_tokens
-    exchange.take_places(len(given) * body.n)
+    http.take_places(len(given) * body.n)
 
     def start() -> tuple[list[list[int]], list[Sequence[Request | None]]]:
         prompts = served.prompt_ids(given)
@@ -49,24 +49,24 @@ async def completions(exchange: Exchange) -> None:
             limits.require_at_most(sum(map(len, prompts)), limits.SCORED_TOKENS, "tokens to score", "prompt")
         if not body.max_tokens:
             return prompts, [[None] * body.n] * len(prompts)
-        return prompts, [submit_samples(exchange, body, prompt, options) for prompt in prompts]
+        return prompts, [submit_samples(http, body, prompt, options) for prompt in prompts]
 
-    prompts, requests = await exchange.prepare(start)
+    prompts, requests = await http.prepare(start)
     echoes = [Echo()] * len(prompts)
     if body.echo:
-        run = exchange.prepare if body.logprobs is None else exchange.score
-        echoes = await run(_echoes, exchange, given, prompts, body.logprobs)
+        run = http.prepare if body.logprobs is None else http.score
+        echoes = await run(_echoes, http, given, prompts, body.logprobs)
     choices = [
         TextChoice(request, prompt, echo, None if body.logprobs is None else texts)
         for prompt, echo, samples in zip(prompts, echoes, requests, strict=True)
         for request in samples
     ]
-    await Answer(exchange, body, choices, ("cmpl", "text_completion", "text_completion")).send()
+    await Answer(http, body, choices, ("cmpl", "text_completion", "text_completion")).send()
 
 
-def _echoes(exchange: Exchange, given: list[Any], prompts: list[list[int]], top: int | None) -> list[Echo]:
-    served = exchange.served
-    texts = exchange.texts
+def _echoes(http: HttpCall, given: list[Any], prompts: list[list[int]], top: int | None) -> list[Echo]:
+    served = http.served
+    texts = http.texts
     echoes = [Echo(each if isinstance(each, str) else texts.decode(each)) for each in given]
     if top is None:
         return echoes

@@ -12,7 +12,7 @@ from zoo.client.generation.request import Request
 from zoo.server import limits
 from zoo.server.bodies import GenerationBody, Json
 from zoo.server.errors import refused
-from zoo.server.exchange import Exchange, to_json
+from zoo.server.http_call import HttpCall, to_json
 
 _PASSED_ON = (
     "top_p",
@@ -59,9 +59,9 @@ def constraint(body: GenerationBody) -> Json:
     return dict(given)
 
 
-def submit_samples(exchange: Exchange, body: GenerationBody, prompt: Any, options: Json) -> list[Request]:
+def submit_samples(http: HttpCall, body: GenerationBody, prompt: Any, options: Json) -> list[Request]:
     seeds = [None if body.seed is None else body.seed + sample for sample in range(body.n)]
-    return [exchange.submit(prompt, options | {"seed": seed}) for seed in seeds]
+    return [http.submit(prompt, options | {"seed": seed}) for seed in seeds]
 
 
 class Choice(ABC):
@@ -91,24 +91,24 @@ class Answer:
     """`kinds` are OpenAI's prefix of the id, and its names for the whole answer and for a chunk."""
 
     def __init__(
-        self, exchange: Exchange, body: GenerationBody, choices: Sequence[Choice], kinds: tuple[str, str, str]
+        self, http: HttpCall, body: GenerationBody, choices: Sequence[Choice], kinds: tuple[str, str, str]
     ) -> None:
-        self._exchange, self._body, self._choices = exchange, body, choices
+        self._http, self._body, self._choices = http, body, choices
         self._head = {
             "id": f"{kinds[0]}-{secrets.token_hex(12)}",
             "object": kinds[2 if body.stream else 1],
             "created": int(time.time()),
-            "model": exchange.model_name,
+            "model": http.model_name,
         }
         self._chunk_head = to_json(self._head)[:-1]
 
     async def send(self) -> None:
-        exchange = self._exchange
+        http = self._http
         if not self._body.stream:
             outputs = [await choice.output() for choice in self._choices]
-            await exchange.answer(await exchange.prepare(self._whole, outputs))
+            await http.answer(await http.prepare(self._whole, outputs))
             return
-        await exchange.start_stream()
+        await http.start_stream()
         try:
             async with asyncio.TaskGroup() as group:
                 streams = [group.create_task(self._stream(*each)) for each in enumerate(self._choices)]
@@ -116,8 +116,8 @@ class Answer:
             raise errors.exceptions[0] from None
         usage = self._usage([stream.result() for stream in streams])
         if self._body.stream_options.include_usage:
-            await exchange.event(to_json(self._head | {"choices": [], "usage": usage}))
-        await exchange.end_stream()
+            await http.event(to_json(self._head | {"choices": [], "usage": usage}))
+        await http.end_stream()
 
     def _whole(self, outputs: list[Output]) -> str:
         choices = [
@@ -127,18 +127,18 @@ class Answer:
         return to_json(self._head | {"choices": choices, "usage": self._usage(outputs)})
 
     async def _stream(self, index: int, choice: Choice) -> Output:
-        exchange, is_first = self._exchange, True
+        http, is_first = self._http, True
         if opening := choice.opening():
-            await exchange.event(self._chunk(index, opening))
+            await http.event(self._chunk(index, opening))
         if choice.request:
             async for delta in choice.request:
                 if is_first:
-                    exchange.service.metrics.first_token.observe(time.monotonic() - exchange.arrival)
+                    http.service.metrics.first_token.observe(time.monotonic() - http.arrival)
                     is_first = False
                 if fields := choice.advance(delta):
-                    await exchange.event(self._chunk(index, fields | self._ids(delta)))
+                    await http.event(self._chunk(index, fields | self._ids(delta)))
         output = await choice.output()
-        await exchange.event(self._chunk(index, choice.closing(output) | self._ids(None, output)))
+        await http.event(self._chunk(index, choice.closing(output) | self._ids(None, output)))
         return output
 
     def _chunk(self, index: int, fields: Json) -> str:
@@ -154,7 +154,7 @@ class Answer:
     def _usage(self, outputs: list[Output]) -> Json:
         prompt = sum(len(output.prompt_token_ids) for output in outputs[:: self._body.n])
         new = sum(len(output.token_ids) for output in outputs)
-        self._exchange.service.metrics.prompt_tokens.inc(prompt)
+        self._http.service.metrics.prompt_tokens.inc(prompt)
         return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
 
 

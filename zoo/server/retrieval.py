@@ -5,43 +5,43 @@ import secrets
 
 from zoo.server import limits
 from zoo.server.bodies import EmbeddingBody, Json, RerankBody, prompts_in
-from zoo.server.exchange import Exchange, to_json
+from zoo.server.http_call import HttpCall, to_json
 
 
-async def embeddings(exchange: Exchange) -> None:
-    body = await exchange.read(EmbeddingBody)
-    inputs = await exchange.prepare(prompts_in, body.input, "input")
+async def embeddings(http: HttpCall) -> None:
+    body = await http.read(EmbeddingBody)
+    inputs = await http.prepare(prompts_in, body.input, "input")
     limits.require_at_most(len(inputs), limits.INPUTS, "inputs", "input")
     options = (body.prompt_name, body.truncate, body.dimensions)
-    vectors, tokens = await exchange.score(exchange.served.embed, inputs, *options)
+    vectors, tokens = await http.score(http.served.embed, inputs, *options)
 
     def text() -> str:
         rows = vectors.numpy().astype("<f4")
         is_packed = body.encoding_format == "base64"
         values = [base64.b64encode(row.tobytes()).decode() for row in rows] if is_packed else rows.tolist()
         data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(values)]
-        return to_json({"object": "list", "data": data} | _ending(exchange, tokens))
+        return to_json({"object": "list", "data": data} | _ending(http, tokens))
 
-    await exchange.answer(await exchange.prepare(text))
+    await http.answer(await http.prepare(text))
 
 
-async def rerank(exchange: Exchange) -> None:
-    body = await exchange.read(RerankBody)
+async def rerank(http: HttpCall) -> None:
+    body = await http.read(RerankBody)
     limits.require_at_most(len(body.documents), limits.INPUTS, "documents", "documents")
     documents = [each if isinstance(each, str) else each.text for each in body.documents]
-    scores, tokens = await exchange.score(exchange.served.relevance, body.query, documents, body.truncate)
+    scores, tokens = await http.score(http.served.relevance, body.query, documents, body.truncate)
     results = [
         {"index": index, "relevance_score": scores[index]}
         | ({"document": {"text": documents[index]}} if body.return_documents else {})
         for index in sorted(range(len(scores)), key=scores.__getitem__, reverse=True)[: body.top_n]
     ]
-    answer = {"id": f"rerank-{secrets.token_hex(12)}", "results": results} | _ending(exchange, tokens)
-    await exchange.answer(await exchange.prepare(to_json, answer))
+    answer = {"id": f"rerank-{secrets.token_hex(12)}", "results": results} | _ending(http, tokens)
+    await http.answer(await http.prepare(to_json, answer))
 
 
-def _ending(exchange: Exchange, tokens: int) -> Json:
-    exchange.service.metrics.prompt_tokens.inc(tokens)
+def _ending(http: HttpCall, tokens: int) -> Json:
+    http.service.metrics.prompt_tokens.inc(tokens)
     return {
-        "model": exchange.model_name,
+        "model": http.model_name,
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }

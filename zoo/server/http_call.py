@@ -30,10 +30,10 @@ _STREAM_HEADERS = {
 _CLIENT_LEFT = 499  # as nginx counts it
 
 
-class Exchange(Response):
+class HttpCall(Response):
     """Runs `handler` until it has answered or the client has left, and then aborts what it submitted."""
 
-    def __init__(self, service: Service, handler: Callable[["Exchange"], Awaitable[None]]) -> None:
+    def __init__(self, service: Service, handler: Callable[["HttpCall"], Awaitable[None]]) -> None:
         super().__init__()
         self.service, self.arrival = service, time.monotonic()
         self._handler = handler

@@ -5,12 +5,12 @@ from functools import partial
 from zoo.server.bodies import ConversationFields, DetokenizeBody, TokenizeBody
 from zoo.server.conversations import chat_options, with_conversation
 from zoo.server.errors import refused
-from zoo.server.exchange import Exchange, to_json
+from zoo.server.http_call import HttpCall, to_json
 
 
-async def tokenize(exchange: Exchange) -> None:
-    body = await exchange.read(TokenizeBody)
-    served = exchange.served
+async def tokenize(http: HttpCall) -> None:
+    body = await http.read(TokenizeBody)
+    served = http.served
     if (body.prompt is None) == (body.messages is None):
         raise refused("prompt", "or messages must be given, and not both")
     others = ConversationFields.model_fields.keys() if body.messages is None else {"add_special_tokens"}
@@ -26,16 +26,16 @@ async def tokenize(exchange: Exchange) -> None:
         return to_json({"tokens": ids, "count": len(ids), "max_model_len": served.model.max_length})
 
     # To cut pairs, scoring changes a setting of the tokenizer, so the two must not run at once.
-    run = exchange.prepare if served.model.task == "generate" else exchange.score
-    await exchange.answer(await run(text))
+    run = http.prepare if served.model.task == "generate" else http.score
+    await http.answer(await run(text))
 
 
-async def detokenize(exchange: Exchange) -> None:
-    body = await exchange.read(DetokenizeBody)
-    exchange.served.require_tokenizer()
+async def detokenize(http: HttpCall) -> None:
+    body = await http.read(DetokenizeBody)
+    http.served.require_tokenizer()
 
     def text() -> str:
-        ids = exchange.served.prompt_ids([body.tokens])[0] if body.tokens else []
-        return to_json({"prompt": exchange.texts.decode(ids)})
+        ids = http.served.prompt_ids([body.tokens])[0] if body.tokens else []
+        return to_json({"prompt": http.texts.decode(ids)})
 
-    await exchange.answer(await exchange.prepare(text))
+    await http.answer(await http.prepare(text))
