@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from zoo.api.load import Model, load
+    from zoo.api.load import load
+    from zoo.api.model import Model
+    from zoo.api.plan import plan
     from zoo.client.client import QueueFull
     from zoo.client.generation.output import Delta, Output
     from zoo.client.generation.request import Request
@@ -17,7 +19,6 @@ if TYPE_CHECKING:
     from zoo.definition.family import Family
     from zoo.integrations.transformers import apply_kernels
     from zoo.models.registry import architectures, register
-    from zoo.planning.plan import plan
 
 __all__ = [
     "Config",
@@ -39,14 +40,14 @@ _HOMES = {
     "Config": "zoo.core.config",
     "Delta": "zoo.client.generation.output",
     "Family": "zoo.definition.family",
-    "Model": "zoo.api.load",
+    "Model": "zoo.api.model",
     "Output": "zoo.client.generation.output",
     "QueueFull": "zoo.client.client",
     "Request": "zoo.client.generation.request",
     "apply_kernels": "zoo.integrations.transformers",
     "architectures": "zoo.models.registry",
     "load": "zoo.api.load",
-    "plan": "zoo.planning.plan",
+    "plan": "zoo.api.plan",
     "register": "zoo.models.registry",
 }
 

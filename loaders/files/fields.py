@@ -20,14 +20,15 @@ class Fields:
         self.where = where
         self.asked: set[str] = set()  # the names that were read, whether or not the object has them
 
-    def get(self, *names: str, default: Any = None) -> Any:
-        """The value of the first of several spellings that is set."""
-        for name in names:
-            self._record_read(name)
-        for name in names:
-            if self.fields.get(name) is not None:
-                return self.fields[name]
-        return default
+    def get(self, name: str, default: Any = None) -> Any:
+        self._record_read(name)
+        value = self.fields.get(name)
+        return default if value is None else value
+
+    def first_of(self, *names: str, default: Any = None) -> Any:
+        """The value of the first of several spellings that is set. All of them count as read."""
+        values = [self.get(name) for name in names]
+        return next((value for value in values if value is not None), default)
 
     def typed(self, name: str, default: Any, types: tuple[type, ...], wanted: str) -> Any:
         """A value whose type is exactly one of `types`, so a bool is no int. `wanted` describes the types."""

@@ -65,13 +65,13 @@ def read_config(folder: Folder, config_only: bool = False) -> dict[str, Any]:
         "head_dim": params.positive("head_dim", width // heads),
         "rms_norm_eps": params.positive("norm_eps", 1e-5),
         "vocab_size": params.get("vocab_size", default=_UNSTATED),
-        "tie_word_embeddings": params.get("tie_embeddings", "tied_embeddings", default=False),
+        "tie_word_embeddings": params.first_of("tie_embeddings", "tied_embeddings", default=False),
         "bos_token_id": vocabulary.bos if vocabulary else None,
         "eos_token_id": stops[0] if len(stops) == 1 else stops or None,
     }
     is_mistral = bool(params.get("hidden_dim"))
     config |= _mistral_fields(params, depth) if is_mistral else _llama_fields(params, width, depth)
-    if length := params.get("max_position_embeddings", "max_seq_len"):
+    if length := params.first_of("max_position_embeddings", "max_seq_len"):
         config["max_position_embeddings"] = length
     if not params.get("causal", default=True):
         config["is_causal"] = False
@@ -120,7 +120,7 @@ def _llama_context_length(theta: float, norm_eps: float | None) -> int:
 
 
 def _mistral_fields(params: Fields, depth: int) -> dict[str, Any]:
-    stated = params.get("sliding_window", "_sliding_window")
+    stated = params.first_of("sliding_window", "_sliding_window")
     # A list is a pattern that repeats through the layers, with a null for a layer that sees everything.
     pattern = stated if stated and isinstance(stated, list) else [stated or None]
     window = next((size for size in pattern if size), None)

@@ -47,12 +47,6 @@ def has_weights(folder: Folder) -> bool:
     return any(map(folder.has, _entry_files(folder)))
 
 
-def is_unversioned_save(folder: Folder) -> bool:
-    """Whether zoo wrote it while a save still left an adapter's files in place. It spells the dtype twice."""
-    config = folder.object(CONFIG)
-    return {"dtype", "torch_dtype"} <= config.keys() and VERSION_FIELD not in config
-
-
 def own_files(folder: Folder) -> list[str]:
     """The config and the weights, each index before its shards."""
     entries = [name for name in _entry_files(folder) if folder.has(name)]

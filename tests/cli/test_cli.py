@@ -42,7 +42,7 @@ class Faulty(Llama):
 def test_help_does_not_wait_for_torch():
     check = f"""
 import sys, zoo.cli
-for command in ([], *([name] for name in {COMMANDS})):
+for command in ([], *([name] for name in {list(COMMANDS)})):
     zoo.cli.app([*command, "--help"], standalone_mode=False)
 assert not {{"torch", "transformers"}} & set(sys.modules)
 """

@@ -129,15 +129,15 @@ def test_a_failure_within_an_update_of_the_weights_closes_the_model(load):
 @contextmanager
 def interrupted(model, after):
     """Ctrl-C comes just before the next call to the ranks, or just after it."""
-    real = model._call
+    real = model._client.call
 
     def call(*arguments):
-        model._call = real
+        model._client.call = real
         if after:
             real(*arguments)
         raise KeyboardInterrupt
 
-    with mock.patch.object(model, "_call", call), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(model._client, "call", call), pytest.raises(KeyboardInterrupt):
         yield
 
 

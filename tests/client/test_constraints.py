@@ -180,7 +180,7 @@ def test_pydantics_types_come_out_valid(model):
 
 def test_a_date_is_one_of_the_calendar(model):
     constraint = read_constraint({"json_schema": {"type": "string", "format": "date"}})
-    table = model._grammars.prepare(model.prompt_reader.tokenizer, constraint)
+    table = model._generator.requests.grammars.prepare(model.prompt_reader.tokenizer, constraint)
     for year in 0, 1, 1900, 2000, 2023, 2024:
         for day in "02-28", "02-29", "02-30", "04-30", "04-31", "12-31":
             try:
@@ -247,7 +247,7 @@ def test_other_processes_compile_before_the_request_reaches_the_engine(load, mon
     monkeypatch.setattr("zoo.client.generation.grammars._BRIEF_SECONDS", 0)
     model = load(folder_with(chat_tokenizer(), num_hidden_layers=2), pp=2)
     constraint = read_constraint({"json_schema": wide_object(300)})
-    model._grammars.prepare(model.prompt_reader.tokenizer, constraint)
+    model._generator.requests.grammars.prepare(model.prompt_reader.tokenizer, constraint)
     assert model._client.call(is_ready, constraint.grammar) == 1
 
 

@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 
+import zoo
 from loaders.saving.outputs import locked
 from tests.finetuning.support import RECORDS, log, train, write
 from tests.support.adapters import adapted
@@ -128,3 +129,16 @@ def test_an_error_spells_out_what_a_terminal_would_obey(tmp_path):
 def test_only_control_characters_are_spelt_out():
     plain = "tab\tline\né 字 👩\u200d🔬"
     assert printable(f"{plain}\x1b\x9b\x08\u202e\ud800") == plain + r"\x1b\x9b\x08\u202e\ud800"
+
+
+@pytest.mark.parametrize("lora", [[], ["--lora", 2]], ids=["whole", "lora"])
+def test_a_run_keeps_the_config_that_it_began_with(tmp_path, lora):
+    changes = ["--config", '{"rms_norm_eps": 0.5}', "--generation-config", '{"top_k": 3}', *lora]
+    output = tmp_path / "out"
+    assert train(write(tmp_path / "data.jsonl", [RECORD]), output, *changes)[0] == 0
+    status, complaint = resume(output, *lora)
+    assert status == 1 and "has config {'rms_norm_eps': 0.5}, so cannot go on with None" in complaint
+    assert resume(output, *changes)[0] == 0 and len(log(output)) == 2
+    with zoo.load(output, device="cpu") as model:
+        assert model.checkpoint.fields["rms_norm_eps"] == 0.5
+    assert json.loads((output / "generation_config.json").read_text())["top_k"] == 3

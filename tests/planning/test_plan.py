@@ -83,3 +83,13 @@ def test_the_json_recommends_no_layout_that_only_holds_the_weights():
     memory = (rank.held_bytes + rank.needed_bytes) // 2
     found = json.loads(run_zoo("plan", folder, "--memory", f"{memory // 1000}kB", "--json")[1])
     assert (found["recommended"], found["layouts"][0]["at_work"]["fits"]) == (None, False)
+
+
+def test_a_draft_counts_on_the_rank_that_samples():
+    folder = tiny("llama").folder
+    plain, drafting = zoo.plan(folder, 2, 2), zoo.plan(folder, 2, 2, draft=folder)
+    added = [
+        new.weight_bytes - old.weight_bytes for old, new in zip(plain.ranks, drafting.ranks, strict=True)
+    ]
+    weights = sum(weight.nbytes for weight in tiny("llama").model.parameters())
+    assert added == [0, 0, weights, 0]

@@ -77,7 +77,7 @@ def test_a_cache_with_no_room_is_refused_until_there_is_some(stand_in, small_gpu
 
 def test_ranks_that_share_a_gpu_divide_it(stand_in):
     own, shared = (load_long(stand_in, 2, shared=shared) for shared in (False, True))
-    assert shared._limits.pages < own._limits.pages / 2
+    assert shared._generator.requests.limits.pages < own._generator.requests.limits.pages / 2
 
 
 @pytest.mark.parametrize("closed", [False, True], ids=["dropped", "closed"])

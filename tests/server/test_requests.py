@@ -137,18 +137,19 @@ def test_a_full_queue_refuses_and_a_closed_connection_makes_room(served):
 
 
 def test_slow_tokenising_holds_up_nobody_and_is_aborted_if_its_client_leaves(served, monkeypatch):
-    model, submit, entered, released = served.model, served.model.submit, threading.Event(), threading.Event()
+    generator = served.model._generator
+    submit, entered, released = generator.submit, threading.Event(), threading.Event()
     requests = []
 
-    def slow_submit(prompt, **options):
+    def slow_submit(prompt, options):
         if prompt != PROMPT:
-            return submit(prompt, **options)
+            return submit(prompt, options)
         entered.set()
         released.wait(60)
-        requests.append(submit(prompt, **options))
+        requests.append(submit(prompt, options))
         return requests[-1]
 
-    monkeypatch.setattr(model, "submit", slow_submit)
+    monkeypatch.setattr(generator, "submit", slow_submit)
     with sent(served.port, max_tokens=1000):
         assert entered.wait(60) and call(served.port, COMPLETIONS, {"prompt": "a", "max_tokens": 1})[0] == 200
     until(lambda: metrics(served.port)["zoo_queue",] == 0)

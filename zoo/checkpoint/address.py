@@ -13,8 +13,6 @@ from loaders.formats import gguf, meta, peft, sentence_transformers, transformer
 from zoo.checkpoint.lora.leftovers import require_unmerged
 from zoo.models import registry
 
-Name = str | os.PathLike[str]
-
 
 @dataclass(frozen=True)
 class Address:

@@ -19,7 +19,7 @@ from loaders.tensors.kv_scales import SCALE_NAME, Scales, read_scale_file, store
 from loaders.tensors.sources import Joined, RandomSource, Source, Stored
 from parallel.mesh import Layout
 from zoo.checkpoint import detection, precision, tasks
-from zoo.checkpoint.address import Address, Name, locate, name_as_text
+from zoo.checkpoint.address import Address, locate, name_as_text
 from zoo.checkpoint.config.generation import checked_generation_changes, generation_defaults
 from zoo.checkpoint.config.model_code import ModelCode, read_model_code
 from zoo.checkpoint.config.optional_fields import FOLLOWS_FIELD, without_ignored_fields
@@ -35,6 +35,7 @@ from zoo.checkpoint.prompt_files import PromptFiles
 from zoo.checkpoint.quantization import rounding_schemes
 from zoo.checkpoint.tensors import SaveOnlyTensors, split_tensors
 from zoo.core.checks import DTYPES, as_dtype
+from zoo.core.load_options import Name
 from zoo.definition.blueprint import Blueprint
 from zoo.definition.family import Family, build_family
 from zoo.definition.network import Task

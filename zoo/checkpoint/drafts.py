@@ -37,9 +37,7 @@ def draft_kind(draft: Any) -> str | None:
 
 def draft_model(draft: Any, checkpoint: Checkpoint, blueprint: Blueprint) -> DraftModel | None:
     """The model that drafts for `checkpoint`, or None if `draft` needs no model."""
-    kind = draft_kind(draft)
-    if kind and blueprint.task.name != "generate":
-        raise ValueError(f"draft is for generation, but the task is {blueprint.task.name!r}")
+    kind = _checked_kind(draft, blueprint)
     if kind == "mtp":
         return _from_draft_layers(checkpoint, blueprint)
     if kind == "checkpoint":
@@ -47,17 +45,39 @@ def draft_model(draft: Any, checkpoint: Checkpoint, blueprint: Blueprint) -> Dra
     return None
 
 
-def _from_draft_layers(checkpoint: Checkpoint, main: Blueprint) -> DraftModel:
+def draft_blueprint(draft: Any, checkpoint: Checkpoint, blueprint: Blueprint) -> Blueprint | None:
+    """The blueprint of `draft_model`, for a plan, which reads no weights."""
+    kind = _checked_kind(draft, blueprint)
+    if kind == "mtp":
+        return _draft_layers_blueprint(checkpoint, blueprint)
+    if kind == "checkpoint":
+        return Checkpoint(draft, vision=False, config_only=True).blueprint(
+            Layout(), "generate", blueprint.dtype
+        )
+    return None
+
+
+def _checked_kind(draft: Any, main: Blueprint) -> str | None:
+    kind = draft_kind(draft)
+    if kind and main.task.name != "generate":
+        raise ValueError(f"draft is for generation, but the task is {main.task.name!r}")
+    return kind
+
+
+def _draft_layers_blueprint(checkpoint: Checkpoint, main: Blueprint) -> Blueprint:
     keys = main.family.draft_layers()
     if keys is None:
         raise ValueError(
             f"draft='mtp' needs draft layers, and zoo knows of none in {checkpoint.architecture}"
         )
-    blueprint = Blueprint(
+    return Blueprint(
         DraftFamily(main.family, keys), Task("generate"), main.dtype, Layout(), main.quantization
     )
-    inventory = blueprint.inventory
 
+
+def _from_draft_layers(checkpoint: Checkpoint, main: Blueprint) -> DraftModel:
+    blueprint = _draft_layers_blueprint(checkpoint, main)
+    inventory = blueprint.inventory
     source = checkpoint.stored
     if not any(inventory.key(name) and not main.inventory.key(name) for name in source.tensors):
         raise ValueError(f"draft='mtp' needs draft layers, and the checkpoint {checkpoint.name!r} has none")

@@ -8,6 +8,7 @@ from loaders.files import companions
 from loaders.files.companions import TextFiles
 from loaders.files.folder import Folder
 from zoo.definition.family import Family
+from zoo.text.stop_texts import stop_list
 from zoo.text.tokenizer import Tokenizer
 
 
@@ -59,8 +60,7 @@ class PromptFiles:
         tokenizer = self.tokenizer(family)
         if tokenizer is None or not tokenizer.present:
             return
-        stored = self.generation["eos_token_id"]
-        stop_ids = [stored] if isinstance(stored, int) else list(stored or ())
+        stop_ids = stop_list(self.generation["eos_token_id"])
         eos_id = tokenizer.backend.eos_token_id
         if eos_id is not None and eos_id not in stop_ids:
             self.generation["eos_token_id"] = [*stop_ids, eos_id]

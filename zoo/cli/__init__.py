@@ -5,37 +5,68 @@ import re
 import runpy
 import sys
 import warnings
-from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from zoo.cli.options import LORA_RANK
+from zoo.cli import calibrate, chat, embed, eval, export, generate, plan, serve, train, verify
+from zoo.cli.load_flags import DEFAULT_LORA_RANK, HELP_SECTION, Command
 from zoo.core.terminal import printable
 
-COMMANDS = ("generate", "chat", "embed", "train", "eval", "export", "serve", "plan", "verify", "calibrate")
+# The commands that take a model, in the order of the help.
+COMMANDS: dict[str, Command] = {
+    "generate": generate.generate,
+    "chat": chat.chat,
+    "embed": embed.embed,
+    "train": train.train,
+    "eval": eval.eval,
+    "export": export.export,
+    "serve": serve.serve,
+    "plan": plan.plan,
+    "verify": verify.verify,
+    "calibrate": calibrate.calibrate,
+}
 
 
-class _Command(TyperCommand):
+class _ModelCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """typer has no option whose value may be left out, so `--lora` alone gets one here."""
-        pairs = zip(args, [*args[1:], "-"], strict=False)
-        return super().parse_args(
-            ctx, [f"{x}={LORA_RANK}" if x == "--lora" and after[:1] == "-" else x for x, after in pairs]
-        )
+        completed = list(args)
+        for index, argument in enumerate(args):
+            is_followed_by_value = index + 1 < len(args) and not args[index + 1].startswith("-")
+            if argument == "--lora" and not is_followed_by_value:
+                completed[index] = f"--lora={DEFAULT_LORA_RANK}"
+        return super().parse_args(ctx, completed)
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """The command's own options come first, apart from the many that all commands share."""
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": [], HELP_SECTION: []}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
+                sections[getattr(parameter, "rich_help_panel", None) or usual].append(record)
+        for title, records in sections.items():
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)
 
     def get_help(self, ctx: Any) -> str:
         """Without the Python type that typer prints after an argument that may be repeated."""
-        return re.sub(r" <list\[\w+\]>", lambda found: "...".ljust(len(found[0])), super().get_help(ctx))
+        return re.sub(r" <list\[\w+\]>", lambda match: "...".ljust(len(match[0])), super().get_help(ctx))
 
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _name in COMMANDS:
-    _command = getattr(import_module(f"zoo.cli.{_name}"), _name)
-    _summary = (_command.__doc__ or "").partition("\n")[0]  # given outright, it is wrapped and not cut short
-    app.command(_name, cls=_Command, short_help=_summary)(_command)
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _name, _command in COMMANDS.items():
+    # A summary that is given outright is wrapped in the list of commands, and not cut short.
+    _summary, _, _ = (_command.__doc__ or "").partition("\n")
+    app.command(_name, cls=_ModelCommand, short_help=_summary)(_command)
 
 
 @app.command("list")

@@ -1,47 +1,47 @@
+"""`zoo calibrate`."""
+
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 import zoo
 from loaders.saving.outputs import check_output
 from zoo.cli import options
+from zoo.cli.load_flags import Loading, with_load_flags
 
-_PASSAGE = 512  # tokens
+_PASSAGE_TOKENS = 512
+_CHARACTERS_FOR_A_TOKEN = 16  # more than ordinary text has, so that enough of the file is read
+_DEFAULT_OUTPUT = Path("kv_scales.json")
 
 
+@with_load_flags()
 def calibrate(
     arch: options.Arch,
     text: Annotated[Path, Argument(metavar="FILE", help="A UTF-8 file of sample text.")],
-    output: Annotated[Path, Option("--output", "-o", help="The JSON file to write.")] = Path(
-        "kv_scales.json"
-    ),
-    tp: options.Tp = 1,
-    pp: options.Pp = 1,
-    expert_parallel: options.ExpertParallel = False,
+    output: Annotated[Path, Option("--output", "-o", help="The JSON file to write.")] = _DEFAULT_OUTPUT,
     max_tokens: Annotated[int, Option(min=1, help="How much of the text to use.")] = 16384,
-    dtype: options.Dtype = "auto",
-    device: options.Device = "auto",
-    revision: options.Revision = None,
-    subfolder: options.Subfolder = None,
+    *,
+    loading: Loading,
 ) -> None:
     """Write scales for an FP8 KV cache, measured on sample text."""
-    words = sample_text(text, max_tokens)
+    sample = sample_text(text, max_tokens)
     check_output(output, text)
-    loading: dict[str, Any] = {"dtype": dtype, "device": device, "revision": revision, "subfolder": subfolder}
-    with zoo.load(arch, tp, pp, expert_parallel=expert_parallel, **loading) as model:
+    with zoo.load(arch, **loading) as model:
         options.require_language_model(model, arch)
-        ids, step = model.tokenize(words)[0][:max_tokens], min(_PASSAGE, model.max_length)
-        model.calibrate([ids[start : start + step] for start in range(0, len(ids), step)], output)
+        ids = model.tokenize(sample)[0][:max_tokens]
+        length = min(_PASSAGE_TOKENS, model.max_length)
+        passages = [ids[start : start + length] for start in range(0, len(ids), length)]
+        model.calibrate(passages, output)
     print(f"Wrote {output} from {len(ids)} tokens.")
 
 
-def sample_text(text: Path, max_tokens: int) -> str:
+def sample_text(path: Path, max_tokens: int) -> str:
     try:
-        with text.open(encoding="utf-8-sig") as file:
-            words = file.read(16 * max_tokens).strip()
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_CHARACTERS_FOR_A_TOKEN * max_tokens).strip()
     except UnicodeDecodeError as error:
-        raise ValueError(f"{text} is not UTF-8 text: {error}") from None
-    if not words or "\0" in words:
-        raise ValueError(f"{text} holds no UTF-8 text")
-    return words
+        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
+    if not text or "\0" in text:
+        raise ValueError(f"{path} holds no UTF-8 text")
+    return text

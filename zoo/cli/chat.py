@@ -1,3 +1,5 @@
+"""`zoo chat`."""
+
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,17 +9,16 @@ from typer import Argument, Option
 
 import zoo
 from zoo.cli import options
-from zoo.cli.generate import Config, GenerationConfig, json_options, show, user_turn
+from zoo.cli.conversation import print_stream, user_message
+from zoo.cli.load_flags import Loading, parse_json, with_load_flags
 
 
+@with_load_flags()
 def chat(
     arch: options.Arch,
     message: Annotated[
         str | None, Argument(metavar="MESSAGE", help="One message. Without it, each line of input is one.")
     ] = None,
-    tp: options.Tp = 1,
-    pp: options.Pp = 1,
-    expert_parallel: options.ExpertParallel = False,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     images: options.Images = None,
     max_tokens: options.MaxTokens = None,
@@ -25,38 +26,37 @@ def chat(
     top_k: options.TopK = None,
     top_p: options.TopP = None,
     seed: options.Seed = None,
-    dtype: options.Dtype = "auto",
-    device: options.Device = "auto",
-    revision: options.Revision = None,
-    subfolder: options.Subfolder = None,
-    quantize: options.Quantize = None,
-    activations: options.Activations = None,
-    gguf_file: options.GgufFile = None,
-    draft: options.Draft = None,
-    config: Config = None,
-    generation_config: GenerationConfig = None,
     template_options: Annotated[
         str, Option(metavar="JSON", help='For the chat template, as in {"enable_thinking": false}.')
     ] = "{}",
+    *,
+    loading: Loading,
 ) -> None:
     """Talk with a model. Images go with the first message."""
-    messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
-    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    sampling |= json_options(template_options=template_options)
-    loading: dict[str, Any] = {"dtype": dtype, "device": device, "revision": revision, "subfolder": subfolder}
-    loading |= {"quantize": quantize, "activations": activations, "gguf_file": gguf_file}
-    loading |= json_options(config=config, generation_config=generation_config)
-    with zoo.load(arch, tp, pp, expert_parallel=expert_parallel, draft=draft, **loading) as model:
+    sampling: dict[str, Any] = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "seed": seed,
+        "template_options": parse_json("--template-options", template_options),
+    }
+    messages: list[dict[str, Any]] = []
+    if system:
+        messages.append({"role": "system", "content": system})
+    texts = _typed_lines() if message is None else [message]
+    with zoo.load(arch, **loading) as model:
         options.require_language_model(model, arch)
-        for text in _typed() if message is None else [message]:
-            messages.append(user_turn(text, images))
-            reply = show(model.stream(messages, max_tokens=max_tokens, **sampling))
+        for text in texts:
+            messages.append(user_message(text, images))
+            reply = print_stream(model.stream(messages, **sampling))
             messages.append({"role": "assistant", "content": reply})
             images = None
 
 
-def _typed() -> Iterator[str]:
+def _typed_lines() -> Iterator[str]:
+    prompt = "> " if sys.stdin.isatty() else ""
     with suppress(EOFError):
         while True:
-            if line := input("> " if sys.stdin.isatty() else "").strip():
+            if line := input(prompt).strip():
                 yield line

@@ -11,6 +11,7 @@ from typer import Argument, Option
 import zoo
 from loaders.saving.outputs import check_output
 from zoo.cli import options
+from zoo.cli.load_flags import Loading, with_load_flags
 from zoo.client.progress import progress_bar
 from zoo.data.files.texts import FORMAT_BY_SUFFIX, NamedText, TextFile
 
@@ -22,6 +23,7 @@ _BATCH_TEXTS = 1024
 _BATCH_CHARACTERS = 2**18
 
 
+@with_load_flags(dict.fromkeys(["task", "new_head"], "it loads every model with task='embed'"))
 def embed(
     arch: options.Arch,
     texts: Annotated[list[str] | None, Argument(metavar="TEXT", help="Texts to embed.")] = None,
@@ -56,20 +58,9 @@ def embed(
         bool,
         Option("--allow-empty", help="Take an input without texts, and give zeros to a text without tokens."),
     ] = False,
-    pooling: Annotated[str | None, Option(help="last, mean, cls or max, in place of the folder's.")] = None,
-    tp: options.Tp = 1,
-    pp: options.Pp = 1,
-    expert_parallel: options.ExpertParallel = False,
-    dp: Annotated[int | None, Option(help="Replicas that share out the texts.")] = None,
-    dtype: options.Dtype = "auto",
-    device: options.Device = "auto",
-    revision: options.Revision = None,
-    subfolder: options.Subfolder = None,
-    quantize: options.Quantize = None,
-    activations: options.Activations = None,
-    gguf_file: options.GgufFile = None,
-    kernels: options.KernelChoice = "auto",
     progress: Annotated[bool | None, Option(help="Show a progress bar. By default, on a terminal.")] = None,
+    *,
+    loading: Loading,
 ) -> None:
     """Make a vector of each text, in the order of the input."""
     from zoo.data.files.vectors import vector_file, vector_printer  # `zoo --help` must not wait for NumPy
@@ -92,20 +83,6 @@ def embed(
     if isinstance(inputs, list) or inputs.can_be_read_twice:
         total, blank_texts = _count_and_find_blanks(inputs)
 
-    load_options: dict[str, Any] = {
-        "tp": tp,
-        "pp": pp,
-        "expert_parallel": expert_parallel,
-        "dp": dp,
-        "dtype": dtype,
-        "device": device,
-        "revision": revision,
-        "subfolder": subfolder,
-        "quantize": quantize,
-        "activations": activations,
-        "gguf_file": gguf_file,
-        "kernels": kernels,
-    }
     embed_options: dict[str, Any] = {
         "prompt_name": prompt_name,
         "prefix": prefix,
@@ -115,7 +92,7 @@ def embed(
     }
     with (
         vector_file(output) if output else nullcontext(vector_printer()) as write,
-        zoo.load(arch, task="embed", pooling=pooling, progress=False, **load_options) as model,
+        zoo.load(arch, task="embed", progress=False, **loading) as model,
         progress_bar("Texts", total, progress) as report,
     ):
         if blank_texts:  # if one is refused, that should not happen when most of the work is done

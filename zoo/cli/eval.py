@@ -11,8 +11,10 @@ from typer import Option
 import zoo
 from loaders.saving.outputs import check_output, write_whole
 from zoo.cli import options
+from zoo.cli.load_flags import Loading, with_load_flags
 
 
+@with_load_flags()
 def eval(
     arch: options.Arch,
     tasks: Annotated[list[str], Option(help="lm_eval's tasks, with commas between. May be repeated.")],
@@ -21,16 +23,8 @@ def eval(
     limit: Annotated[int | None, Option(min=1, help="The most questions of each task.")] = None,
     apply_chat_template: Annotated[bool, Option("--apply-chat-template", help="Ask as a chat.")] = False,
     output: Annotated[Path | None, Option(help="A JSON file for the results.")] = None,
-    tp: options.Tp = 1,
-    pp: options.Pp = 1,
-    expert_parallel: options.ExpertParallel = False,
-    dtype: options.Dtype = "auto",
-    device: options.Device = "auto",
-    revision: options.Revision = None,
-    subfolder: options.Subfolder = None,
-    quantize: options.Quantize = None,
-    activations: options.Activations = None,
-    gguf_file: options.GgufFile = None,
+    *,
+    loading: Loading,
 ) -> None:
     """Score a model on tasks of the harness lm_eval."""
     if find_spec("lm_eval") is None:
@@ -45,23 +39,11 @@ def eval(
 
     from zoo.integrations.lm_eval import ZooLM
 
-    names = [name.strip() for listed in tasks for name in listed.split(",") if name.strip()]
+    names = [name.strip() for name in ",".join(tasks).split(",") if name.strip()]
     manager = TaskManager(include_path=include_path and str(include_path))
     if unknown := [name for name in names if not manager.match_tasks([name])]:
         raise ValueError(f"lm_eval has no task {unknown[0]!r}; `lm_eval ls tasks` lists those it has")
-    with zoo.load(
-        arch,
-        tp,
-        pp,
-        dtype=dtype,
-        device=device,
-        revision=revision,
-        subfolder=subfolder,
-        quantize=quantize,
-        activations=activations,
-        gguf_file=gguf_file,
-        expert_parallel=expert_parallel,
-    ) as model:
+    with zoo.load(arch, **loading) as model:
         options.require_language_model(model, arch)
         results = simple_evaluate(
             ZooLM(model),

@@ -5,21 +5,20 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from zoo.cli.options import (
-    Arch,
-    Device,
-    Dtype,
-    ExpertParallel,
-    Lora,
-    Pp,
-    Quantize,
-    Revision,
-    Subfolder,
-    Tp,
-    lora_option,
+from zoo.cli.load_flags import Loading, with_load_flags
+from zoo.cli.options import Arch
+
+_TRAINS_LANGUAGE_MODELS = "it trains language models; docs/training.md shows how to train other heads"
+_RESUMES_FROM_MODEL = (
+    "a run is checked against MODEL when it resumes, so `zoo export` the changed model first"
 )
+_REFUSED = {
+    **dict.fromkeys(["task", "new_head", "pooling"], _TRAINS_LANGUAGE_MODELS),
+    **dict.fromkeys(["weights", "adapter"], _RESUMES_FROM_MODEL),
+}
 
 
+@with_load_flags(_REFUSED)
 def train(
     arch: Arch,
     data: Annotated[
@@ -46,7 +45,6 @@ def train(
     warmup: Annotated[int, Option(min=0, help="Steps over which the rate first rises.")] = 0,
     weight_decay: Annotated[float, Option(help="AdamW's weight decay.")] = 0.0,
     max_grad_norm: Annotated[float, Option(help="Larger gradients are scaled down to this norm.")] = 1.0,
-    lora: Lora = None,
     dpo: Annotated[
         bool, Option("--dpo", help="Learn from chosen and rejected, even if the records have other answers.")
     ] = False,
@@ -74,36 +72,19 @@ def train(
     ] = None,
     save_every: Annotated[int, Option(min=1, help="Steps between saves.")] = 500,
     seed: Annotated[int, Option(help="Decides the order of the records.")] = 0,
-    tp: Tp = 1,
-    pp: Pp = 1,
-    expert_parallel: ExpertParallel = False,
-    dp: Annotated[int | None, Option(help="Replicas that share out each step.")] = None,
-    dtype: Dtype = "auto",
-    device: Device = "auto",
-    revision: Revision = None,
-    subfolder: Subfolder = None,
-    quantize: Quantize = None,
+    *,
+    loading: Loading,
 ) -> None:
     """Fine-tune on texts, on the assistant's turns of conversations, or on preferences by DPO."""
     # These import torch, which `zoo --help` must not wait for.
     from zoo.finetuning.options import RunOptions
     from zoo.finetuning.run import Run
 
-    load_options = {
-        "tp": tp,
-        "pp": pp,
-        "expert_parallel": expert_parallel,
-        "dp": dp,
-        "dtype": dtype,
-        "device": device,
-        "revision": revision,
-        "subfolder": subfolder,
-        "quantize": quantize,
-    }
+    lora = loading.pop("lora", None)
     run_options = RunOptions(
         model=arch,
-        load_options=load_options,
-        lora=lora_option(lora),
+        load_options=loading,
+        lora=lora,
         data=data,
         ignore=_ignore_option(ignore or []),
         output=output,

@@ -1,49 +1,55 @@
-"""How a model is spoken to, which each live adapter may have changed."""
+"""A model's tokenizer, chat template and generation config. Each live adapter may bring its own."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from zoo.checkpoint.checkpoint import Checkpoint
 from zoo.checkpoint.prompt_files import PromptFiles
 from zoo.text.prompts import PromptReader
 
 
-class Prompting:
-    """`reader` has the tokenizer and its chat template. `changes` are those of `generation_config=`."""
-
-    def __init__(self, reader: PromptReader, files: PromptFiles, changes: Mapping[str, Any]) -> None:
-        self.reader, self.files, self._changes = reader, files, changes
+@dataclass(frozen=True, eq=False)
+class PromptFormat:
+    reader: PromptReader  # with the tokenizer and its chat template
+    files: PromptFiles
+    overrides: Mapping[str, Any]  # the caller's `generation_config=`, which `files` include
 
     @property
     def generation(self) -> dict[str, Any]:
         """The generation config, with the stop tokens."""
-        self.files.require_generation_config(self._changes, "generation")
+        self.files.require_generation_config(self.overrides, "generation")
         return self.files.generation
 
 
-class Promptings:
-    """The model's `own`, and one for each adapter, which lives as long as the adapter's files do."""
+class PromptFormats:
+    """The model's `default` format, and one for each adapter, which lives as long as the adapter's files."""
 
-    def __init__(
-        self, family: Any, reader: PromptReader, files: PromptFiles, changes: Mapping[str, Any]
-    ) -> None:
-        self._family = family
-        self.own = Prompting(reader, files, changes)
-        self._changes = changes
-        self._others: WeakKeyDictionary[PromptFiles, Prompting] = WeakKeyDictionary()
+    def __init__(self, checkpoint: Checkpoint, max_length: int) -> None:
+        self._family = checkpoint.family
+        self._max_length = max_length
+        self._overrides = checkpoint.generation_changes
+        self._by_files: WeakKeyDictionary[PromptFiles, PromptFormat] = WeakKeyDictionary()
 
-    def of(self, files: PromptFiles) -> Prompting:
-        if files is self.own.files:
-            return self.own
-        if files not in self._others:
-            changed = PromptFiles(files.text, files.generation | dict(self._changes))
-            self._others[files] = Prompting(self._reader(files), changed, self._changes)
-        return self._others[files]
+        # The program may change these two, and a save then writes them as they are.
+        self.tokenizer = checkpoint.tokenizer()
+        self.generation = checkpoint.generation_fields() | self._overrides
+        reader = PromptReader(self._family, self.tokenizer, max_length)
+        files = replace(checkpoint.prompt_files, generation=self.generation)
+        self.default = PromptFormat(reader, files, self._overrides)
+
+    def of(self, files: PromptFiles) -> PromptFormat:
+        if files is self.default.files:
+            return self.default
+        if files not in self._by_files:
+            overridden = PromptFiles(files.text, files.generation | dict(self._overrides))
+            self._by_files[files] = PromptFormat(self._reader(files), overridden, self._overrides)
+        return self._by_files[files]
 
     def _reader(self, files: PromptFiles) -> PromptReader:
         """A tokenizer is large, and most adapters of one model have the same, so they share it."""
-        for known in [self.own, *self._others.values()]:
+        for known in [self.default, *self._by_files.values()]:
             if known.files.has_text_of(files):
                 return known.reader
-        family = self._family
-        return PromptReader(family, files.tokenizer(family), self.own.reader.max_length)
+        return PromptReader(self._family, files.tokenizer(self._family), self._max_length)

@@ -1,8 +1,9 @@
-"""Saving a loaded model."""
+"""Decides what a save holds, and has the ranks write it."""
 
 import os
 import re
 import warnings
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,105 +13,130 @@ import torch
 from loaders.formats import peft
 from loaders.formats.peft.lora import Lora
 from loaders.names import listing
-from loaders.saving.export import SHARD_BYTES
 from zoo.checkpoint import tasks
-from zoo.checkpoint.checkpoint import Name
-from zoo.checkpoint.saving import files
-from zoo.client.handle import Handle
+from zoo.checkpoint.checkpoint import Checkpoint
+from zoo.checkpoint.saving.files import SavedFiles
+from zoo.client.client import Client
+from zoo.client.weights.weights import Weights
 from zoo.core.checks import as_dtype, whole_number
+from zoo.core.load_options import Name
+from zoo.definition.blueprint import Blueprint
 from zoo.rank import saving
 
+_NO_NAME = re.compile("(?!)")
+_CALLER_OF_SAVE = 4  # the stack level, from `Saver.save`, of the program's own line
 
-class Saving(Handle):
+
+class Saver:
+    def __init__(
+        self,
+        client: Client,
+        checkpoint: Checkpoint,
+        blueprint: Blueprint,
+        weights: Weights,
+        files: SavedFiles,
+        is_trainable: bool,
+    ) -> None:
+        self._client = client
+        self._checkpoint = checkpoint
+        self._blueprint = blueprint
+        self._weights = weights
+        self._files = files
+        self._is_trainable = is_trainable
+
     def save(
         self,
         folder: Name,
         *,
-        optimizer: Any = None,
-        dtype: Any = None,
-        shard_bytes: int = SHARD_BYTES,
-        merge: bool = False,
-        overwrite: bool = False,
+        write_optimizer: Callable[..., None] | None,
+        dtype: Any,
+        shard_bytes: int,
+        merge: bool,
+        overwrite: bool,
     ) -> None:
-        """Write a checkpoint that transformers opens. An interrupted save leaves an earlier one whole.
-
-        A quantised model keeps its format, unless `dtype` is given, it is GGUF, or an adapter was merged
-        into it. With `lora=` it writes a PEFT folder, or with `merge` the model with the adapter in it.
-        It replaces only its like, unless `overwrite` lets it delete whatever model the folder holds.
-        """
-        loaded, lora = self._loaded, self._loaded.blueprint.lora
-        if optimizer is not None and getattr(optimizer, "_model", None) is not self:
-            owner = "another model's" if hasattr(optimizer, "_model") else f"a {type(optimizer).__name__}"
-            raise ValueError(f"optimizer must come from this model's optimizer(), but it is {owner}")
-        if lora and merge and optimizer is not None:
+        """See `Model.save`. The ranks call any `write_optimizer` once the weights are written."""
+        lora = self._blueprint.lora
+        if lora and merge and write_optimizer:
             raise ValueError("the optimizer's state is for the adapter, so it cannot go with merge=True")
-        is_float32 = not merge if lora else loaded.options.trainable
-        usual = torch.float32 if is_float32 else loaded.blueprint.dtype
-        chosen = usual if dtype is None else as_dtype(dtype)
-        save = partial(
+        # Trained weights are saved as their float32 masters, so that training can go on from them exactly.
+        saves_masters = not merge if lora else self._is_trainable
+        default_dtype = torch.float32 if saves_masters else self._blueprint.dtype
+        saved_dtype = default_dtype if dtype is None else as_dtype(dtype)
+        new_save = partial(
             saving.Save,
-            key=loaded.key,
+            key=self._client.key,
             folder=Path(os.path.expanduser(folder)).absolute(),
             shard_bytes=whole_number("shard_bytes", shard_bytes),
-            write_optimizer=None if optimizer is None else optimizer._state_writer(),
+            write_optimizer=write_optimizer,
             overwrite=bool(overwrite),
         )
         if lora and not merge:
-            self._call(saving.write, save(dtype=chosen, **self._adapter_parts(lora)))
+            self._client.call(saving.write, new_save(dtype=saved_dtype, **self._adapter_contents(lora)))
             return
+
+        keeps_format = dtype is None
         try:
-            self._call(saving.write, save(**self._model_parts(chosen, dtype is None)))
-        except saving.SourceLostError as fault:
-            source_fault = str(fault)
-        else:
+            contents = self._model_contents(saved_dtype, keeps_format, keeps_codes=keeps_format and not lora)
+            self._client.call(saving.write, new_save(**contents))
             return
-        # The ranks may hold the only copy of trained weights, so those are written whatever else is lost.
-        widens = dtype is None and not lora and loaded.blueprint.is_quantized
-        parts = self._model_parts(torch.float32 if widens else chosen, dtype is None, packs=False)
-        self._call(saving.write, save(source_fault=source_fault, **parts))
+        except saving.SourceLostError as error:
+            source_fault = str(error)
+
+        # The checkpoint's files are gone. The ranks may hold the only copy of trained weights, so those are
+        # written whatever else is lost. Quantised weights are packed from those files, and so are widened.
+        widens = keeps_format and not lora and self._blueprint.is_quantized
+        contents = self._model_contents(
+            torch.float32 if widens else saved_dtype, keeps_format, keeps_codes=False
+        )
+        self._client.call(saving.write, new_save(source_fault=source_fault, **contents))
         if widens:
             warnings.warn(
                 f"{source_fault}, so the quantised weights are saved in float32, which takes more room",
-                stacklevel=3,
+                stacklevel=_CALLER_OF_SAVE,
             )
 
-    def _model_parts(self, dtype: torch.dtype, keeps_format: bool, packs: bool = True) -> dict[str, Any]:
-        """Unless it `packs` them, which takes the checkpoint's files, quantised weights are widened."""
-        loaded = self._loaded
-        quantized: set[str] = set()  # the keys that rank 0 carries in their format
-        config = None
-        if keeps_format and packs and not loaded.blueprint.lora:
-            if loaded.compressed:
-                quantized, config, widened = loaded.compressed
-                if widened:
-                    warnings.warn(
-                        f"compressed-tensors has no packed form for {listing(sorted(widened))}, so they are "
-                        "saved widened; load the original with quantize= to keep them small",
-                        stacklevel=3,
-                    )
-            elif loaded.blueprint.quantization and not loaded.checkpoint.adapter:
-                quantized, config = loaded.quantized, loaded.blueprint.quantization
+    def _model_contents(self, dtype: torch.dtype, keeps_format: bool, keeps_codes: bool) -> dict[str, Any]:
+        """The fields of a whole model's `Save`. Unless it `keeps_codes`, quantised weights are widened."""
+        blueprint = self._blueprint
+        stored = self._weights.stored
+        packed_keys, quantization_config = self._packed_weights() if keeps_codes else (set(), None)
+        # Packed weights are among the tensors that rank 0 keeps only for a save, so then it writes them all.
+        unused = re.compile("|".join(tasks.unused(blueprint.family, blueprint.task.name)))
         return {
             "dtype": dtype,
-            "gathered": {
-                key: loaded.stored_names.get(key, key) for key in loaded.keys if key not in quantized
-            },
-            "carried": None if quantized else re.compile("|".join(tasks.unused(self._family, self.task))),
-            "dequantizes": bool(loaded.blueprint.quantization and not quantized),
-            "others": loaded.scale_tensors,
-            "files": files.model_files(loaded, dtype, config if quantized else None, keeps_format),
-            "precise": loaded.blueprint.inventory.precise,
-            "indices": list(loaded.blueprint.inventory.index_bounds),
-            "transposed": loaded.transposed,
+            "gathered": {key: stored.names.get(key, key) for key in stored.keys if key not in packed_keys},
+            "carried": None if packed_keys else unused,
+            "dequantizes": bool(blueprint.quantization and not packed_keys),
+            "others": self._weights.kv_scales.tensors,
+            "files": self._files.for_model(dtype, quantization_config if packed_keys else None, keeps_format),
+            "precise": blueprint.inventory.precise,
+            "indices": list(blueprint.inventory.index_bounds),
+            "transposed": stored.transposed,
         }
 
-    def _adapter_parts(self, lora: Lora) -> dict[str, Any]:
+    def _packed_weights(self) -> tuple[set[str], Any]:
+        """The keys of the weights that can be saved quantised, and the `quantization_config` for them."""
+        stored = self._weights.stored
+        if stored.compression:
+            packed_keys, config, widened_keys = stored.compression
+            if widened_keys:
+                warnings.warn(
+                    f"compressed-tensors has no packed form for {listing(sorted(widened_keys))}, so they are "
+                    "saved widened; load the original with quantize= to keep them small",
+                    stacklevel=_CALLER_OF_SAVE + 2,
+                )
+            return packed_keys, config
+        if self._blueprint.quantization and not self._checkpoint.adapter:
+            return stored.quantized, self._blueprint.quantization
+        return set(), None
+
+    def _adapter_contents(self, lora: Lora) -> dict[str, Any]:
         return {
             "gathered": {key: peft.PREFIX + name for key, name in lora.names.items()},
-            "carried": re.compile("(?!)"),
+            "carried": _NO_NAME,
             "dequantizes": False,
             "others": lora.others,
-            "files": files.adapter_files(self._loaded, lora),
+            "files": self._files.for_adapter(lora, self._weights.updated_keys),
             "is_adapter": True,
-            "base": self._loaded.checkpoint.folder,
+            "base": self._checkpoint.folder,
         }

@@ -53,9 +53,6 @@ class Config(Fields):
         shared_reads = _shared_reads.get()
         self.reads: set[Read] = set() if shared_reads is None else shared_reads
 
-    def get(self, name: str, default: Any = None) -> Any:  # type: ignore[override]
-        return super().get(name, default=default)
-
     def size(self, name: str, default: int | None = None) -> int:
         value = self.typed(name, default, (int,), "a whole number")
         limit = _COUNT_LIMIT if name.endswith(_COUNT_SUFFIXES) else _SIZE_LIMIT

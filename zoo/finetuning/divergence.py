@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NoReturn
 
-from zoo.client.training.trainer import Diverged, Optimizer
+from zoo.client.training.optimizer import Diverged, Optimizer
 
 
 class DivergenceGuard:

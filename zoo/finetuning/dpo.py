@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zoo.api.load import Model
+from zoo.api.model import Model
 from zoo.data.records.preferences import parse_preference
 from zoo.finetuning.objectives import Objective
 from zoo.training.samples import MASKED

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from zoo.api.load import Model
+from zoo.api.model import Model
 from zoo.data.records.supervised import parse_record
 from zoo.data.samples import CheckedSample, SampleReader
 

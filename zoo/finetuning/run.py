@@ -10,9 +10,10 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-from zoo.api.load import Model, load
+from zoo.api.load import load
+from zoo.api.model import Model
 from zoo.checkpoint.address import Address
-from zoo.client.training.trainer import Optimizer
+from zoo.client.training.optimizer import Optimizer
 from zoo.core.checks import number
 from zoo.core.terminal import printable
 from zoo.data.files.json_records import read_records
@@ -28,8 +29,12 @@ from zoo.finetuning.run_log import RunLog
 from zoo.finetuning.schedule import lr_factor, shuffled_batches
 from zoo.training.samples import MASKED
 
-# The load options that find a model within MODEL. They do not apply to the run's own save.
+# The load options that find a model within MODEL.
 _ADDRESS_OPTIONS = ("revision", "subfolder", "gguf_file")
+# The load options that do not apply to the run's own save, which holds their result.
+_ORIGIN_OPTIONS = (*_ADDRESS_OPTIONS, "config", "generation_config")
+# The load options that decide what a step learns, so that a run resumes only with the same.
+_LEARNING_OPTIONS = ("quantize", "activations", "gguf_file", "config", "generation_config", "vision")
 
 
 class Run:
@@ -128,9 +133,10 @@ class Run:
             "freeze": sorted(set(options.freeze)),
             "router_loss": options.router_loss,
             "lora": options.lora,
-            "quantize": options.load_options.get("quantize"),
             "dpo_beta": options.beta if self._is_dpo else None,
         }
+        for name in _LEARNING_OPTIONS:
+            settings[name] = options.load_options.get(name)
         if self._is_dpo and isinstance(options.lora, str):
             settings["reference_adapter"] = model_identity(options.lora)
         address_options = {name: options.load_options.get(name) for name in _ADDRESS_OPTIONS}
@@ -149,7 +155,7 @@ class Run:
             return self._load_origin(load_options)
         if self.options.lora and not folder.is_origin:
             return self._load_origin(load_options | {"lora": folder.path})
-        arguments = {name: value for name, value in load_options.items() if name not in _ADDRESS_OPTIONS}
+        arguments = {name: value for name, value in load_options.items() if name not in _ORIGIN_OPTIONS}
         arguments["lora"] = folder.path if self.options.lora else None
         arguments["task"] = "generate"
         return load(folder.path, **arguments)

@@ -8,8 +8,8 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from zoo.api.load import Model
-from zoo.client.handle import AdapterName
+from zoo.api.model import Model
+from zoo.client.adapters import AdapterName
 
 _DEFAULT_NEW_TOKENS = 256  # as in the harness's own models
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")

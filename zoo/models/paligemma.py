@@ -19,8 +19,9 @@ from zoo.core.config import Config
 from zoo.core.prompt import Prompt
 from zoo.models.registry import register
 from zoo.models.vision_language import VisionLanguage
-from zoo.text.processors import ImageTokenizer, content_parts
-from zoo.text.tokenizer import Messages, Tokenizer
+from zoo.text.messages import Messages, content_parts
+from zoo.text.processors import ImageTokenizer
+from zoo.text.tokenizer import Tokenizer
 
 
 @register("PaliGemmaForConditionalGeneration", model_type="paligemma")

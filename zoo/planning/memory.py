@@ -1,4 +1,4 @@
-"""The memory that a rank needs for its work, besides its weights, its optimizer and its cache."""
+"""Estimates the memory that a rank needs for its work, besides its weights, optimizer and cache."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
@@ -17,10 +17,10 @@ _FLOAT32 = 4
 _LIBRARY_BYTES = 10**9  # CUDA's context, the kernels that it loads, and cuBLAS's workspaces
 _NCCL_BYTES = 4 * 10**8  # for each group
 _MICROBATCH_TOKENS = 4096  # the default of `forward_backward`
-_LOSS_TOKENS = 2048  # whose logits exist at once
+_LOSS_TOKENS = 2048  # the tokens whose logits exist at once
 _LARGEST_GRAPH = 512  # rows
 _GRAPH_STEP = 32  # rows between two captured sizes
-_USUAL_EXPERTS = 8  # for a token, where the config has another name for that
+_USUAL_EXPERTS = 8  # for a token, where the config has another name for that count
 _SAMPLER_COPIES = 8  # of the logits, with every filter and penalty at once
 
 
@@ -43,32 +43,32 @@ class WorkingMemory:
 
 @dataclass(frozen=True)
 class Footprint:
-    """What some modules of a rank mean for its work."""
+    """The sizes of a layer, or of the model's ends, on which a rank's working memory depends."""
 
-    weights: int
-    largest: int  # of those, in one tensor
-    row: int  # the values that its products take in and give out for one token
-    gathered_size: int  # the bytes of a weight as FSDP2 gathers it
+    weight_count: int
+    largest_weight: int  # the values in its largest tensor
+    token_values: int  # the values that its products take in and give out for one token
+    gathered_itemsize: int  # the bytes of one value of a weight, as FSDP2 gathers it
 
     @classmethod
     def of(cls, module: nn.Module, blueprint: Blueprint) -> "Footprint":
-        placed = list(placed_weights(module))
-        sizes = [prod(placement.shape) for _, _, placement in placed]
-        chosen = _experts_for_a_token(blueprint)
-        row = sum(
-            sum(placement.shape[-2:]) * (min(chosen, placement.shape[0]) if len(placement.shape) == 3 else 1)
-            for holder, name, placement in placed
-            if isinstance(holder, Product) and name == "weight" and not isinstance(holder, VocabularyTable)
-        )
-        gathered_size = max(
-            [blueprint.dtype.itemsize, *(holder.at.dtype.itemsize for holder, _, _ in placed)]
-        )
-        return cls(sum(sizes), max(sizes, default=0), row, gathered_size)
+        sizes = []
+        token_values = 0
+        itemsize = blueprint.dtype.itemsize
+        for holder, name, placement in placed_weights(module):
+            shape = placement.shape
+            sizes.append(prod(shape))
+            itemsize = max(itemsize, holder.at.dtype.itemsize)
+            if isinstance(holder, Product) and name == "weight" and not isinstance(holder, VocabularyTable):
+                is_stack_of_experts = len(shape) == 3
+                products = min(_experts_for_a_token(blueprint), shape[0]) if is_stack_of_experts else 1
+                token_values += products * sum(shape[-2:])
+        return cls(sum(sizes), max(sizes, default=0), token_values, itemsize)
 
-
-def _experts_for_a_token(blueprint: Blueprint) -> int:
-    chosen = blueprint.family.config.fields.get("num_experts_per_tok")
-    return chosen if isinstance(chosen, int) else _USUAL_EXPERTS
+    @property
+    def gathered_bytes(self) -> int:
+        """The whole weights and their float32 gradients."""
+        return self.weight_count * (self.gathered_itemsize + _FLOAT32)
 
 
 def working_memory(
@@ -76,48 +76,70 @@ def working_memory(
     options: RankOptions,
     layout: Layout,
     stage: int,
+    *,
     ends: Footprint,
     layers: Sequence[Footprint],
-    trained: int,
+    trained_values: int,
 ) -> WorkingMemory:
-    """For a rank of `stage`, which holds `layers`, the `ends` besides, and gradients for `trained` values."""
+    """For a rank of `stage`, which holds `layers`, the model's `ends`, and gradients for `trained_values`."""
     gathered = _gathered_bytes(layout, ends, layers) if options.trainable and layout.dp > 1 else 0
+    accumulation = trained_values * _FLOAT32
     if not options.on_gpu:
-        return WorkingMemory(gathered, trained * _FLOAT32)
-    family, size = blueprint.family, blueprint.dtype.itemsize
+        return WorkingMemory(gathered, accumulation)
+
+    family = blueprint.family
+    itemsize = blueprint.dtype.itemsize
+    parts = (ends, *layers)
     generates = blueprint.task.name == "generate"
-    logits = family.vocabulary * _FLOAT32 if generates and stage == layout.pp - 1 else 0
-    widest = max(part.row for part in (ends, *layers)) + 4 * family.width
-    activations = 2 * max(options.step_tokens, options.pass_tokens) * widest * size
+    has_logits = generates and stage == layout.pp - 1
+    logit_row_bytes = family.vocabulary * _FLOAT32 if has_logits else 0
+    widest_row_bytes = (max(part.token_values for part in parts) + 4 * family.width) * itemsize
+
+    activations = 2 * max(options.step_tokens, options.pass_tokens) * widest_row_bytes
     if options.trainable:
         # A stage holds a micro-batch for itself and for each stage after it.
-        kept = (layout.pp - stage) * sum(part.row for part in (ends, *layers)) + 2 * widest
+        microbatches = layout.pp - stage
+        saved_row_bytes = microbatches * sum(part.token_values for part in parts) * itemsize
+        saved = _MICROBATCH_TOKENS * (saved_row_bytes + 2 * widest_row_bytes)
         # A product casts its weight, and makes its gradient in both types.
-        largest = max(part.largest for part in (ends, *layers)) * (2 * size + _FLOAT32)
-        training = _MICROBATCH_TOKENS * kept * size + largest + 2 * _LOSS_TOKENS * logits // layout.tp
-        activations = max(activations, training)
-    rows = min(options.sequence_slots // layout.pp + 1, _LARGEST_GRAPH) if generates else 0
-    # Every captured size keeps its result, and they share the rest.
-    captured = rows * (rows // _GRAPH_STEP + 3) // 2
-    graphs = captured * (logits or 2 * family.width * size) + rows * (2 * widest * size + 2 * logits)
-    groups = (layout.tp > 1) + 2 * (layout.pp > 1)
-    if options.trainable:
-        groups += (layout.pp > 1) + (layout.dp > 1) + (layout.size > 1)
+        largest_product = max(part.largest_weight for part in parts) * (2 * itemsize + _FLOAT32)
+        loss = 2 * _LOSS_TOKENS * logit_row_bytes // layout.tp
+        activations = max(activations, saved + largest_product + loss)
+
+    decode_rows = min(options.sequence_slots // layout.pp + 1, _LARGEST_GRAPH) if generates else 0
+    # The graph of every captured size keeps its own result, and all graphs share the rest of their memory.
+    result_rows = decode_rows * (decode_rows // _GRAPH_STEP + 3) // 2
+    result_row_bytes = logit_row_bytes or 2 * family.width * itemsize
+    graphs = result_rows * result_row_bytes + 2 * decode_rows * (widest_row_bytes + logit_row_bytes)
+
     return WorkingMemory(
-        gathered,
-        trained * _FLOAT32,
-        activations,
-        graphs,
-        _SAMPLER_COPIES * rows * logits,
-        groups * _NCCL_BYTES,
-        _LIBRARY_BYTES,
+        gathered=gathered,
+        accumulation=accumulation,
+        activations=activations,
+        graphs=graphs,
+        sampler=_SAMPLER_COPIES * decode_rows * logit_row_bytes,
+        nccl=_nccl_groups(layout, options.trainable) * _NCCL_BYTES,
+        libraries=_LIBRARY_BYTES,
     )
 
 
-def _gathered_bytes(layout: Layout, ends: Footprint, layers: Sequence[Footprint]) -> int:
-    def whole(part: Footprint) -> int:
-        return part.weights * (part.gathered_size + _FLOAT32)
+def _experts_for_a_token(blueprint: Blueprint) -> int:
+    count = blueprint.family.config.fields.get("num_experts_per_tok")
+    return count if isinstance(count, int) else _USUAL_EXPERTS
 
-    in_flight = whole(ends) + 2 * max(map(whole, layers))
-    # torch's pipeline keeps every layer's weights and gradients whole until its last micro-batch.
-    return in_flight + sum(map(whole, layers)) if layout.pp > 1 else in_flight
+
+def _gathered_bytes(layout: Layout, ends: Footprint, layers: Sequence[Footprint]) -> int:
+    layer_bytes = [layer.gathered_bytes for layer in layers]
+    in_flight = ends.gathered_bytes + 2 * max(layer_bytes)
+    if layout.pp > 1:
+        # torch's pipeline keeps every layer's weights and gradients whole until its last micro-batch.
+        return in_flight + sum(layer_bytes)
+    return in_flight
+
+
+def _nccl_groups(layout: Layout, trainable: bool) -> int:
+    """How many NCCL communicators a rank makes. Stages have one for each direction."""
+    sizes = [layout.tp, layout.pp, layout.pp]
+    if trainable:
+        sizes += [layout.pp, layout.dp, layout.size]
+    return sum(size > 1 for size in sizes)

@@ -18,7 +18,7 @@ from zoo.definition.blueprint import Blueprint
 from zoo.engine.limits import SchedulerLimits
 from zoo.engine.state.storage import Storage
 from zoo.planning.memory import CACHE_SHARE
-from zoo.planning.recommend import size_text
+from zoo.planning.plan import size_text
 
 # A CPU's cache has this size by default, unless one sequence of the longest length needs more.
 _CPU_CACHE_BYTES = 2**31

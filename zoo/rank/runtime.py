@@ -26,7 +26,8 @@ from zoo.engine.runner import Runner
 from zoo.engine.speculation.model import ModelDrafter
 from zoo.engine.stage import Stage
 from zoo.engine.state.storage import Storage
-from zoo.planning.plan import Planner, RankPlan
+from zoo.planning.plan import RankPlan
+from zoo.planning.planner import Planner
 from zoo.rank.budget import MemoryReservation, agree_on_limits, pages_that_fit_now
 from zoo.rank.drafters import LoadedDraft, load_draft_model, new_drafter
 from zoo.rank.edits import ModuleWatch
@@ -119,7 +120,7 @@ class Runtime(Resident):
 
     @cached_property
     def plan(self) -> RankPlan:
-        planner = Planner.of_load(self.blueprint, self.options)
+        planner = Planner(self.blueprint, self.options)
         return planner.rank(self.mesh.layout, self.mesh.world.rank)
 
     def memory_reservation(self) -> MemoryReservation:

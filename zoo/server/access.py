@@ -22,7 +22,7 @@ class Access:
     @classmethod
     def of(cls, host: str, keys: Sequence[str], no_key: bool, allow_host: Sequence[str]) -> Self:
         """For a server that is to listen on `host`. Refuses to open one to all by accident."""
-        names = [_host_name(given) for given in allow_host]
+        names = [_host_name(text) for text in allow_host]
         if not all(names):
             wrong = allow_host[names.index("")]
             raise ValueError(f"an allowed host must be a name such as llm.example.org, not {wrong!r:.80}")
@@ -42,17 +42,20 @@ class Access:
 
     def check(self, method: str, path: str, headers: Sequence[tuple[bytes, bytes]]) -> None:
         for name, value in headers:
-            if name == b"host" and not self._answers_to(_host_name(value.decode("latin-1"))):
+            if name != b"host":
+                continue
+            host = value.decode("latin-1")
+            if not self._answers_to(_host_name(host)):
                 message = (
-                    f"this server does not answer to the name {value.decode('latin-1')!r:.80}; "
+                    f"this server does not answer to the name {host!r:.80}; "
                     "start it with --allow-host NAME (allow_host=[NAME] in Python)"
                 )
                 raise ApiError(403, message, code="host_not_allowed")
         # A browser asks with OPTIONS, and no key, whether it may send a request.
         if not self.keys or path == "/health" or method == "OPTIONS":
             return
-        scheme, _, given = dict(headers).get(b"authorization", b"").partition(b" ")
-        matches = [hmac.compare_digest(given.strip(), key.encode()) for key in self.keys]
+        scheme, _, offered_key = dict(headers).get(b"authorization", b"").partition(b" ")
+        matches = [hmac.compare_digest(offered_key.strip(), key.encode()) for key in self.keys]
         if scheme.lower() != b"bearer" or not any(matches):
             message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
             raise ApiError(401, message, code="invalid_api_key")
@@ -97,10 +100,12 @@ def _host_name(text: str) -> str:
     if any(character in text for character in "/@?#* "):
         return ""
     is_bare_ipv6 = text.count(":") > 1 and not text.startswith("[")
+    url = f"//[{text}]" if is_bare_ipv6 else f"//{text}"
     try:
-        return (urlsplit(f"//[{text}]" if is_bare_ipv6 else f"//{text}").hostname or "").removesuffix(".")
+        name = urlsplit(url).hostname or ""
     except ValueError:
         return ""
+    return name.removesuffix(".")
 
 
 def _reaches_only_loopback(host: str) -> bool:

@@ -40,7 +40,7 @@ def make_app(service: Service, access: Access) -> Guard:
 
     def card(name: str) -> Json:
         described = {"id": name, "object": "model", "created": service.created, "owned_by": "zoo"}
-        return described | {"max_model_len": service.model.max_length}
+        return described | {"max_model_len": service.served.max_length}
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Json:

@@ -44,17 +44,23 @@ class Body(Fields):
 
 def _first_fault(errors: ValidationError, given: Any) -> ApiError:
     """Of a value that may have several forms, the fault that lies deepest is in the form that was meant."""
-    faults = [(_path(fault, given), fault) for fault in errors.errors(include_url=False, include_input=False)]
-    path, fault = max(faults, key=lambda pair: (pair[1]["type"] == "extra_forbidden", len(pair[0])))
+
+    def importance(fault: Any) -> tuple[bool, int]:
+        return fault["type"] == "extra_forbidden", len(_path(fault, given))
+
+    fault = max(errors.errors(include_url=False, include_input=False), key=importance)
+    field = ".".join(_path(fault, given))[:200]
     reasons = {"extra_forbidden": "is a field that this server does not follow", "missing": "is missing"}
-    return refused(".".join(path)[:200], reasons.get(fault["type"], f"is wrong: {fault['msg']}"))
+    return refused(field, reasons.get(fault["type"], f"is wrong: {fault['msg']}"))
 
 
 def _path(fault: Any, given: Any) -> list[str]:
     """Where a fault lies in the body. pydantic's own path has the names of types too."""
     path = []
     for step in fault["loc"]:
-        if step in given if isinstance(given, dict) else isinstance(given, list) and isinstance(step, int):
+        is_key = isinstance(given, dict) and step in given
+        is_index = isinstance(given, list) and isinstance(step, int)
+        if is_key or is_index:
             path.append(str(step))
             given = given[step]
     return [*path, fault["loc"][-1]] if fault["type"] == "missing" else path
@@ -233,8 +239,9 @@ class DetokenizeBody(Body):
 
 
 def prompts_in(value: Any, field: str) -> list[Any]:
-    """From a text, a list of token ids, or a list of either."""
-    if isinstance(value, str) or (isinstance(value, list) and value and isinstance(value[0], int)):
+    """The prompts in a text, a list of token ids, or a list of either."""
+    is_list_of_ids = isinstance(value, list) and value and isinstance(value[0], int)
+    if isinstance(value, str) or is_list_of_ids:
         return [value]
     if not isinstance(value, list) or not value or not all(map(_is_prompt, value)):
         raise refused(field, "must be a text, a list of token ids, or a list of either that is not empty")
@@ -242,4 +249,4 @@ def prompts_in(value: Any, field: str) -> list[Any]:
 
 
 def _is_prompt(value: Any) -> bool:
-    return isinstance(value, str) or (isinstance(value, list) and all(type(each) is int for each in value))
+    return isinstance(value, str) or (isinstance(value, list) and all(type(token) is int for token in value))

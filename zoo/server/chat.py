@@ -8,7 +8,15 @@ from zoo.client.generation.request import Request
 from zoo.server.bodies import ChatBody, Json
 from zoo.server.conversations import chat_options, with_conversation
 from zoo.server.errors import refused
-from zoo.server.generation import Answer, Choice, alternatives, constraint, sampling_options, submit_samples
+from zoo.server.generation import (
+    Answer,
+    Choice,
+    ObjectNames,
+    alternatives,
+    constraint_option,
+    sampling_options,
+    submit_samples,
+)
 from zoo.server.http_call import HttpCall
 from zoo.server.served_model import ServedModel
 from zoo.server.token_texts import TokenTexts
@@ -38,30 +46,34 @@ async def chat(http: HttpCall) -> None:
         return [ChatChoice(request, body, http.texts, forced is not None) for request in requests]
 
     choices = await http.prepare(start)
-    await Answer(http, body, choices, ("chatcmpl", "chat.completion", "chat.completion.chunk")).send()
+    names = ObjectNames(id_prefix="chatcmpl", whole="chat.completion", chunk="chat.completion.chunk")
+    await Answer(http, body, choices, names).send()
 
 
 def _options(served: ServedModel, body: ChatBody, forced: Json | None) -> Json:
-    options, held = chat_options(body, served.template), constraint(body)
+    """The options of `submit` that only a chat has, and its constraint. `forced` is the schema of a call."""
+    options = dict(chat_options(body, served.template))
+    constraint = constraint_option(body)
     if body.tool_choice == "none":
         options["tools"] = []
     if forced is not None:
         if body.continue_final_message:
             raise refused("continue_final_message", "cannot go with a tool_choice that demands a call")
-        held = {"json_schema": forced}  # the reply has no content to hold to a form
-    elif held and options["tools"] and "grammar" not in held:
+        constraint = {"json_schema": forced}  # the reply is only calls, so it has no content to constrain
+    elif constraint and options["tools"] and "grammar" not in constraint:
         raise refused("tools", 'could never be called in a constrained reply; set tool_choice to "none"')
     if body.top_logprobs:
         if not body.logprobs:
             raise refused("top_logprobs", "needs logprobs to be true")
         options["top_logprobs"] = body.top_logprobs
-    return options | held
+    return options | constraint
 
 
 class ChatChoice(Choice):
     def __init__(self, request: Request, body: ChatBody, texts: TokenTexts, is_forced: bool) -> None:
         super().__init__(request)
-        self._body, self._texts = body, texts
+        self._body = body
+        self._texts = texts
         self._parser = ForcedCalls(body) if is_forced else request.parser()
         self._calls = 0
 
@@ -104,9 +116,9 @@ class ChatChoice(Choice):
     def _logprobs(self, new: Delta | Output) -> Json | None:
         if not self._body.logprobs:
             return None
-        entry, rows = self._texts.entry, zip(new.token_ids, new.logprobs, alternatives(new), strict=True)
-        entries = [
-            entry(token, logprob) | {"top_logprobs": [entry(*each) for each in best.items()]}
-            for token, logprob, best in rows
-        ]
+        entries = []
+        for token, logprob, top in zip(new.token_ids, new.logprobs, alternatives(new), strict=True):
+            entry = self._texts.entry(token, logprob)
+            entry["top_logprobs"] = [self._texts.entry(other, value) for other, value in top.items()]
+            entries.append(entry)
         return {"content": entries}

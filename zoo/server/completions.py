@@ -10,7 +10,15 @@ from zoo.client.generation.request import Request
 from zoo.server import limits
 from zoo.server.bodies import CompletionBody, Json, prompts_in
 from zoo.server.errors import refused
-from zoo.server.generation import Answer, Choice, alternatives, constraint, sampling_options, submit_samples
+from zoo.server.generation import (
+    Answer,
+    Choice,
+    ObjectNames,
+    alternatives,
+    constraint_option,
+    sampling_options,
+    submit_samples,
+)
 from zoo.server.http_call import HttpCall
 from zoo.server.token_texts import TokenTexts, finite
 
@@ -37,9 +45,9 @@ async def completions(http: HttpCall) -> None:
     body.return_token_ids |= served.tokenizer is None
     given = await http.prepare(prompts_in, body.prompt, "prompt")
     options = await http.prepare(sampling_options, body, served.temperature, len(given))
-    held = constraint(body)
-    options |= held | {"top_logprobs": body.logprobs}
-    if not held or "max_tokens" in body.model_fields_set:  # a constrained output runs to its end
+    constraint = constraint_option(body)
+    options |= constraint | {"top_logprobs": body.logprobs}
+    if not constraint or "max_tokens" in body.model_fields_set:  # a constrained output runs to its end
         options["max_tokens"] = body.max_tokens
     http.take_places(len(given) * body.n)
 
@@ -56,25 +64,28 @@ async def completions(http: HttpCall) -> None:
     if body.echo:
         run = http.prepare if body.logprobs is None else http.score
         echoes = await run(_echoes, http, given, prompts, body.logprobs)
-    choices = [
-        TextChoice(request, prompt, echo, None if body.logprobs is None else texts)
-        for prompt, echo, samples in zip(prompts, echoes, requests, strict=True)
-        for request in samples
-    ]
-    await Answer(http, body, choices, ("cmpl", "text_completion", "text_completion")).send()
+    logprob_texts = None if body.logprobs is None else texts
+    choices = []
+    for prompt, echo, samples in zip(prompts, echoes, requests, strict=True):
+        choices += [TextChoice(request, prompt, echo, logprob_texts) for request in samples]
+    names = ObjectNames(id_prefix="cmpl", whole="text_completion", chunk="text_completion")
+    await Answer(http, body, choices, names).send()
 
 
 def _echoes(http: HttpCall, given: list[Any], prompts: list[list[int]], top: int | None) -> list[Echo]:
     served = http.served
     texts = http.texts
-    echoes = [Echo(each if isinstance(each, str) else texts.decode(each)) for each in given]
+    echoes = [Echo(prompt if isinstance(prompt, str) else texts.decode(prompt)) for prompt in given]
     if top is None:
         return echoes
-    scored = served.model.logprobs(prompts, top=top, adapter=served.adapter)
-    for echo, ids, found in zip(echoes, prompts, scored, strict=True):
-        rows = zip(found.top_ids.tolist(), found.top_logprobs.tolist(), strict=True)
-        best = [dict(zip(*row, strict=True)) for row in rows]
-        echo.logprobs = Columns(texts, 0, echo.text).of(ids, [None, *found.logprobs.tolist()], [{}, *best])
+    scored = served.top_logprobs(prompts, top)
+    for echo, ids, scores in zip(echoes, prompts, scored, strict=True):
+        # Nothing predicts a prompt's first token, so it has no log-prob and no alternatives.
+        logprobs = [None, *scores.logprobs.tolist()]
+        best: list[dict[int, float]] = [{}]
+        for top_ids, top_logprobs in zip(scores.top_ids.tolist(), scores.top_logprobs.tolist(), strict=True):
+            best.append(dict(zip(top_ids, top_logprobs, strict=True)))
+        echo.logprobs = Columns(texts, 0, echo.text).of(ids, logprobs, best)
     return echoes
 
 
@@ -85,7 +96,9 @@ class Columns:
     """
 
     def __init__(self, texts: TokenTexts, offset: int, echoed: str = "") -> None:
-        self._texts, self._offset, self._echoed = texts, offset, echoed
+        self._texts = texts
+        self._offset = offset
+        self._echoed = echoed
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def of(
@@ -98,10 +111,14 @@ class Columns:
         ]
         names = [texts.spelling(token)[0] for token in ids]
         values = [None if logprob is None else finite(logprob) for logprob in logprobs]
-        return dict(zip(_COLUMNS, (names, values, tops, [self._pass(token) for token in ids]), strict=True))
+        offsets = [self._advance_past(token) for token in ids]
+        return dict(zip(_COLUMNS, (names, values, tops, offsets), strict=True))
 
-    def _pass(self, token: int) -> int:
-        start, text = self._offset, self._decoder.decode(self._texts.spelling(token)[1])
+    def _advance_past(self, token: int) -> int:
+        """Returns the offset at which the token's text begins."""
+        start = self._offset
+        _, data = self._texts.spelling(token)
+        text = self._decoder.decode(data)
         if not self._echoed.startswith(text, start):
             if token in self._texts.special:
                 text = ""
@@ -112,17 +129,19 @@ class Columns:
 
 
 class TextChoice(Choice):
-    """With `texts`, it has log-probs."""
+    """One completion. It reports log-probs only if it is given `texts` to spell the tokens with."""
 
     def __init__(
         self, request: Request | None, prompt: list[int], echo: Echo, texts: TokenTexts | None
     ) -> None:
         super().__init__(request, prompt)
-        self._echo, self._columns = echo, texts and Columns(texts, len(echo.text))
+        self._echo = echo
+        self._columns = Columns(texts, len(echo.text)) if texts else None
 
     def whole(self, output: Output) -> Json:
-        new, before = self._logprobs(output), self._echo.logprobs
-        logprobs = new and {name: before[name] + new[name] for name in _COLUMNS}
+        logprobs = self._logprobs(output)
+        if logprobs:
+            logprobs = {name: self._echo.logprobs[name] + logprobs[name] for name in _COLUMNS}
         return self.closing(output) | {"text": self._echo.text + output.text, "logprobs": logprobs}
 
     def opening(self) -> Json | None:

@@ -2,9 +2,8 @@
 
 import base64
 import io
-import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -15,6 +14,7 @@ from zoo.server import limits
 from zoo.server.bodies import ConversationFields, ImagePart, Json, Message, TextPart, ToolCall
 from zoo.server.errors import ApiError, refused
 from zoo.text.images import read_image
+from zoo.text.messages import with_decoded_arguments
 
 Result = TypeVar("Result")
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
@@ -41,11 +41,14 @@ def with_conversation(
     messages: Sequence[Message], template: str, use: Callable[[list[Json]], Result]
 ) -> Result:
     """`use` the messages with their calls' arguments as objects, or as texts if the template needs those."""
-    parts = [part for each in messages if isinstance(each.content, list) for part in each.content]
-    images = _images([part.image_url.url for part in parts if isinstance(part, ImagePart)])[::-1]
-    chat = [_message(message, template, images.pop) for message in messages]
+    urls = []
+    for message in messages:
+        if isinstance(message.content, list):
+            urls += [part.image_url.url for part in message.content if isinstance(part, ImagePart)]
+    images = iter(_images(urls))
+    chat = [_message(message, template, images) for message in messages]
     try:
-        return use([_with_objects(message) for message in chat])
+        return use([with_decoded_arguments(message) for message in chat])
     except ValueError as error:
         if "chat template" in str(error) and any("tool_calls" in message for message in chat):
             with suppress(ValueError):
@@ -53,7 +56,7 @@ def with_conversation(
         raise
 
 
-def _message(given: Message, template: str, next_image: Callable[[], Image.Image]) -> Json:
+def _message(given: Message, template: str, images: Iterator[Image.Image]) -> Json:
     if given.content is None and not given.tool_calls:
         raise refused("messages", f"holds one from {given.role!r:.40} with no content")
     content: Any = given.content or ""
@@ -61,7 +64,7 @@ def _message(given: Message, template: str, next_image: Callable[[], Image.Image
         content = "\n".join(part.text for part in content)
     elif isinstance(content, list):
         content = [
-            part.model_dump() if isinstance(part, TextPart) else {"type": "image", "image": next_image()}
+            part.model_dump() if isinstance(part, TextPart) else {"type": "image", "image": next(images)}
             for part in content
         ]
     role = "system" if given.role == "developer" and "developer" not in template else given.role
@@ -72,7 +75,11 @@ def _message(given: Message, template: str, next_image: Callable[[], Image.Image
         "name": given.name,
         "tool_call_id": given.tool_call_id,
         "tool_calls": [_call(call) for call in given.tool_calls],
-    } | dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning)
+        # Templates differ in which of these three they read.
+        "reasoning_content": reasoning,
+        "reasoning": reasoning,
+        "thinking": reasoning,
+    }
     return {"role": role, "content": content} | {name: value for name, value in others.items() if value}
 
 
@@ -81,19 +88,8 @@ def _call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _with_objects(message: Json) -> Json:
-    """Most templates would quote a text of arguments again."""
-    calls = []
-    for call in message.get("tool_calls", ()):
-        arguments = call["function"]["arguments"]
-        with suppress(ValueError, TypeError, RecursionError):
-            arguments = json.loads(arguments or "{}")
-        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
-    return message | {"tool_calls": calls} if calls else message
-
-
 def _images(urls: Sequence[str]) -> list[Image.Image]:
-    """Their sizes are checked before any is decoded."""
+    """The images in data URLs. All their sizes are checked before any is decoded."""
     limits.require_at_most(len(urls), limits.IMAGES, "images", "messages")
     try:
         images = [Image.open(io.BytesIO(_data(url)), formats=_FORMATS) for url in urls]
@@ -107,7 +103,8 @@ def _images(urls: Sequence[str]) -> list[Image.Image]:
 
 
 def _data(url: str) -> bytes:
-    if not (head := _DATA_URL.match(url)):
+    head = _DATA_URL.match(url)
+    if not head:
         raise refused(
             "image_url", "must be a data URL in base64: this server fetches no URL and reads no file"
         )

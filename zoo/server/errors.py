@@ -11,7 +11,9 @@ class ApiError(Exception):
 
     def __init__(self, status: int, message: str, field: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.field, self.code = status, field, code
+        self.status = status
+        self.field = field
+        self.code = code
         self.headers = _HEADERS.get(status, {})
 
     @property

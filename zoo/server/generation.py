@@ -5,7 +5,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from zoo.client.generation.output import Delta, Output
 from zoo.client.generation.request import Request
@@ -27,7 +27,7 @@ _PASSED_ON = (
 
 
 def sampling_options(body: GenerationBody, default_temperature: float, prompts: int = 1) -> Json:
-    """For `submit`, but for the seed and the length."""
+    """The options of `submit` that the body gives, except the seed and the length."""
     limits.require_at_most(body.n, limits.SAMPLES, "samples of a prompt", "n")
     stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
     limits.require_at_most(sum(map(len, stops)), limits.STOP_CHARACTERS, "characters to stop at", "stop")
@@ -45,16 +45,24 @@ def sampling_options(body: GenerationBody, default_temperature: float, prompts: 
     return {name: value for name, value in options.items() if value is not None}
 
 
-def constraint(body: GenerationBody) -> Json:
+def constraint_option(body: GenerationBody) -> Json:
     """The option that holds the output to a form, if the body asks for one."""
-    own, form = body.structured_outputs, body.response_format
+    structured = body.structured_outputs
+    form = body.response_format
     if (form.type == "json_schema") != (form.json_schema is not None):
         raise refused("response_format.json_schema", 'goes with the type "json_schema", and only with it')
-    asked: list[tuple[str, Any]] = [("json_schema", own.json_), ("regex", own.regex)]
-    asked += [("choices", own.choice), ("grammar", own.grammar)]
-    if form.type != "text":
-        asked.append(("json_schema", form.json_schema.schema_ if form.json_schema else {"type": "object"}))
-    if len(given := [(name, value) for name, value in asked if value is not None]) > 1:
+    asked: list[tuple[str, Any]] = [
+        ("json_schema", structured.json_),
+        ("regex", structured.regex),
+        ("choices", structured.choice),
+        ("grammar", structured.grammar),
+    ]
+    if form.json_schema:
+        asked.append(("json_schema", form.json_schema.schema_))
+    elif form.type == "json_object":
+        asked.append(("json_schema", {"type": "object"}))
+    given = [(name, value) for name, value in asked if value is not None]
+    if len(given) > 1:
         raise refused("structured_outputs", "and response_format can give only one constraint between them")
     return dict(given)
 
@@ -68,7 +76,8 @@ class Choice(ABC):
     """One output, in its route's form. Without a request it has no new tokens."""
 
     def __init__(self, request: Request | None, prompt: Sequence[int] = ()) -> None:
-        self.request, self._prompt = request, list(prompt)
+        self.request = request
+        self._prompt = list(prompt)
 
     async def output(self) -> Output:
         return await self.request if self.request else Output("", [], [], "length", self._prompt)
@@ -87,19 +96,30 @@ class Choice(ABC):
     def closing(self, output: Output) -> Json: ...
 
 
+class ObjectNames(NamedTuple):
+    """What OpenAI calls a route's answers."""
+
+    id_prefix: str
+    whole: str
+    chunk: str
+
+
 class Answer:
-    """`kinds` are OpenAI's prefix of the id, and its names for the whole answer and for a chunk."""
+    """Sends a request's choices: as one object once all have ended, or as a stream of chunks."""
 
     def __init__(
-        self, http: HttpCall, body: GenerationBody, choices: Sequence[Choice], kinds: tuple[str, str, str]
+        self, http: HttpCall, body: GenerationBody, choices: Sequence[Choice], names: ObjectNames
     ) -> None:
-        self._http, self._body, self._choices = http, body, choices
+        self._http = http
+        self._body = body
+        self._choices = choices
         self._head = {
-            "id": f"{kinds[0]}-{secrets.token_hex(12)}",
-            "object": kinds[2 if body.stream else 1],
+            "id": f"{names.id_prefix}-{secrets.token_hex(12)}",
+            "object": names.chunk if body.stream else names.whole,
             "created": int(time.time()),
             "model": http.model_name,
         }
+        # Every chunk begins with these fields, so they are encoded once, without the closing brace.
         self._chunk_head = to_json(self._head)[:-1]
 
     async def send(self) -> None:
@@ -111,7 +131,10 @@ class Answer:
         await http.start_stream()
         try:
             async with asyncio.TaskGroup() as group:
-                streams = [group.create_task(self._stream(*each)) for each in enumerate(self._choices)]
+                streams = [
+                    group.create_task(self._stream(index, choice))
+                    for index, choice in enumerate(self._choices)
+                ]
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         usage = self._usage([stream.result() for stream in streams])
@@ -127,7 +150,8 @@ class Answer:
         return to_json(self._head | {"choices": choices, "usage": self._usage(outputs)})
 
     async def _stream(self, index: int, choice: Choice) -> Output:
-        http, is_first = self._http, True
+        http = self._http
+        is_first = True
         if opening := choice.opening():
             await http.event(self._chunk(index, opening))
         if choice.request:

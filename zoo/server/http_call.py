@@ -14,7 +14,6 @@ from zoo.client.generation.request import Request
 from zoo.server import limits
 from zoo.server.bodies import Body
 from zoo.server.errors import ApiError
-from zoo.server.served_model import ServedModel
 from zoo.server.service import Service
 from zoo.server.token_texts import TokenTexts
 
@@ -35,17 +34,20 @@ class HttpCall(Response):
 
     def __init__(self, service: Service, handler: Callable[["HttpCall"], Awaitable[None]]) -> None:
         super().__init__()
-        self.service, self.arrival = service, time.monotonic()
+        self.service = service
+        self.arrival = time.monotonic()
         self._handler = handler
         self.served = service.served  # once the body is read, under the adapter that it names
         self._data = b""
         self._requests: list[Request] = []
         self._places = 0
         self._status = _CLIENT_LEFT
-        self._streams = self._ended = False
+        self._streams = False
+        self._ended = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send, service = send, self.service
+        self._send = send
+        service = self.service
         try:
             service.require_health()
             self.take_places(1)
@@ -65,9 +67,10 @@ class HttpCall(Response):
             service.metrics.seconds.labels(scope["path"]).observe(time.monotonic() - self.arrival)
 
     async def read(self, kind: type[AnyBody]) -> AnyBody:
-        data, self._data = self._data, b""
+        data = self._data
+        self._data = b""  # the bytes may be many, and the answer may take long
         body = await self.prepare(kind.read, data)
-        self.served = ServedModel(self.service.model, self.service.adapter(body.model))
+        self.served = self.service.served.with_adapter(self.service.adapter(body.model))
         return body
 
     @property
@@ -93,8 +96,8 @@ class HttpCall(Response):
         return asyncio.wrap_future(self.service.scoring.submit(work, *args))
 
     def submit(self, prompt: Any, options: Mapping[str, Any]) -> Request:
-        """For `prepare`, whose thread may outlast the client."""
-        request = self.service.model.submit(prompt, adapter=self.served.adapter, n=1, **options)
+        """Called through `prepare`, whose thread may go on after the client has left."""
+        request = self.served.submit(prompt, options)
         self._requests.append(request)
         if self._ended:
             request.abort()
@@ -103,8 +106,8 @@ class HttpCall(Response):
 
     async def answer(self, text: str, status: int = 200, headers: Mapping[str, str] | None = None) -> None:
         """`text` is ASCII, as `to_json` makes it."""
-        own = {"content-type": "application/json", "content-length": str(len(text))}
-        await self._start(status, own | dict(headers or {}))
+        content_headers = {"content-type": "application/json", "content-length": str(len(text))}
+        await self._start(status, content_headers | dict(headers or {}))
         self._status = status
         await self._send({"type": "http.response.body", "body": text.encode()})
 
@@ -159,7 +162,8 @@ class HttpCall(Response):
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        answering, leaving = asyncio.ensure_future(self._handler(self)), asyncio.ensure_future(departure())
+        answering = asyncio.ensure_future(self._handler(self))
+        leaving = asyncio.ensure_future(departure())
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
             if answering.done():

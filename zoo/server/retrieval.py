@@ -28,13 +28,15 @@ async def embeddings(http: HttpCall) -> None:
 async def rerank(http: HttpCall) -> None:
     body = await http.read(RerankBody)
     limits.require_at_most(len(body.documents), limits.INPUTS, "documents", "documents")
-    documents = [each if isinstance(each, str) else each.text for each in body.documents]
+    documents = [item if isinstance(item, str) else item.text for item in body.documents]
     scores, tokens = await http.score(http.served.relevance, body.query, documents, body.truncate)
-    results = [
-        {"index": index, "relevance_score": scores[index]}
-        | ({"document": {"text": documents[index]}} if body.return_documents else {})
-        for index in sorted(range(len(scores)), key=scores.__getitem__, reverse=True)[: body.top_n]
-    ]
+    best_first = sorted(range(len(scores)), key=lambda index: scores[index], reverse=True)
+    results = []
+    for index in best_first[: body.top_n]:
+        result: Json = {"index": index, "relevance_score": scores[index]}
+        if body.return_documents:
+            result["document"] = {"text": documents[index]}
+        results.append(result)
     answer = {"id": f"rerank-{secrets.token_hex(12)}", "results": results} | _ending(http, tokens)
     await http.answer(await http.prepare(to_json, answer))
 

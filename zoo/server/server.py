@@ -44,9 +44,10 @@ class Server:
         name: str,
         access: Access,
         max_queue: int,
-        drain: float,
+        drain_seconds: float,
     ) -> None:
-        self._served, self._drain_seconds = served, drain
+        self._served = served
+        self._drain_seconds = drain_seconds
         self._service = Service(served, name, max_queue)
         config = uvicorn.Config(
             make_app(self._service, access),
@@ -61,11 +62,15 @@ class Server:
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         config.load()
-        self._uvicorn, self._closing = uvicorn.Server(config), threading.Event()
+        self._uvicorn = uvicorn.Server(config)
+        self._closing = threading.Event()
         self._signals = 0
         listener = listen(host, port)
         address, self.port = listener.getsockname()[:2]
-        self.name, self.url = name, f"http://{f'[{address}]' if ':' in address else address}:{self.port}/v1"
+        if ":" in address:  # IPv6
+            address = f"[{address}]"
+        self.name = name
+        self.url = f"http://{address}:{self.port}/v1"
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, args=[listener], name="zoo-server", daemon=True)
         self._watcher = threading.Thread(target=self._watch, name="zoo-health", daemon=True)
@@ -80,7 +85,8 @@ class Server:
         with ExitStack() as restore:
             if threading.current_thread() is threading.main_thread():
                 for number in signal.SIGTERM, signal.SIGINT:
-                    restore.callback(signal.signal, number, signal.signal(number, self._note_signal))
+                    earlier_handler = signal.signal(number, self._note_signal)
+                    restore.callback(signal.signal, number, earlier_handler)
             on_ready()
             while not (self._signals or self._served.failure) and self._thread.is_alive():
                 time.sleep(2 * _TICK_SECONDS)
@@ -89,7 +95,8 @@ class Server:
             elif not self._signals and not self._closing.is_set():
                 failure = "the server's thread has failed"
             self.close()
-        if failure := failure or self._served.failure:
+        failure = failure or self._served.failure
+        if failure:
             raise RuntimeError(failure)
 
     def close(self) -> None:

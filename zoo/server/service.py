@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from zoo.client.client import QueueFull
 from zoo.client.generation.captures import never_capture_on_this_thread
-from zoo.client.handle import Prompting
+from zoo.client.prompt_formats import PromptFormat
 from zoo.core.terminal import printable
 from zoo.server.errors import ApiError
 from zoo.server.metrics import Metrics
@@ -21,26 +21,28 @@ _log = logging.getLogger("zoo.server")
 
 class Service:
     def __init__(self, served: ServedModel, name: str, max_queue: int) -> None:
-        self.served, self.model, self.name, self.max_queue = served, served.model, name, max_queue
+        self.served = served
+        self.name = name
+        self.max_queue = max_queue
         self.created = int(time.time())
-        self._texts: WeakKeyDictionary[Prompting, TokenTexts] = WeakKeyDictionary()
+        self._texts: WeakKeyDictionary[PromptFormat, TokenTexts] = WeakKeyDictionary()
         self.texts(served)  # a damaged tokenizer is found before the first request
         self.queued = 0  # only the event loop changes it
-        self.metrics = Metrics(self.model.stats)
+        self.metrics = Metrics(served.stats)
         self.metrics.queue.set_function(lambda: self.queued)
-        # Calls that wait for the ranks have a thread of their own. They take turns there anyway.
+        # Calls that wait for the ranks share one thread, since the ranks take one call at a time anyway.
         self.scoring = ThreadPoolExecutor(1, "zoo-scoring")
         self.preparing = ThreadPoolExecutor(_PREPARING_THREADS, "zoo-preparing", never_capture_on_this_thread)
 
     def texts(self, served: ServedModel) -> TokenTexts:
         """How the model or the adapter spells its tokens. The first call for each reads its tokenizer."""
-        if served.prompting not in self._texts:
-            self._texts[served.prompting] = TokenTexts(served.tokenizer)
-        return self._texts[served.prompting]
+        if served.prompt_format not in self._texts:
+            self._texts[served.prompt_format] = TokenTexts(served.tokenizer)
+        return self._texts[served.prompt_format]
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys([self.name, *self.model.adapters]))
+        return list(dict.fromkeys([self.name, *self.served.adapter_names]))
 
     def adapter(self, name: str) -> str | None:
         """The adapter that a request's `model` names, if it is not the model itself."""
@@ -59,6 +61,7 @@ class Service:
         self.queued += count
 
     def explain(self, error: Exception) -> ApiError:
+        """The answer for a request that met `error`."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, QueueFull):

@@ -9,7 +9,8 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 # A bare vocabulary spells its pieces in Latin-1, which agrees with the byte-level alphabet where they meet.
-_BYTES = {chr(byte): byte for byte in range(256)} | {each: byte for byte, each in bytes_to_unicode().items()}
+_BYTES = {chr(byte): byte for byte in range(256)}
+_BYTES |= {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class TokenTexts:
@@ -55,7 +56,9 @@ class TokenTexts:
                 data = bytes.fromhex(piece[3:5])
             elif set(piece) <= _BYTES.keys():
                 data = bytes(_BYTES[character] for character in piece)
-        return text if data == text.encode() else "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data
+        if data != text.encode():
+            text = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return text, data
 
 
 def finite(logprob: float) -> float:

@@ -23,10 +23,10 @@ async def tokenize(http: HttpCall) -> None:
         else:
             read = partial(served.chat_ids, options=chat_options(body, served.template))
             ids = with_conversation(body.messages, served.template, read)
-        return to_json({"tokens": ids, "count": len(ids), "max_model_len": served.model.max_length})
+        return to_json({"tokens": ids, "count": len(ids), "max_model_len": served.max_length})
 
     # To cut pairs, scoring changes a setting of the tokenizer, so the two must not run at once.
-    run = http.prepare if served.model.task == "generate" else http.score
+    run = http.prepare if served.task == "generate" else http.score
     await http.answer(await run(text))
 
 

@@ -13,8 +13,9 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 
 def forced_schema(body: ChatBody) -> Json | None:
-    """For a named tool that of its arguments, and for "required" that of a list of calls."""
-    functions, choice = [tool.function for tool in body.tools], body.tool_choice
+    """The schema of a named tool's arguments, or for "required" of a list of calls. Otherwise None."""
+    functions = [tool.function for tool in body.tools]
+    choice = body.tool_choice
     if isinstance(choice, NamedTool):
         for function in functions:
             if function.name == choice.function.name:
@@ -49,11 +50,12 @@ def _call(name: str, arguments: str) -> Json:
 def _moved(schema: Any, root: str) -> Any:
     """A schema whose references to its own parts hold when it lies at `root`."""
     if isinstance(schema, list):
-        return [_moved(each, root) for each in schema]
+        return [_moved(item, root) for item in schema]
     if not isinstance(schema, dict):
         return schema
     moved = {key: _moved(value, root) for key, value in schema.items()}
-    if isinstance(target := schema.get("$ref"), str) and target.partition("/")[0] == "#":
+    target = schema.get("$ref")
+    if isinstance(target, str) and target.partition("/")[0] == "#":
         moved["$ref"] = root + target[1:]
     return moved
 
@@ -75,6 +77,8 @@ class ForcedCalls:
         except (ValueError, RecursionError):
             return [Piece(CONTENT, self._text)]
         functions = value if self._name is None else [{"name": self._name, "arguments": value}]
-        # Mistral's templates take only ids of nine characters.
-        calls = [{"id": secrets.token_hex(5)[:9], "type": "function", "function": each} for each in functions]
-        return [Piece(CALLS, call) for call in calls]
+        pieces = []
+        for function in functions:
+            call_id = secrets.token_hex(5)[:9]  # Mistral's templates take only ids of nine characters
+            pieces.append(Piece(CALLS, {"id": call_id, "type": "function", "function": function}))
+        return pieces

@@ -1,6 +1,14 @@
-"""Searching a text that is still growing for stop texts and other marks."""
+"""Where generation stops: lists of stops, and searching a growing text for stop texts and other marks."""
 
 from collections.abc import Iterable
+from typing import Any
+
+
+def stop_list(stops: Any) -> list[Any]:
+    """A new list of `stops`, which options and generation configs give as a list, a lone stop or None."""
+    if stops is None:
+        return []
+    return list(stops) if isinstance(stops, list | tuple | set) else [stops]
 
 
 def find_stop_text(text: str, stop_texts: Iterable[str], searched: int) -> int | None:

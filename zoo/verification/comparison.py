@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from loaders.formats import sentence_transformers
-from zoo.api.load import Model, load
+from zoo.api.load import load
+from zoo.api.model import Model
 from zoo.checkpoint.checkpoint import Checkpoint
 from zoo.core.checks import whole_number
 from zoo.verification.limits import Limit, length_limits

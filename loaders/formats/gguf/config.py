@@ -116,7 +116,7 @@ def _usual_dtype(container: Container) -> str:
 
 def _expert_config(architecture: str, fields: Fields, container: Container) -> dict[str, Any]:
     # Older files lack these two, so the tensors' shapes are used in their place.
-    fields.get("expert_feed_forward_length", "expert_shared_feed_forward_length")
+    fields.first_of("expert_feed_forward_length", "expert_shared_feed_forward_length")
     normalizes_weights = architecture != "qwen2moe"
     fields.choice("expert_weights_norm", [normalizes_weights], normalizes_weights)
     fields.choice("expert_gating_func", [0, _SOFTMAX], 0)

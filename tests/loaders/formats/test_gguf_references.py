@@ -180,9 +180,9 @@ def test_each_key_of_the_tokenizer_and_the_sampler_is_read(monkeypatch):
     asked = set()
 
     class Watched(Fields):
-        def get(self, *names, default=None):
-            asked.update(names)
-            return super().get(*names, default=default)
+        def get(self, name, default=None):
+            asked.add(name)
+            return super().get(name, default)
 
     monkeypatch.setattr(gguf_tokenizer, "Fields", Watched)
     for name in ("bert-bge", "llama-spm", "gpt-2"):

@@ -120,11 +120,8 @@ def test_sequences_that_give_way_resume_and_no_rank_keeps_their_images(load, cas
 @pytest.mark.parametrize("case", ["llava", "mllama"])
 def test_a_weight_update_drops_the_features_of_a_request_in_flight(load, case):
     model, other, inputs = load(tiny(case).folder, 1, 2), random_model(case, seed=1), mixed(case)[1]
-    (tracked,) = model._requests(
-        model._prompting(None),
-        model.prompt_reader.read([inputs]),
-        {"max_tokens": 60, "ignore_eos": True},
-        live=True,
+    (tracked,) = model._generator.requests.for_prompts(
+        [inputs], {"max_tokens": 60, "ignore_eos": True}, streamed=True
     )
     model._client.add([tracked])
     model._client.wait(lambda: tracked.builder.token_ids)

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from loaders.errors import CheckpointError
 from loaders.formats.peft import CONFIG, Adapter
-from zoo.checkpoint.address import Name, name_as_text
+from zoo.checkpoint.address import name_as_text
+from zoo.core.load_options import Name
 
 
 @dataclass(frozen=True)

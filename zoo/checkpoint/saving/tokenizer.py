@@ -13,8 +13,8 @@ from zoo.text.tokenizer import Tokenizer
 _SETTINGS = "tokenizer_config.json"
 
 
-def with_changes(files: Mapping[str, bytes], tokenizer: Tokenizer) -> dict[str, bytes]:
-    """`files` are those that it was read from. They stay as they are if nothing has changed."""
+def with_tokenizer_changes(files: Mapping[str, bytes], tokenizer: Tokenizer) -> dict[str, bytes]:
+    """`files` are those that `tokenizer` was read from. They stay as they are if it has not changed."""
     changed = dict(files)
     if tokenizer.has_new_tokens:
         changed = _with_tokens(changed, tokenizer)
@@ -28,7 +28,9 @@ def _with_tokens(files: dict[str, bytes], tokenizer: Tokenizer) -> dict[str, byt
     # Older files repeat the tokens, and transformers would prefer them to the new ones.
     files = _without(files, ["special_tokens_map.json", "added_tokens.json"])
     if not backend.is_fast:  # its vocabulary's own file cannot hold added tokens
-        added = {str(token): each.__getstate__() for token, each in backend.added_tokens_decoder.items()}
+        added = {
+            str(token_id): token.__getstate__() for token_id, token in backend.added_tokens_decoder.items()
+        }
         return _with_settings(files, added_tokens_decoder=added, **backend.special_tokens_map)
     with tempfile.TemporaryDirectory(prefix="zoo-") as folder:
         backend.save_pretrained(folder)
@@ -36,7 +38,8 @@ def _with_tokens(files: dict[str, bytes], tokenizer: Tokenizer) -> dict[str, byt
 
 
 def _with_templates(files: dict[str, bytes], template: str | Mapping[str, str] | None) -> dict[str, bytes]:
-    files = _with_settings(_without(files, companions.TEMPLATES), chat_template=None)
+    files = _without(files, companions.TEMPLATES)
+    files = _with_settings(files, chat_template=None)
     named = {"default": template} if isinstance(template, str) else template or {}
     for name, text in named.items():
         file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
@@ -50,5 +53,7 @@ def _with_settings(files: dict[str, bytes], **changes: Any) -> dict[str, bytes]:
 
 
 def _without(files: dict[str, bytes], patterns: Any) -> dict[str, bytes]:
-    dropped = {name for pattern in patterns for name in matching(files, pattern)}
+    dropped = set()
+    for pattern in patterns:
+        dropped.update(matching(files, pattern))
     return {name: data for name, data in files.items() if name not in dropped}

@@ -19,6 +19,8 @@ def never_capture_on_this_thread() -> None:
 
 
 class Captures:
+    """Keeps track of whether the ranks have yet to capture their CUDA graphs."""
+
     def __init__(self, client: Client, on_gpu: bool) -> None:
         self._client = client
         self._on_gpu = on_gpu
@@ -29,7 +31,7 @@ class Captures:
         self._are_due = self._on_gpu
 
     def ensure(self) -> None:
-        """Called before the engine is given a request."""
+        """Have the ranks capture their graphs, if that is due. Called before the engine gets a request."""
         if not self._are_due:
             return
         if getattr(_thread, "is_background", False):

@@ -1,4 +1,4 @@
-"""Getting a constraint ready before its request reaches the engine, whose steps wait for its masks."""
+"""Compiles a constraint before its request reaches the engine, where every step would wait for it."""
 
 import threading
 import time
@@ -11,13 +11,14 @@ from zoo.text.grammars.constraint import Constraint
 from zoo.text.grammars.token_table import TokenTable
 from zoo.text.tokenizer import Tokenizer
 
-_BRIEF_SECONDS = 0.02  # a step may wait this long for a grammar, which costs less than to ask the ranks
-_LOOKS_IN_A_COMPILATION = 4
+# A step may wait this long for a grammar, since asking the ranks whether it is compiled would cost more.
+_BRIEF_SECONDS = 0.02
+_POLLS_IN_A_COMPILATION = 4
 
 
 class Grammars:
     def __init__(self, client: Client, vocabulary: int) -> None:
-        self.sent: set[str] = set()  # the keys of the token tables that the ranks have
+        self.sent_tables: set[str] = set()  # the keys of the token tables that the ranks have
         self._client = client
         self._vocabulary = vocabulary
         self._by_tokenizer: WeakKeyDictionary[Tokenizer, TokenTable] = WeakKeyDictionary()
@@ -30,16 +31,16 @@ class Grammars:
         start = time.monotonic()
         table.check(constraint)
         seconds = time.monotonic() - start
-        if table.key not in self.sent:
+        if table.key not in self.sent_tables:
             self._client.call(generation.add_token_table, table)
-            self.sent.add(table.key)
-        # A lone rank shares this very table. Launched ranks that all call must make the same calls, and
-        # have no other requests to hold up.
+            self.sent_tables.add(table.key)
+        # Workers must compile the grammar again. A lone rank shares this very table, and need not. Launched
+        # ranks that all call cannot poll, since their calls must match, and they hold up no other requests.
         ranks = self._client.ranks
         if seconds > _BRIEF_SECONDS and ranks.size > 1 and not ranks.has_other_callers:
             grammar = Grammar(table.key, constraint.grammar)
             while not self._client.call(generation.is_compiled, grammar):
-                time.sleep(seconds / _LOOKS_IN_A_COMPILATION)
+                time.sleep(seconds / _POLLS_IN_A_COMPILATION)
         return table
 
     def _table(self, tokenizer: Tokenizer) -> TokenTable:

@@ -8,8 +8,8 @@ from typing import Any
 
 from zoo.engine.sampling.params import SamplingParams
 from zoo.text.detokenizer import Decode, Detokenizer
-from zoo.text.replies.parsers import without_start_of
 from zoo.text.replies.reply import ReplyParser
+from zoo.text.stop_texts import find_stop_text, without_start_of
 
 
 @dataclass
@@ -41,7 +41,10 @@ class Delta:
 
 
 class OutputBuilder:
-    """One thread adds tokens, and any may read. Text is made when it is read, unless stop texts need it."""
+    """Collects one request's tokens. One thread adds them, and any may read.
+
+    Text is made only when it is read, unless stop texts must be looked for after each token.
+    """
 
     def __init__(
         self,
@@ -50,104 +53,132 @@ class OutputBuilder:
         stop_texts: Sequence[str] = (),
         sampling: SamplingParams = SamplingParams(),  # noqa: B008
     ) -> None:
-        self.decode, self.prompt, self.stop_texts, self.sampling = decode, prompt, stop_texts, sampling
-        self.top_logprobs: list[dict[int, float]] = []
+        self.prompt = prompt
+        self.stop_texts = stop_texts
+        self.sampling = sampling
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
+        self.top_logprobs: list[dict[int, float]] = []
         self.weight_versions: list[int] = []
         self.finish_reason = ""
-        self.reply_parser: Callable[[], ReplyParser] | None = None  # for a conversation
-        self._decoded = 0
+        self.new_reply_parser: Callable[[], ReplyParser] | None = None  # for a conversation
+        self._decode = decode
+        self._decoded_count = 0  # of the tokens that the detokenizer has been given
         self._ends_in_stop_token = False
         self._final_text: str | None = None
         self._lock = threading.Lock()
 
     def add(
         self,
-        ids: list[int],
+        token_ids: list[int],
         logprobs: list[float],
         weight_version: int,
-        finish: str = "",
-        top: Sequence[dict[int, float]] = (),
+        finish_reason: str = "",
+        top_logprobs: Sequence[dict[int, float]] = (),
     ) -> int:
         """Returns how many of the tokens were kept: none after the end, and none past a stop text."""
         with self._lock:
             if self.finish_reason:
                 return 0
-            before = len(self.token_ids)
-            self.token_ids += ids
+            count_before = len(self.token_ids)
+            self.token_ids += token_ids
             self.logprobs += logprobs
-            self.top_logprobs += top
-            self._ends_in_stop_token = finish == "stop"
-            if self.stop_texts and self._catch_up(bool(finish)) and finish != "abort":
-                finish = "stop"
-            self.weight_versions += [weight_version] * (len(self.token_ids) - before)
-            self.finish_reason = finish
-            return len(self.token_ids) - before
+            self.top_logprobs += top_logprobs
+            self._ends_in_stop_token = finish_reason == "stop"
+            if self.stop_texts:
+                has_stop_text = self._decode_new_tokens(is_last=bool(finish_reason))
+                if has_stop_text and finish_reason != "abort":
+                    finish_reason = "stop"
+            kept = len(self.token_ids) - count_before
+            self.weight_versions += [weight_version] * kept
+            self.finish_reason = finish_reason
+            return kept
 
     def since(self, tokens: int, characters: int) -> tuple[Delta, bool]:
-        """What follows that much, of the text that no stop text can take back, and whether it is the last."""
+        """What has come after the first `tokens` and `characters`, and whether that is all.
+
+        Text that may yet turn out to be the start of a stop text is held back.
+        """
         with self._lock:
-            self._catch_up(bool(self.finish_reason))
-            if (text := self._final_text) is None:
+            has_ended = bool(self.finish_reason)
+            self._decode_new_tokens(is_last=has_ended)
+            text = self._final_text
+            if text is None:
                 text = without_start_of(self._detokenizer.text, self.stop_texts)
             delta = Delta(
-                text[characters:], self.token_ids[tokens:], self.logprobs[tokens:], self._top(tokens)
+                text=text[characters:],
+                token_ids=self.token_ids[tokens:],
+                logprobs=self.logprobs[tokens:],
+                top_logprobs=self._top_logprobs_from(tokens),
             )
-            return delta, bool(self.finish_reason)
+            return delta, has_ended
 
     @cached_property
     def output(self) -> Output:
-        """Only for one that has ended."""
+        """The result of a request that has ended."""
         with self._lock:
-            if not self._decoded and self._final_text is None:  # nobody has read any, so all at once
-                self._detokenizer.finish(self.token_ids[: self._spoken])
+            if not self._decoded_count and self._final_text is None:
+                # Nobody has read any text yet, so it can be decoded in one piece, which is faster.
+                self._detokenizer.finish(self.token_ids[: self._text_token_count])
                 self._final_text = self._detokenizer.text
-            self._catch_up(True)
-        text, prompt = self._final_text or "", list(self.prompt)
+            self._decode_new_tokens(is_last=True)
         output = Output(
-            text, list(self.token_ids), list(self.logprobs), self.finish_reason, prompt, self.weight_versions
+            text=self._final_text or "",
+            token_ids=list(self.token_ids),
+            logprobs=list(self.logprobs),
+            finish_reason=self.finish_reason,
+            prompt_token_ids=list(self.prompt),
+            weight_versions=self.weight_versions,
+            top_logprobs=self._top_logprobs_from(0),
         )
-        output.top_logprobs = self._top(0)
-        if self.reply_parser:
-            output.message = self.reply_parser().whole(output)
+        if self.new_reply_parser:
+            output.message = self.new_reply_parser().whole(output)
         return output
 
     @cached_property
     def _detokenizer(self) -> Detokenizer:
-        return Detokenizer(self.decode or (lambda ids: ""), self.prompt)
+        return Detokenizer(self._decode or _no_text, self.prompt)
 
     @property
-    def _spoken(self) -> int:
+    def _text_token_count(self) -> int:
+        """A stop token is no part of the text."""
         return len(self.token_ids) - 1 if self._ends_in_stop_token else len(self.token_ids)
 
-    def _top(self, start: int) -> list[dict[int, float]] | None:
+    def _top_logprobs_from(self, start: int) -> list[dict[int, float]] | None:
         return self.top_logprobs[start : len(self.token_ids)] if self.sampling.top_logprobs else None
 
-    def _catch_up(self, ended: bool) -> bool:
-        """Decode the new tokens. True if a stop text ended among them, after which none is kept."""
+    def _decode_new_tokens(self, is_last: bool) -> bool:
+        """Returns True if a stop text ends among them. The tokens after that one are then dropped."""
         if self._final_text is not None:
             return False
         detokenizer = self._detokenizer
-        for token in self.token_ids[self._decoded : self._spoken]:
+        for token in self.token_ids[self._decoded_count : self._text_token_count]:
             searched = len(detokenizer.text)
             detokenizer.add(token)
-            self._decoded += 1
-            if self._stops(searched):
-                del self.token_ids[self._decoded :], self.logprobs[self._decoded :]
+            self._decoded_count += 1
+            if self._end_at_stop_text(searched):
+                del self.token_ids[self._decoded_count :]
+                del self.logprobs[self._decoded_count :]
                 return True
-        if ended:
-            searched = len(detokenizer.text)
-            detokenizer.finish()
-            self._final_text = detokenizer.text
-            return self._stops(searched)
-        return False
+        if not is_last:
+            return False
+        searched = len(detokenizer.text)
+        detokenizer.finish()
+        self._final_text = detokenizer.text
+        return self._end_at_stop_text(searched)
 
-    def _stops(self, searched: int) -> bool:
-        """End at a stop text, if one ends after the first `searched` characters."""
+    def _end_at_stop_text(self, searched: int) -> bool:
+        """Cut the text before a stop text that ends after its first `searched` characters, if one does."""
+        if self._decoded_count <= self.sampling.min_tokens:
+            return False
         text = self._detokenizer.text
-        stops = self.stop_texts if self._decoded > self.sampling.min_tokens else ()
-        found = [at for stop in stops if (at := text.find(stop, max(searched + 1 - len(stop), 0))) >= 0]
-        if found:
-            self._final_text = text[: min(found)]
-        return bool(found)
+        start = find_stop_text(text, self.stop_texts, searched)
+        if start is None:
+            return False
+        self._final_text = text[:start]
+        return True
+
+
+def _no_text(token_ids: Sequence[int]) -> str:
+    """Decodes for a model without a tokenizer."""
+    return ""

@@ -19,17 +19,18 @@ class Request:
     """What `model.submit` returns. It runs whether or not anyone waits, and any thread or task may use it."""
 
     def __init__(self, client: Client, tracked: TrackedRequest) -> None:
-        self._client, self._tracked = client, tracked
+        self._client = client
+        self._tracked = tracked
 
     def done(self) -> bool:
         return self._tracked.done
 
     def abort(self) -> bool:
-        """End it with the tokens so far. False if it had ended already."""
+        """End the request with the tokens so far. Returns False if it had ended already."""
         return self._client.abort([self._tracked.request.id])
 
     def result(self, timeout: float | None = None) -> Output:
-        """Wait for its end. After a `TimeoutError` it goes on."""
+        """Wait for the request to end. After a `TimeoutError` it goes on running."""
         ended = threading.Event()
         with self._listening(ended.set, at_end=True):
             if not self.done():
@@ -42,12 +43,13 @@ class Request:
 
     def parser(self) -> ReplyParser:
         """For a conversation: a new parser that turns its deltas into content, reasoning and tool calls."""
-        if (new_parser := self._tracked.builder.reply_parser) is None:
+        new_parser = self._tracked.builder.new_reply_parser
+        if new_parser is None:
             raise ValueError("only the reply to a conversation can be parsed")
         return new_parser()
 
     def __iter__(self) -> Iterator[Delta]:
-        """Its deltas from the start, which add up to its result."""
+        """The request's deltas from its start, which add up to its result."""
         changed = threading.Event()
         with self._listening(changed.set):
             for delta in deltas(self._tracked):
@@ -58,7 +60,8 @@ class Request:
                     changed.clear()
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
-        changed, loop = asyncio.Event(), asyncio.get_running_loop()
+        changed = asyncio.Event()
+        loop = asyncio.get_running_loop()
         with self._listening(lambda: _set_soon(loop, changed)):
             for delta in deltas(self._tracked):
                 if delta:
@@ -68,7 +71,8 @@ class Request:
                     changed.clear()
 
     def __await__(self) -> Generator[Any, None, Output]:
-        ended, loop = asyncio.Event(), asyncio.get_running_loop()
+        ended = asyncio.Event()
+        loop = asyncio.get_running_loop()
         with self._listening(lambda: _set_soon(loop, ended), at_end=True):
             if not self.done():
                 yield from self._abort_if_cancelled(ended).__await__()
@@ -88,6 +92,8 @@ class Request:
 
     @contextmanager
     def _listening(self, on_change: Callable[[], object], at_end: bool = False) -> Iterator[None]:
+        """Within the block, call `on_change` after each change to the request, or only `at_end`."""
+
         def listener() -> None:
             if self.done() or not at_end:
                 on_change()
@@ -105,8 +111,10 @@ def deltas(tracked: TrackedRequest) -> Iterator[Delta | None]:
     while True:
         error = tracked.call.error
         delta, ended = tracked.builder.since(tokens, characters)
-        tokens, characters = tokens + len(delta.token_ids), characters + len(delta.text)
-        if has_news := bool(delta.token_ids or delta.text):
+        tokens += len(delta.token_ids)
+        characters += len(delta.text)
+        has_news = bool(delta.token_ids or delta.text)
+        if has_news:
             yield delta
         if error:
             raise error
@@ -117,7 +125,10 @@ def deltas(tracked: TrackedRequest) -> Iterator[Delta | None]:
 
 
 def _set_soon(loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
-    """One step has news for many requests. Their loop is woken once, since each waking is a system call."""
+    """Set `event` from another thread.
+
+    One step has news for many requests. Their loop is woken only once, since each waking is a system call.
+    """
     with _due_lock:
         due = _due.setdefault(loop, [])
         due.append(event)

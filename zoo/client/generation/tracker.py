@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -27,7 +26,7 @@ class CallProgress:
     """How far the requests of one call have come together."""
 
     unfinished: int
-    tokens: int = 0  # of their prompts and `max_tokens`
+    tokens: int = 0  # for a progress bar, whose total is the sum of their `most_tokens`
     error: BaseException | None = None
 
 
@@ -36,24 +35,34 @@ class TrackedRequest:
     request: EngineRequest
     builder: OutputBuilder
     call: CallProgress
-    counted: int = 0  # its part of the call's progress
+    counted_tokens: int = 0  # its part of the call's progress
     listeners: set[Callable[[], object]] = field(default_factory=set)  # called after each change
 
     @property
     def done(self) -> bool:
         return bool(self.builder.finish_reason) or self.call.error is not None
 
-    def count(self, tokens: int) -> None:
-        self.call.tokens += max(tokens - self.counted, 0)
-        self.counted = max(tokens, self.counted)
+    @property
+    def most_tokens(self) -> int:
+        return len(self.request.prompt.ids) + self.request.max_tokens
+
+    def advance_progress(self, tokens: int) -> None:
+        """Count it as `tokens` far. A preempted request begins again, but the bar does not move back."""
+        if tokens > self.counted_tokens:
+            self.call.tokens += tokens - self.counted_tokens
+            self.counted_tokens = tokens
+
+    def notify(self) -> None:
+        for listener in list(self.listeners):
+            listener()
 
 
 class Tracker:
     """Safe to use from any thread."""
 
     def __init__(self) -> None:
-        self.unfinished: dict[int, TrackedRequest] = {}
-        self.submitted: set[int] = set()  # those among them that no blocked caller waits for
+        self.unfinished: dict[int, TrackedRequest] = {}  # by request id
+        self.submitted: set[int] = set()  # the ids of those among them that no blocked caller waits for
         self.counts = Counter(dict.fromkeys(_COUNTS, 0))
         self.lock = threading.RLock()
         self._running = 0
@@ -63,76 +72,84 @@ class Tracker:
             running = min(self._running, len(self.unfinished))
             return {**self.counts, "running": running, "waiting": len(self.unfinished) - running}
 
-    def take(self, reports: list[Report]) -> list[int]:
-        """Returns the requests that ended here, at a stop text, and that the engine must be told of."""
+    def apply(self, reports: list[Report]) -> list[int]:
+        """Take in a report from each replica. Returns the requests that have ended at a stop text.
+
+        The engine knows nothing of texts, so it must be told to abort those.
+        """
         stopped = []
         with self.lock:
             self._running = sum(report.running for report in reports)
             for report in reports:
                 self.counts.update(report.counts)
-                for number, tokens in report.prefilled.items():
-                    if tracked := self.unfinished.get(number):
-                        tracked.count(tokens)
-                for number, ids, logprobs in _by_request(report):
-                    if tracked := self.unfinished.get(number):
-                        finish = report.finished.get(number, "")
-                        if finish == "error":
-                            tracked.call.error = RuntimeError(report.errors[number])
-                            self._end(tracked)
-                            continue
-                        top = report.top.get(number, ())
-                        self._add(tracked, ids, logprobs, report.weight_version, finish, top)
-                        if tracked.done and not finish:
-                            stopped.append(number)
+                for request_id, tokens in report.prefilled.items():
+                    if tracked := self.unfinished.get(request_id):
+                        tracked.advance_progress(tokens)
+                stopped += self._add_tokens(report)
         return stopped
 
-    def abort(self, numbers: Iterable[int]) -> list[int]:
-        """Returns those that had not ended yet."""
+    def abort(self, request_ids: Iterable[int]) -> list[int]:
+        """End the requests with the tokens so far. Returns the ids of those that had not ended yet."""
         with self.lock:
-            found = [number for number in numbers if number in self.unfinished]
-            for number in found:
-                self._add(self.unfinished[number], [], [], 0, "abort")
-        return found
+            aborted = [request_id for request_id in request_ids if request_id in self.unfinished]
+            for request_id in aborted:
+                tracked = self.unfinished[request_id]
+                tracked.builder.add([], [], weight_version=0, finish_reason="abort")
+                self._end(tracked)
+        return aborted
 
     def fail(self, error: BaseException) -> list[int]:
-        """End every request with `error`, and return them."""
+        """End every request with `error`, and return their ids."""
         with self.lock:
-            found = list(self.unfinished)
-            for number in found:
-                self.unfinished[number].call.error = error
-                self._end(self.unfinished[number])
-        return found
+            failed = list(self.unfinished)
+            for tracked in list(self.unfinished.values()):
+                tracked.call.error = error
+                self._end(tracked)
+        return failed
 
-    def _add(self, tracked: TrackedRequest, *news: Any) -> None:
-        builder = tracked.builder
-        self.counts["generated_tokens"] += builder.add(*news)
-        if builder.finish_reason:
-            self._end(tracked)
-        else:
-            tracked.count(len(builder.prompt) + len(builder.token_ids))
-            _tell(tracked)
+    def _add_tokens(self, report: Report) -> list[int]:
+        """Returns the requests that a stop text has ended."""
+        stopped = []
+        for request_id, token_ids, logprobs in _by_request(report):
+            tracked = self.unfinished.get(request_id)
+            if tracked is None:
+                continue
+            finish_reason = report.finished.get(request_id, "")
+            if finish_reason == "error":
+                tracked.call.error = RuntimeError(report.errors[request_id])
+                self._end(tracked)
+                continue
+            builder = tracked.builder
+            top_logprobs = report.top.get(request_id, ())
+            kept = builder.add(token_ids, logprobs, report.weight_version, finish_reason, top_logprobs)
+            self.counts["generated_tokens"] += kept
+            if builder.finish_reason:
+                self._end(tracked)
+            else:
+                tracked.advance_progress(len(builder.prompt) + len(builder.token_ids))
+                tracked.notify()
+            if tracked.done and not finish_reason:
+                stopped.append(request_id)
+        return stopped
 
     def _end(self, tracked: TrackedRequest) -> None:
-        request = tracked.request
-        del self.unfinished[request.id]
-        self.submitted.discard(request.id)
-        tracked.count(len(request.prompt.ids) + request.max_tokens)
+        del self.unfinished[tracked.request.id]
+        self.submitted.discard(tracked.request.id)
+        tracked.advance_progress(tracked.most_tokens)
         tracked.call.unfinished -= 1
-        _tell(tracked)
-
-
-def _tell(tracked: TrackedRequest) -> None:
-    for listener in list(tracked.listeners):
-        listener()
+        tracked.notify()
 
 
 def _by_request(report: Report) -> Iterator[tuple[int, list[int], list[float]]]:
+    """Each request's id, new tokens and their log-probs. A report lists the tokens step by step."""
     if not len(report.ids):
         return
     order = report.requests.argsort(kind="stable")
-    numbers = report.requests[order]
-    ids = report.ids[order].tolist()
+    request_ids = report.requests[order]
+    token_ids = report.ids[order].tolist()
     logprobs = report.logprobs[order].tolist()
-    cuts = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist(), len(ids)]
-    for number, (start, stop) in zip(numbers[cuts[:-1]].tolist(), pairwise(cuts), strict=True):
-        yield number, ids[start:stop], logprobs[start:stop]
+    changes = np.flatnonzero(request_ids[1:] != request_ids[:-1]) + 1
+    starts = [0, *changes.tolist()]
+    spans = pairwise([*starts, len(token_ids)])
+    for request_id, (start, stop) in zip(request_ids[starts].tolist(), spans, strict=True):
+        yield request_id, token_ids[start:stop], logprobs[start:stop]

@@ -1,42 +1,53 @@
-"""Scales for an FP8 KV cache, measured on sample prompts."""
+"""Scales for an FP8 KV cache, measured on sample prompts and written to a file."""
 
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from loaders.saving.outputs import check_output, write_whole
 from loaders.tensors.kv_scales import scale_file_text
-from zoo.checkpoint.checkpoint import Name
-from zoo.client.handle import Handle
+from zoo.client.client import Client
+from zoo.client.scoring.passes import Passes
+from zoo.core.load_options import Name
+from zoo.core.prompt import Prompt
+from zoo.definition.blueprint import Blueprint
 from zoo.kernels.attention import FP8
 from zoo.rank.scoring import kv_peaks
-from zoo.text.prompts import Prompts
 
 # Other text will exceed the sample's largest value. FP8 has an exponent, so room for that costs no precision.
 _HEADROOM = 2
 
 
-class Calibrating(Handle):
-    def calibrate(self, prompts: Prompts, file: Name) -> None:
-        """Write the JSON file that `kv_scales=` takes, from the largest keys and values of `prompts`."""
-        if not self._loaded.blueprint.specs:
-            raise ValueError(
-                "this model has no layer whose cache can be FP8, so there is nothing to calibrate"
-            )
-        if not (read := self._reader.read(prompts)):
-            raise ValueError("calibration needs at least one prompt")
-        peaks: list[dict[int, float]] = [{} for _ in range(self._loaded.blueprint.layout.tp)]
-        for part in self._portions(self._adapted(read, None)):
-            for rank, layer, peak in self._call(kv_peaks, part):
-                if not math.isfinite(peak):
-                    raise ValueError(f"the keys or values of layer {layer} are not finite, so give no scales")
-                peaks[rank][layer] = max(peak, peaks[rank].get(layer, torch.finfo(FP8).tiny))
-        factor = _HEADROOM / torch.finfo(FP8).max
-        scales = [{layer: peak * factor for layer, peak in layers.items()} for layers in peaks]
-        text = scale_file_text(self._loaded.checkpoint.model_type, scales)
-        if self._is_first_caller:
-            output = Path(os.path.expanduser(file))
-            check_output(output)
-            write_whole(output, text)
+def write_calibrated_scales(
+    client: Client,
+    passes: Passes,
+    blueprint: Blueprint,
+    model_type: str,
+    prompts: Sequence[Prompt],
+    file: Name,
+) -> None:
+    if not blueprint.specs:
+        raise ValueError("this model has no layer whose cache can be FP8, so there is nothing to calibrate")
+    if not prompts:
+        raise ValueError("calibration needs at least one prompt")
+
+    fp8 = torch.finfo(FP8)
+    peaks_by_tp_rank: list[dict[int, float]] = [{} for _ in range(blueprint.layout.tp)]
+    for batch in passes.batches(prompts, adapter=None):
+        for tp_rank, layer, peak in client.call(kv_peaks, batch):
+            if not math.isfinite(peak):
+                raise ValueError(f"the keys or values of layer {layer} are not finite, so give no scales")
+            peaks = peaks_by_tp_rank[tp_rank]
+            peaks[layer] = max(peak, peaks.get(layer, fp8.tiny))
+
+    factor = _HEADROOM / fp8.max
+    scales = []
+    for peaks in peaks_by_tp_rank:
+        scales.append({layer: peak * factor for layer, peak in peaks.items()})
+    if client.is_first_caller:
+        output = Path(os.path.expanduser(file))
+        check_output(output)
+        write_whole(output, scale_file_text(model_type, scales))

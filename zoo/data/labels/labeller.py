@@ -18,6 +18,7 @@ from zoo.data.records.supervised import parse_record
 from zoo.data.samples import SampleReader
 from zoo.definition.blueprint import Blueprint
 from zoo.text.prompts import CHARACTERS_IN_A_TOKEN, PromptReader, namer, one_row
+from zoo.text.stop_texts import stop_list
 from zoo.training.samples import MASKED
 
 LabelledSample = dict[str, list[int]]  # `input_ids` and `labels`, as `forward_backward` takes them
@@ -64,7 +65,7 @@ def label_records(
     name_of = namer(names, len(records), "record")
     ignore = checked_ignore(ignore, records)
 
-    configured_stop_ids = [eos_token_id] if isinstance(eos_token_id, int) else list(eos_token_id or ())
+    configured_stop_ids = stop_list(eos_token_id)
     stop_ids = set(configured_stop_ids)
     if prompt_reader.has_tokenizer:
         stop_ids.update(prompt_reader.tokenizer.stop_ids)

@@ -1,0 +1,131 @@
+"""The steps that `load` and `plan` share: from the caller's options to a checked model without weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from parallel.mesh import Layout
+from zoo.checkpoint.checkpoint import Checkpoint
+from zoo.checkpoint.drafts import draft_kind
+from zoo.checkpoint.quantization import multiplies_integers
+from zoo.core.checks import number, one_of, whole_number
+from zoo.core.load_options import LoadOptions
+from zoo.core.rank_options import RankOptions
+from zoo.definition.blueprint import Blueprint
+from zoo.definition.exactness import require_stable_positions
+from zoo.engine.pooling import POOLINGS
+
+_MOST_REPLICAS = 2**16
+
+
+def check_options(options: LoadOptions) -> None:
+    """Refuse what is wrong whatever the checkpoint, before any file is read."""
+    whole_number("seed", options.seed, 0)
+    number("timeout", options.timeout, zero=False)
+    one_of("kernels", options.kernels, ("auto", "torch"))
+    one_of("pooling", options.pooling, (None, *POOLINGS))
+    one_of("kv_cache_dtype", options.kv_cache_dtype, (None, "auto", "fp8"))
+    has_fp8_cache = options.kv_cache_dtype == "fp8"
+    if options.kv_scales is not None and not has_fp8_cache:
+        raise ValueError("kv_scales are for an FP8 cache; pass kv_cache_dtype='fp8' too")
+    if options.exact and has_fp8_cache:
+        raise ValueError("exact=True cannot go with an FP8 cache")
+    if options.exact and options.kernels == "torch":
+        raise ValueError("exact=True cannot go with kernels=torch")
+
+
+def choose_layout(options: LoadOptions, launched_ranks: int | None = None) -> Layout:
+    """Without `dp`, as many replicas as fill the `launched_ranks`, or else one."""
+    tp = whole_number("tp", options.tp)
+    pp = whole_number("pp", options.pp)
+    if options.dp is not None:
+        return Layout(tp, pp, whole_number("dp", options.dp, 1, _MOST_REPLICAS))
+    replica = Layout(tp, pp)
+    replicas, spare_ranks = divmod(launched_ranks or replica.size, replica.size)
+    if spare_ranks:
+        raise ValueError(
+            f"the {launched_ranks} ranks that were launched are not a multiple of tp={tp} x pp={pp}"
+        )
+    return Layout(tp, pp, replicas)
+
+
+def open_checkpoint(options: LoadOptions, config_only: bool = False) -> Checkpoint:
+    return Checkpoint(
+        options.arch,
+        weights=options.weights,
+        config=options.config,
+        generation_config=options.generation_config,
+        revision=options.revision,
+        subfolder=options.subfolder,
+        adapter=options.adapter,
+        lora=options.lora,
+        gguf_file=options.gguf_file,
+        vision=options.vision,
+        config_only=config_only,
+    )
+
+
+def make_blueprint(options: LoadOptions, checkpoint: Checkpoint, layout: Layout) -> Blueprint:
+    return checkpoint.blueprint(
+        layout,
+        task=options.task,
+        dtype=options.dtype,
+        new_head=options.new_head,
+        seed=int(options.seed),
+        quantize=options.quantize,
+        trainable=bool(options.trainable),
+        expert_parallel=bool(options.expert_parallel),
+        exact=bool(options.exact),
+    )
+
+
+def make_rank_options(options: LoadOptions, blueprint: Blueprint) -> RankOptions:
+    family = blueprint.family
+    max_length = family.max_length
+    if options.max_length is not None:
+        max_length = whole_number("max_length", options.max_length, 1, family.length_limit)
+    rank_options = RankOptions(
+        devices=_devices(options.device, blueprint.layout.size),
+        max_length=max_length,
+        width=family.width,
+        stages=blueprint.layout.pp,
+        kernels=options.kernels,
+        trainable=bool(options.trainable),
+        cache_bytes=optional_count("cache_bytes", options.cache_bytes),
+        chunk_tokens=optional_count("chunk_tokens", options.chunk_tokens),
+        prefix_cache=bool(options.prefix_cache),
+        fp8_cache=options.kv_cache_dtype == "fp8",
+        max_sequences=optional_count("max_sequences", options.max_sequences),
+        max_requests=whole_number("max_requests", options.max_requests),
+        draft=draft_kind(options.draft),
+        activations=options.activations,
+    )
+    # Called for its refusal of activations that these weights or kernels cannot take.
+    multiplies_integers(blueprint, options.activations, rank_options.on_gpu, options.kernels)
+    if options.exact:
+        require_stable_positions(blueprint.rotaries, max_length)
+    return rank_options
+
+
+def optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else whole_number(name, value)
+
+
+def _devices(device: Any, rank_count: int) -> tuple[str, ...]:
+    """A device for each rank. The ranks find out for themselves which GPU a bare "cuda" is."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    is_list = isinstance(device, Sequence) and not isinstance(device, str)
+    names = device if is_list else [device] * rank_count
+    if len(names) != rank_count:
+        raise ValueError(f"device lists {len(names)} devices, but the layout has {rank_count} ranks")
+    try:
+        devices = [torch.device(name) for name in names]
+    except (RuntimeError, TypeError):
+        message = f"device must be 'auto', 'cpu', 'cuda' or a list of devices, not {device!r}"
+        raise ValueError(message) from None
+    kinds = {one_of("a device's type", parsed.type, ("cpu", "cuda")) for parsed in devices}
+    if len(kinds) > 1:
+        raise ValueError(f"device mixes CPUs and GPUs: {device!r}")
+    return tuple(map(str, devices))

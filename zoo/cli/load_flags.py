@@ -1,0 +1,136 @@
+"""The flags of every command that loads a model, made from the one definition of the load options."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import Field, fields
+from functools import wraps
+from typing import Annotated, Any, NamedTuple
+
+from typer import Option
+
+from zoo.core.load_options import LoadOptions
+
+HELP_SECTION = "Loading"
+DEFAULT_LORA_RANK = 16
+
+# What a command receives: the keyword arguments of `zoo.load` whose flags were given.
+Loading = dict[str, Any]
+Command = Callable[..., None]
+
+
+def flag_of(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def parse_json(flag: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"{flag} is not JSON: {error}") from None
+
+
+def parse_size(flag: str, text: str) -> int:
+    """The bytes in a text such as "80GB" or "24GiB"."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt])(i?)b?", text.strip().lower())
+    if not match or not float(match[1]):
+        raise ValueError(f"{flag} must be a size with a unit, such as 80GB or 24GiB, not {text!r}")
+    amount, prefix, is_binary = match.groups()
+    base = 1024 if is_binary else 1000
+    return int(float(amount) * base ** ("kmgt".index(prefix) + 1))
+
+
+def _parse_bytes(flag: str, text: str) -> int:
+    return int(text) if text.isdecimal() else parse_size(flag, text)
+
+
+def _parse_devices(flag: str, text: str) -> str | list[str]:
+    return [name.strip() for name in text.split(",")] if "," in text else text
+
+
+def _parse_adapter(flag: str, text: str) -> str | bool:
+    return False if text.lower() == "false" else text
+
+
+def _parse_lora(flag: str, text: str) -> Any:
+    if text.lstrip("-").isdecimal():
+        rank = int(text)
+        return {"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"}
+    if text.lstrip().startswith("{"):
+        return parse_json(flag, text)
+    return text
+
+
+class _Kind(NamedTuple):
+    """How one kind of flag is read: typer makes a `type` of its text, and `parse` the option's value."""
+
+    type: type
+    metavar: str | None = None
+    parse: Callable[[str, str], Any] | None = None
+
+
+_KINDS = {
+    "text": _Kind(str),
+    "integer": _Kind(int),
+    "number": _Kind(float),
+    "switch": _Kind(bool),
+    "size": _Kind(str, "SIZE", _parse_bytes),
+    "json": _Kind(str, "JSON", parse_json),
+    "devices": _Kind(str, "DEVICE", _parse_devices),
+    "adapter": _Kind(str, "FOLDER", _parse_adapter),
+    "lora": _Kind(str, "[RANK|JSON|FOLDER]", _parse_lora),
+}
+
+
+def with_load_flags(refused: Mapping[str, str] | None = None) -> Callable[[Command], Command]:
+    """Give a command a flag for each load option, and pass it those that were given as `loading`.
+
+    A parameter of the command's own, such as a sampling `seed`, takes the place of the option of its name.
+    `refused` gives the reason for each option that the command cannot follow. Its help leaves those out.
+    """
+    reasons = refused or {}
+
+    def decorate(command: Command) -> Command:
+        parameters = dict(inspect.signature(command).parameters)
+        del parameters["loading"]
+        options = [option for option in fields(LoadOptions) if option.metadata]
+        options = [option for option in options if option.name not in parameters]
+
+        @wraps(command)
+        def run(**arguments: Any) -> None:
+            loading = {}
+            for option in options:
+                value = arguments.pop(option.name)
+                if value == option.default:
+                    continue
+                flag = flag_of(option.name)
+                if option.name in reasons:
+                    raise ValueError(f"zoo {command.__name__} cannot take {flag}: {reasons[option.name]}")
+                parse = _KINDS[option.metadata["flag"]].parse
+                loading[option.name] = parse(flag, value) if parse else value
+            command(**arguments, loading=loading)
+
+        flags = [_parameter(option, is_hidden=option.name in reasons) for option in options]
+        run.__signature__ = inspect.Signature([*parameters.values(), *flags])  # type: ignore[attr-defined]
+        return run
+
+    return decorate
+
+
+def _parameter(option: Field, is_hidden: bool) -> inspect.Parameter:
+    """The parameter from which typer makes the option's flag."""
+    kind = _KINDS[option.metadata["flag"]]
+    # typer gives a switch a --no- form too, unless its flag is named. One that is off by default needs none.
+    names = [flag_of(option.name)] if option.default is False else []
+    flag = Option(
+        *names,
+        help=option.metadata["summary"],
+        metavar=kind.metavar,
+        hidden=is_hidden,
+        rich_help_panel=HELP_SECTION,
+    )
+    annotation: Any = Annotated[kind.type | None, flag]
+    return inspect.Parameter(
+        option.name, inspect.Parameter.KEYWORD_ONLY, default=option.default, annotation=annotation
+    )

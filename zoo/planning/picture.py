@@ -1,0 +1,80 @@
+"""A plan drawn for the terminal: stages from top to bottom, and tp ranks from left to right."""
+
+from collections.abc import Sequence
+
+from parallel.mesh import Coordinates
+from zoo.planning.plan import Plan, size_text
+
+_MOST_COLUMNS = 4
+_MOST_STAGES = 6
+_BAR_WIDTH = 18
+
+
+def draw_split(plan: Plan) -> str:
+    """One replica's ranks, each with its weights and heads. The middle of a large layout is left out."""
+    tp_ranks = _abridged(plan.tp, _MOST_COLUMNS)
+    stages = _abridged(plan.pp, _MOST_STAGES)
+    rows = []
+    for stage in stages:
+        cells = [_cell(plan, tp_rank, stage) for tp_rank in tp_ranks]
+        rows.append([_stage_label(plan, stage), *cells])
+
+    widths = [max(len(line) for cell in column for line in cell) for column in zip(*rows, strict=True)]
+    label_width, *cell_widths = widths
+    dashes = ["─" * (width + 2) for width in cell_widths]
+
+    def rule(left: str, middle: str, right: str) -> str:
+        return " " * (label_width + 1) + left + middle.join(dashes) + right
+
+    lines = [rule("┌", "┬", "┐")]
+    for row in rows:
+        for texts in zip(*row, strict=True):
+            padded = [text.ljust(width) for text, width in zip(texts, widths, strict=True)]
+            lines.append(" │ ".join(padded) + " │")
+        lines.append(rule("├", "┼", "┤"))
+    lines[-1] = rule("└", "┴", "┘")
+    if plan.dp > 1:
+        lines.append(" " * (label_width + 1) + f"× {plan.dp} replicas")
+    return "\n".join(lines)
+
+
+def span_text(span: range) -> str:
+    return f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0])
+
+
+def _abridged(count: int, most: int) -> Sequence[int | None]:
+    """The numbers below `count`. If they are more than `most`, None stands for those before the last."""
+    if count <= most:
+        return range(count)
+    return [*range(most - 2), None, count - 1]
+
+
+def _stage_label(plan: Plan, stage: int | None) -> list[str]:
+    if stage is None:
+        return ["…"]
+    layers = plan.ranks[plan.layout.rank_at(Coordinates(pp=stage))].layers
+    before = "embedding" if stage == 0 else "↓"
+    after = "output" if stage == plan.pp - 1 else "↓"
+    return [before, f"layers {span_text(layers)}", after]
+
+
+def _cell(plan: Plan, tp_rank: int | None, stage: int | None) -> list[str]:
+    if stage is None:
+        return ["…"]
+    if tp_rank is None:
+        return ["", "…", ""]
+    number = plan.layout.rank_at(Coordinates(tp_rank, stage))
+    rank = plan.ranks[number]
+    head_count = plan.ranks[-1].heads.stop
+    return [
+        f"rank {number}: {size_text(rank.weight_bytes)}",
+        f"heads {span_text(rank.heads)}, KV {span_text(rank.kv_heads)}",
+        _bar(rank.heads, head_count),
+    ]
+
+
+def _bar(heads: range, head_count: int) -> str:
+    """Where a rank's `heads` lie among all of the model's."""
+    start = heads.start * _BAR_WIDTH // head_count
+    stop = max(heads.stop * _BAR_WIDTH // head_count, start + 1)
+    return ("·" * start + "█" * (stop - start)).ljust(_BAR_WIDTH, "·")
