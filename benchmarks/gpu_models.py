@@ -78,7 +78,7 @@ QWEN3_30B_A3B = Shape("Qwen3-30B-A3B", 48, 2048, 32, 4, 128, 768, 151936, expert
 @contextmanager
 def drawn_on_the_gpu() -> Iterator[None]:
     """For a model with no checkpoint. A CPU or a disk would take minutes over 30 billion weights."""
-    from loaders.tensors.sources import RandomSource
+    from loaders.tensors.random_source import RandomSource
 
     def read(source: RandomSource, name: str, index: Any = ()) -> Tensor:
         shape = source.tensors[name].shape

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from loaders.errors import CheckpointError, listing
-from loaders.tensors.sources import Joined, Place, Source, Transposed
+from loaders.tensors.sources import Place, Source
+from loaders.tensors.views import Joined, Transposed
 from parallel.placement import Placement, Region, as_index, placed_weights
 
 # What DDP, torch.compile, FSDP, activation checkpointing, PEFT and TRL add to names.

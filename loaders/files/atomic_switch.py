@@ -17,7 +17,7 @@ from pathlib import Path
 
 from loaders.files.fields import Fields
 from loaders.files.folder import FileSnapshot, Folder
-from loaders.files.stored_file import inside
+from loaders.files.listed_names import inside
 
 VERSION = 1
 SWITCHING = ".zoo-switching"

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from loaders.errors import listing
-from loaders.files.folder import Files, Folder, HeldFiles, matching
+from loaders.files.folder import Files, Folder, InMemoryFiles, matching
 
 # These are glob patterns.
 VOCABULARIES = (
@@ -47,7 +47,7 @@ def contents(folder: Folder, names: Iterable[str]) -> dict[str, bytes]:
     return {name: folder.read(name) for name in folder.obtainable(names)}
 
 
-class TextFiles(HeldFiles):
+class TextFiles(InMemoryFiles):
     """A model's companion files. Those in `absent` are on the Hub, which was out of reach at loading."""
 
     def __init__(self, path: Path, contents: Mapping[str, bytes], absent: Collection[str] = ()) -> None:

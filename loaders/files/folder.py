@@ -10,7 +10,8 @@ from typing import Any
 
 from loaders.errors import CheckpointError
 from loaders.files.fields import Fields
-from loaders.files.stored_file import Stamp, StoredFile, parse_object, require_unchanged, stamp_of
+from loaders.files.json_files import parse_object
+from loaders.files.stored_file import Stamp, StoredFile, require_unchanged, stamp_of
 
 
 class Files(ABC):
@@ -42,7 +43,7 @@ def matching(names: Iterable[str], pattern: str) -> list[str]:
     return sorted(name for name in names if PurePosixPath(f"/{name}").match(f"/{pattern}"))
 
 
-class HeldFiles(Files):
+class InMemoryFiles(Files):
     """Copies in memory of files from `path`, which serves only to name them in messages."""
 
     def __init__(self, path: Path, contents: Mapping[str, bytes]) -> None:

@@ -1,47 +1,15 @@
-"""Single files of a checkpoint: reading JSON, and noticing when a file has been replaced."""
+"""One version of a file, and noticing when the file has been replaced."""
 
-import json
 import os
 import stat
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
-from typing import Any
+from pathlib import Path
 
 from loaders.errors import CheckpointError
 
 Stamp = tuple[int, int, int]  # a file's inode, size and time of last change
-
-
-def parse_json(data: bytes, path: Path | str) -> Any:
-    """Parse the bytes that were read from `path`, which an error names."""
-    try:
-        return json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
-
-
-def parse_object(data: bytes, path: Path) -> dict[str, Any]:
-    value = parse_json(data, path)
-    if not isinstance(value, dict):
-        raise CheckpointError(f"{path} must hold a JSON object, not {type(value).__name__}")
-    return value
-
-
-def read_object(path: Path) -> dict[str, Any]:
-    """The JSON object in a file."""
-    return parse_object(path.read_bytes(), path)
-
-
-def inside(name: Any, listed_in: Path | str) -> str:
-    """Check that a file name which the file `listed_in` gives stays inside its folder, and normalise it.
-
-    Links stay unresolved, since the Hub's cache is made of them.
-    """
-    if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
-        raise CheckpointError(f"{listed_in} names {name!r}, which is not a file inside its folder")
-    return "/".join(PurePosixPath(name).parts)
 
 
 def stamp_of(path: Path | int) -> Stamp | None:

@@ -12,7 +12,8 @@ from loaders.files.fields import Fields
 from loaders.files.folder import Folder
 from loaders.formats.vocabularies import read_vocabulary, vocabulary_file
 from loaders.quantized.weight import ceil_div
-from loaders.tensors.sources import Source, Stored, drop_integer_axes, index_spans, open_file
+from loaders.tensors.files import open_file
+from loaders.tensors.sources import Source, Stored, drop_integer_axes, index_spans
 from parallel.placement import Index, as_index
 
 CONFIG = "params.json"

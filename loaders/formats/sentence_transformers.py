@@ -5,8 +5,9 @@ from pathlib import PurePosixPath
 
 from loaders.errors import CheckpointError
 from loaders.files.folder import Files, Folder
-from loaders.files.stored_file import inside, parse_json
-from loaders.tensors.sources import WEIGHT_FILES
+from loaders.files.json_files import parse_json
+from loaders.files.listed_names import inside
+from loaders.tensors.folders import WEIGHT_FILES
 
 MODULES = "modules.json"
 SETTINGS = "config_sentence_transformers.json"

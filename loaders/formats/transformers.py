@@ -5,9 +5,10 @@ from typing import Any
 
 from loaders.errors import CheckpointError
 from loaders.files.folder import Folder
-from loaders.files.stored_file import inside
+from loaders.files.listed_names import inside
 from loaders.quantized import describes_weights
-from loaders.tensors.sources import WEIGHT_ENTRY_FILES, Source, listed_shards, open_start, weights_file
+from loaders.tensors.folders import WEIGHT_ENTRY_FILES, listed_shards, open_entry_file, weights_file
+from loaders.tensors.sources import Source
 
 CONFIG = "config.json"
 VERSION_FIELD = "zoo_save_version"  # in the config of a folder that zoo saved
@@ -40,7 +41,7 @@ def stored_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def open_weights(folder: Folder, config: dict[str, Any]) -> Source:
-    return open_start(folder, _named_weights(folder, config) or weights_file(folder))
+    return open_entry_file(folder, _named_weights(folder, config) or weights_file(folder))
 
 
 def has_weights(folder: Folder) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from loaders.errors import CheckpointError
-from loaders.files.stored_file import parse_json
+from loaders.files.json_files import parse_json
 from loaders.quantized.format import Format
 from loaders.quantized.layer import FLOATS, QuantizedLayer, Scheme
 from loaders.quantized.patterns import Modules

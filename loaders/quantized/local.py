@@ -7,7 +7,8 @@ import torch
 
 from loaders.quantized.sources import CodedMatrix, CodedStack
 from loaders.quantized.weight import LocalWeight, Quantized, join_bands
-from loaders.tensors.sources import Joined, Source, Transposed
+from loaders.tensors.sources import Source
+from loaders.tensors.views import Joined, Transposed
 from parallel.placement import Box, Placement, Region
 
 T = TypeVar("T")

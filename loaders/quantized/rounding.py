@@ -15,7 +15,8 @@ from loaders.names import Inventory
 from loaders.quantized.layer import Scheme
 from loaders.quantized.sources import CodedMatrix, CodedStack, quantize_in_chunks
 from loaders.quantized.weight import Code, Quantized, ceil_div
-from loaders.tensors.sources import Joined, Place, Source, Stored
+from loaders.tensors.sources import Place, Source, Stored
+from loaders.tensors.views import Joined
 
 
 def _scheme(width: int, group_size: int) -> Scheme:

@@ -12,7 +12,8 @@ from loaders.quantized.patterns import spellings
 from loaders.quantized.registry import format_of
 from loaders.quantized.stack import QuantizedStack
 from loaders.tensors.kv_scales import SCALE_NAME
-from loaders.tensors.sources import Joined, Place, Source
+from loaders.tensors.sources import Place, Source
+from loaders.tensors.views import Joined
 from parallel.placement import Region
 
 

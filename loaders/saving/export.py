@@ -18,12 +18,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from loaders.files.atomic_switch import SWITCHING, current_folder, finish_switch, switch
+from loaders.files.atomic_write import locked
 from loaders.files.folder import Folder
-from loaders.files.stored_file import inside
+from loaders.files.listed_names import inside
 from loaders.formats import peft, transformers
-from loaders.saving.outputs import locked
 from loaders.saving.ownership import entry_files, model_files, optimizer_states, saved_weights
-from loaders.tensors.sources import SafetensorsFile, weights_file
+from loaders.tensors.files import SafetensorsFile
+from loaders.tensors.folders import weights_file
 
 SHARD_BYTES = 2**30
 _SINGLE_FILE = "model.safetensors"

@@ -24,8 +24,10 @@ from loaders.saving.ownership import (
     saved_weights,
     weight_entry_files,
 )
+from loaders.tensors.files import open_file
+from loaders.tensors.folders import open_entry_file
 from loaders.tensors.kv_scales import SCALE_NAME
-from loaders.tensors.sources import Source, open_file, open_start
+from loaders.tensors.sources import Source
 
 _KIND_FIELDS = ("architectures", "model_type")  # of a config
 
@@ -117,7 +119,9 @@ class NewAdapter:
             )
 
 
-def require_like(folder: Folder, new: NewModel | NewAdapter, files: Files, with_optimizer: bool) -> None:
+def require_replaceable(
+    folder: Folder, new: NewModel | NewAdapter, files: Files, with_optimizer: bool
+) -> None:
     """Refuse a save that would delete something without putting its like in its place.
 
     `files` are those that the save writes beside the weights.
@@ -167,7 +171,7 @@ def _whole_models(folder: Folder) -> Iterator[tuple[dict[str, Any], Source]]:
     """The config and the tensors of the model in each format that the folder has."""
     config = transformers.read_config(folder)
     for entry_file in weight_entry_files(folder):
-        yield config, open_start(folder, entry_file)
+        yield config, open_entry_file(folder, entry_file)
     if meta.own_files(folder):
         config = meta.read_config(folder)
         yield config, meta.open_weights(folder, config)

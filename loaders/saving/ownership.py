@@ -11,7 +11,7 @@ from loaders.errors import CheckpointError
 from loaders.files import companions
 from loaders.files.folder import Folder
 from loaders.formats import meta, peft, sentence_transformers, transformers
-from loaders.tensors.sources import WEIGHT_ENTRY_FILES, WEIGHT_FILES, single_file_or_index, weights_file
+from loaders.tensors.folders import WEIGHT_ENTRY_FILES, WEIGHT_FILES, single_file_or_index, weights_file
 
 _SAVED_WEIGHTS = re.compile(
     r"model(-\d+-of-\d+(-[0-9a-f]{8})?)?\.safetensors|model\.safetensors\.index\.json"

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from loaders.errors import CheckpointError
-from loaders.files.stored_file import read_object
+from loaders.files.json_files import read_object
 from parallel.partition import Heads
 
 # For each layer, the key scale and the value scale of each tp rank.

@@ -76,7 +76,7 @@ def slices_of(pieces: Iterable[Piece], tensors: Mapping[str, Tensor]) -> dict[Re
     return slices
 
 
-def found_slices(placement: Placement, slices: Mapping[Region, Tensor]) -> list[tuple[Piece, Tensor]]:
+def slices_for_weight(placement: Placement, slices: Mapping[Region, Tensor]) -> list[tuple[Piece, Tensor]]:
     """Each piece of one weight that `slices` has values for, with those values."""
     pairs = []
     for piece in placement.pieces:
@@ -90,7 +90,7 @@ def found_slices(placement: Placement, slices: Mapping[Region, Tensor]) -> list[
 def push_slices(model: nn.Module, slices: Mapping[Region, Tensor]) -> None:
     """Write what `slices_of` gave into a loaded model."""
     for module, name, placement in placed_weights(model):
-        updates = found_slices(placement, slices)
+        updates = slices_for_weight(placement, slices)
         if not updates:
             continue
         local = module.read(name).clone()

@@ -7,7 +7,7 @@ import warnings
 import pytest
 
 import zoo
-from loaders.saving.outputs import locked
+from loaders.files.atomic_write import locked
 from tests.finetuning.support import RECORDS, log, train, write
 from tests.support.adapters import adapted
 from tests.support.characters import TEMPLATE, chat, folder

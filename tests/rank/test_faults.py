@@ -18,7 +18,7 @@ from tests.support.tiny import assert_close, random_prompts
 IDS = random_prompts(20)[0]
 # For each phase, a method that every rank calls several times in it.
 PHASES = {
-    "load": "loaders.tensors.sources:SafetensorsFile.read",
+    "load": "loaders.tensors.files:SafetensorsFile.read",
     "generation": "zoo.engine.runner:Runner._step",
     "training": "zoo.blocks.layer:Residual.forward",
     "save": "loaders.tensors.load:Gatherer.gather",

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import torch
 
-from loaders.files.folder import HeldFiles
+from loaders.files.folder import InMemoryFiles
 from loaders.formats.gguf.container import Container
 from loaders.formats.gguf.tokenizer import tokenizer_files
 from tests.support.tiny import Tiny, new_folder, random_model
@@ -138,5 +138,5 @@ def text_metadata(model, tokens, **keys):
 def tokenizer_of(values):
     """The tokenizer that zoo makes of a file's metadata, with no model around it."""
     path, folder = Path("vocabulary.gguf"), new_folder()
-    HeldFiles(path, tokenizer_files(Container(path, values, {}))).write(folder)
+    InMemoryFiles(path, tokenizer_files(Container(path, values, {}))).write(folder)
     return Tokenizer(folder)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from loaders.errors import CheckpointError
 from loaders.files.atomic_switch import current_folder
 from loaders.files.folder import FileSnapshot, Folder
-from loaders.files.stored_file import inside
+from loaders.files.listed_names import inside
 from loaders.formats import gguf, meta, peft, sentence_transformers, transformers
 from zoo.checkpoint.lora.leftovers import require_unmerged
 from zoo.models import registry

@@ -9,14 +9,17 @@ from typing import Any, Literal
 
 import torch
 
+from loaders.errors import listing
 from loaders.files import companions
 from loaders.files.companions import TextFiles
-from loaders.files.folder import FileSnapshot, HeldFiles
+from loaders.files.folder import FileSnapshot, InMemoryFiles
 from loaders.formats import gguf, meta, sentence_transformers, transformers
 from loaders.formats.peft.trained_base import TrainedBase, weights_digest
-from loaders.names import listing, unwrapped
+from loaders.names import unwrapped
 from loaders.tensors.kv_scales import SCALE_NAME, Scales, read_scale_file, stored_scales
-from loaders.tensors.sources import Joined, RandomSource, Source, Stored
+from loaders.tensors.random_source import RandomSource
+from loaders.tensors.sources import Source, Stored
+from loaders.tensors.views import Joined
 from parallel.mesh import Layout
 from zoo.checkpoint import detection, precision, tasks
 from zoo.checkpoint.address import Address, locate, name_as_text
@@ -234,13 +237,13 @@ class Checkpoint:
         return self.base_prompt_files.with_adapter(self.adapter.folder, self.family)
 
     @cached_property
-    def root(self) -> HeldFiles | None:
+    def root(self) -> InMemoryFiles | None:
         """Every file that goes with the weights, the adapter's included, as a save would lay them out."""
         text = self.prompt_files.text
         if self._root is None or text is None:
             return None
         module_files = sentence_transformers.unnested_files(self._root)
-        return HeldFiles(self._root.path, {**text.contents, **module_files})
+        return InMemoryFiles(self._root.path, {**text.contents, **module_files})
 
     def tokenizer(self) -> Tokenizer | None:
         """The family's tokenizer, reading the files as they were at loading."""

@@ -6,10 +6,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from loaders.errors import CheckpointError
+from loaders.errors import CheckpointError, listing
 from loaders.files.folder import Folder
 from loaders.formats import gguf, meta, transformers
-from loaders.names import listing
 from zoo.definition.family import Family
 from zoo.models import registry
 

@@ -12,7 +12,9 @@ from loaders.quantized import is_quantized, unpacked
 from loaders.quantized.rounding import rounded
 from loaders.quantized.writing import CompressedLayers
 from loaders.tensors.kv_scales import SCALE_NAME
-from loaders.tensors.sources import InMemory, Joined, RandomSource, Source
+from loaders.tensors.random_source import RandomSource
+from loaders.tensors.sources import InMemory, Source
+from loaders.tensors.views import Joined
 from zoo.checkpoint import tasks
 from zoo.checkpoint.lora.adaptation import Adaptation
 from zoo.checkpoint.quantization import saved_schemes

@@ -9,7 +9,8 @@ from typing import Annotated
 from typer import Option
 
 import zoo
-from loaders.saving.outputs import check_output, write_whole
+from loaders.files.atomic_write import write_whole
+from loaders.saving.outputs import check_output
 from zoo.cli import options
 from zoo.cli.load_flags import Loading, with_load_flags
 

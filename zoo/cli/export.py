@@ -8,7 +8,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 import zoo
-from loaders.saving.outputs import locked, weight_files
+from loaders.files.atomic_write import locked
+from loaders.saving.outputs import weight_files
 from zoo.cli import options
 from zoo.cli.load_flags import Loading, with_load_flags
 

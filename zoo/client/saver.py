@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from loaders.errors import listing
 from loaders.formats import peft
 from loaders.formats.peft.lora import Lora
-from loaders.names import listing
 from zoo.checkpoint import tasks
 from zoo.checkpoint.checkpoint import Checkpoint
 from zoo.checkpoint.saving.files import SavedFiles

@@ -14,9 +14,10 @@ from typing import Any
 
 from loaders.errors import CheckpointError
 from loaders.files.atomic_switch import current_folder
-from loaders.files.stored_file import read_object
+from loaders.files.atomic_write import locked, write_whole
+from loaders.files.json_files import read_object
 from loaders.saving.export import tidy
-from loaders.saving.outputs import locked, weight_files, write_whole
+from loaders.saving.outputs import weight_files
 from loaders.saving.ownership import model_files
 from zoo.checkpoint.address import Address
 from zoo.finetuning.digests import model_identity, text_identity

@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from loaders.errors import CheckpointError
-from loaders.files.folder import Folder, HeldFiles
+from loaders.errors import CheckpointError, listing
+from loaders.files.folder import Folder, InMemoryFiles
 from loaders.formats import transformers
-from loaders.names import listing, unwrapped
+from loaders.names import unwrapped
 from loaders.saving.export import Export, saving_to
-from loaders.saving.likeness import NewAdapter, NewModel, require_like
+from loaders.saving.likeness import NewAdapter, NewModel, require_replaceable
 from loaders.tensors.load import Gatherer
 from loaders.tensors.sources import Source
 from zoo.checkpoint import tasks
@@ -39,7 +39,7 @@ class Save:
     carried: re.Pattern[str] | None  # matches the save-only tensors to write, or is None for all of them
     dequantizes: bool
     others: Mapping[str, Tensor]  # more tensors, to write as they are
-    files: HeldFiles
+    files: InMemoryFiles
     write_optimizer: Callable[[Runtime, Path], None] | None
     precise: Collection[str] = ()  # the keys that stay in float32
     indices: Collection[str] = ()  # the keys that are stored as integers
@@ -130,7 +130,7 @@ def _check_folder(runtime: Runtime, save: Save, save_only_names: Collection[str]
         unused = tasks.unused(blueprint.family, blueprint.task.name)
         new = NewModel(config, blueprint.inventory, unused, set(save_only_names))
     if not save.overwrite:
-        require_like(folder, new, save.files, with_optimizer=save.write_optimizer is not None)
+        require_replaceable(folder, new, save.files, with_optimizer=save.write_optimizer is not None)
 
 
 def _write_weights(runtime: Runtime, save: Save, export: Export | None) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from loaders.tensors.load import found_slices
+from loaders.tensors.load import slices_for_weight
 from loaders.tensors.sources import Source
 from parallel.launch import Rank
 from parallel.placement import Region, placed_weights
@@ -111,7 +111,7 @@ class TrainableRuntime(Runtime):
             return
         self.weights_changed()
         for module, name, placement in placed_weights(self.module):
-            new_pieces = found_slices(placement, slices)
+            new_pieces = slices_for_weight(placement, slices)
             if not new_pieces:
                 continue
             # This replica has only some rows of the weight, but a piece is a view of the whole.

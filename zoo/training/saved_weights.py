@@ -9,7 +9,9 @@ from torch import Tensor
 from loaders.errors import CheckpointError
 from loaders.files.atomic_switch import current_folder
 from loaders.formats import peft
-from loaders.tensors.sources import Joined, Reshaped, Source, open_start, weights_file
+from loaders.tensors.folders import open_entry_file, weights_file
+from loaders.tensors.sources import Source
+from loaders.tensors.views import Joined, Reshaped
 from parallel.placement import as_index
 from zoo.definition.blueprint import Blueprint
 from zoo.training.shards import Shards
@@ -33,7 +35,7 @@ def require_saved_weights(shards: Shards, blueprint: Blueprint, folder: Path) ->
 
 def _open_model(blueprint: Blueprint, path: Path) -> Source:
     folder = current_folder(path)
-    stored = open_start(folder, weights_file(folder))
+    stored = open_entry_file(folder, weights_file(folder))
     # Any stored tensor may be unused, since the model may have been loaded without its tower or its head.
     return blueprint.inventory.match(stored, unused=[".*"])
 
@@ -44,7 +46,7 @@ def _open_adapter(blueprint: Blueprint, path: Path) -> Source:
     folder = current_folder(path)
     if not folder.has(peft.WEIGHTS):
         raise CheckpointError("they are no adapter")
-    stored = open_start(folder, peft.WEIGHTS)
+    stored = open_entry_file(folder, peft.WEIGHTS)
     locations: dict[str, tuple[Source, str]] = {}
     for key, bare_name in blueprint.lora.names.items():
         name = peft.PREFIX + bare_name

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from loaders.errors import CheckpointError
-from loaders.files.stored_file import read_object
+from loaders.files.json_files import read_object
 from loaders.saving.export import write_shards
-from loaders.tensors.sources import Source, open_folder
+from loaders.tensors.folders import open_folder
+from loaders.tensors.sources import Source
 from parallel.communicator import Communicator
 from parallel.placement import as_index
 from zoo.definition.blueprint import Blueprint

@@ -20,7 +20,8 @@ from loaders.formats.gguf.rotary import ROTARY_TENSORS
 from loaders.quantized.layer import Scheme
 from loaders.quantized.sources import CodedMatrix, CodedStack, ExpertStack, quantize_in_chunks
 from loaders.quantized.weight import Quantized
-from loaders.tensors.sources import Joined, Source, Stored, full_index
+from loaders.tensors.sources import Source, Stored, full_index
+from loaders.tensors.views import Joined
 from parallel.placement import Index
 
 # transformers' name for each of GGUF's modules, outside the layers and within one. {} is an expert's number.

@@ -8,7 +8,8 @@ from loaders.files.folder import Folder
 from loaders.formats.peft import trained_base
 from loaders.formats.peft.config import AdapterConfig
 from loaders.names import unwrapped
-from loaders.tensors.sources import Source, Stored, open_file
+from loaders.tensors.files import open_file
+from loaders.tensors.sources import Source, Stored
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"

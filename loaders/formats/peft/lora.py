@@ -10,7 +10,8 @@ from loaders.errors import CheckpointError, listing
 from loaders.formats.peft.adapter import CONFIG, Adapter
 from loaders.formats.peft.targets import StoredLora, Targets
 from loaders.names import Inventory, unwrapped
-from loaders.tensors.sources import Joined, Place, Reshaped, Source
+from loaders.tensors.sources import Place, Source
+from loaders.tensors.views import Joined, Reshaped
 
 _FIELDS_THAT_NEED_MERGING = (
     "use_dora",

@@ -13,7 +13,8 @@ from loaders.formats.peft.targets import StoredLora, Targets
 from loaders.names import Inventory, duplicate_weight_error, unwrapped
 from loaders.quantized.layer import Scheme
 from loaders.quantized.rounding import rounded
-from loaders.tensors.sources import InMemory, Joined, Place, Sliced, Source, Stored, Transposed
+from loaders.tensors.sources import InMemory, Place, Source, Stored
+from loaders.tensors.views import Joined, Sliced, Transposed
 from parallel.placement import Index, as_index
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from loaders.names import listing
+from loaders.errors import listing
 from loaders.quantized import unread_settings
 from zoo.checkpoint.config.generation import AFFECT_OUTPUT
 from zoo.checkpoint.config.harmless import HARMLESS_NAMES, USED_ELSEWHERE, is_harmless, is_noise, is_size

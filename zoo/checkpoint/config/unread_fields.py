@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from loaders.names import listing
+from loaders.errors import listing
 from zoo.checkpoint.config.harmless import is_harmless
 from zoo.checkpoint.config.model_code import ModelCode
 from zoo.checkpoint.config.overrides import SUB_CONFIGS

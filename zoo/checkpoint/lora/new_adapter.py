@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loaders.files.folder import HeldFiles
+from loaders.files.folder import InMemoryFiles
 from loaders.formats.peft import CONFIG, Adapter
 from loaders.tensors.sources import Source, Stored
 from parallel.placement import Index, Region, placed_weights
@@ -48,7 +48,7 @@ def new_adapter(
     config = adapted.active_peft_config.to_dict() | {"inference_mode": True}
     config_file = json.dumps(config, default=sorted).encode()  # PEFT keeps the layers' names in sets
     tensors = _InitialTensors(meta_tensors, settings.get("init_lora_weights", True), config["r"], seed)
-    return Adapter(HeldFiles(Path("lora"), {CONFIG: config_file}), tensors)
+    return Adapter(InMemoryFiles(Path("lora"), {CONFIG: config_file}), tensors)
 
 
 def _checked_settings(lora: Any) -> dict[str, Any]:

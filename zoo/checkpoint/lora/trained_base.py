@@ -5,7 +5,7 @@ from typing import Any
 
 from loaders.errors import CheckpointError
 from loaders.files.folder import Files
-from loaders.files.stored_file import parse_json
+from loaders.files.json_files import parse_json
 from loaders.formats import sentence_transformers
 from loaders.formats.peft import Adapter, trained_base
 from loaders.formats.peft.trained_base import weights_digest

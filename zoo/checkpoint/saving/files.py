@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from loaders.files import companions
-from loaders.files.folder import HeldFiles
+from loaders.files.folder import InMemoryFiles
 from loaders.formats import peft, transformers
 from loaders.formats.peft import trained_base
 from loaders.formats.peft.lora import Lora
@@ -52,7 +52,7 @@ class SavedFiles:
         if files.text and companions.present(files.text, companions.VOCABULARIES):
             files.text.require([*companions.TOKENIZER, *companions.TEMPLATES, *companions.PROCESSOR], purpose)
 
-    def for_model(self, dtype: torch.dtype, quantization_config: Any, keeps_precision: bool) -> HeldFiles:
+    def for_model(self, dtype: torch.dtype, quantization_config: Any, keeps_precision: bool) -> InMemoryFiles:
         """Every file of a whole model but its weights, which are saved in `dtype`.
 
         If it `keeps_precision`, the saved model will compute in this model's dtype, whatever `dtype` is.
@@ -79,9 +79,9 @@ class SavedFiles:
         architecture = checkpoint.architecture if has_value_head else checkpoint.base_architecture
         is_decoder = "generate" in blueprint.family.tasks
         config = saved_config(fields, architecture, blueprint.task, dtype, is_decoder)
-        return HeldFiles(Path(), self._companion_files() | {transformers.CONFIG: _json_bytes(config)})
+        return InMemoryFiles(Path(), self._companion_files() | {transformers.CONFIG: _json_bytes(config)})
 
-    def for_adapter(self, lora: Lora, updated_keys: Set[str]) -> HeldFiles:
+    def for_adapter(self, lora: Lora, updated_keys: Set[str]) -> InMemoryFiles:
         """Every file of an adapter but its weights: all that it takes to run it as it was trained.
 
         `updated_keys` are those of the weights that have been replaced since loading.
@@ -111,7 +111,7 @@ class SavedFiles:
         files.pop(transformers.CONFIG, None)
         files[peft.CONFIG] = _json_bytes({**lora.fields, **base_fields})
         files[trained_base.FILE] = _json_bytes(base.document())
-        return HeldFiles(Path(), files)
+        return InMemoryFiles(Path(), files)
 
     def _activations(self) -> str | None:
         """What quantised weights are multiplied by, if the model has any."""

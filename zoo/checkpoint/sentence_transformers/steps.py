@@ -10,7 +10,8 @@ from loaders.errors import CheckpointError
 from loaders.files.fields import Fields
 from loaders.files.folder import Files
 from loaders.formats.sentence_transformers import within
-from loaders.tensors.sources import WEIGHT_FILES, parse_tensors
+from loaders.tensors.files import parse_tensors
+from loaders.tensors.folders import WEIGHT_FILES
 from zoo.kernels.activations import FUNCTIONS
 
 # A Dense module names its activation by a torch class. Importing by that name could run any code, so

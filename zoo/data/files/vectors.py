@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from loaders.saving.outputs import whole_file
+from loaders.files.atomic_write import whole_file
 
 VectorWriter = Callable[[np.ndarray], None]  # appends the rows of a matrix
 
