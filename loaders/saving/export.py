@@ -22,7 +22,7 @@ from loaders.files.atomic_write import locked
 from loaders.files.folder import Folder
 from loaders.files.listed_names import inside
 from loaders.formats import peft, transformers
-from loaders.saving.ownership import entry_files, model_files, optimizer_states, saved_weights
+from loaders.saving.model_files import entry_files, model_files, optimizer_states, saved_weights
 from loaders.tensors.files import SafetensorsFile
 from loaders.tensors.folders import weights_file
 

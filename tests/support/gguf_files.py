@@ -10,7 +10,7 @@ from loaders.files.folder import InMemoryFiles
 from loaders.formats.gguf.container import Container
 from loaders.formats.gguf.tokenizer import tokenizer_files
 from tests.support.tiny import Tiny, new_folder, random_model
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 _SIZES = {"hidden_size": 96, "num_key_value_heads": 3, "intermediate_size": 160, "head_dim": 16}
 _EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 96}

@@ -9,7 +9,7 @@ import tokenizers
 from tests.support.families import tiny
 from tests.support.vocabularies import BYTE_PIECES, write_llama3, write_sentencepiece, write_tekken
 from zoo.checkpoint.checkpoint import Checkpoint
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 TEXTS = ["the tide", "  two spaces,  and\nlines\n\n", "naïve 🌊 潮", " "]
 CHAT = [

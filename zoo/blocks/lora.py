@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from loaders.formats.peft.lora import Lora
-from loaders.quantized.local import used_sides
+from loaders.quantized.rank_slices import used_sides
 from loaders.tensors.sources import Source
 from parallel.layers import Product
 from parallel.matrix import Matrix

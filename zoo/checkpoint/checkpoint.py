@@ -42,7 +42,7 @@ from zoo.core.load_options import Name
 from zoo.definition.blueprint import Blueprint
 from zoo.definition.family import Family, build_family
 from zoo.definition.network import Task
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 
 class Checkpoint:

@@ -9,7 +9,7 @@ from loaders.files.companions import TextFiles
 from loaders.files.folder import Folder
 from zoo.definition.family import Family
 from zoo.text.stop_texts import stop_list
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, eq=False)

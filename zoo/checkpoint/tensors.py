@@ -9,8 +9,8 @@ from math import prod
 from loaders.files.stored_file import StoredFile
 from loaders.names import Inventory, unwrapped
 from loaders.quantized import is_quantized, unpacked
+from loaders.quantized.compressed_export import CompressedLayers
 from loaders.quantized.rounding import rounded
-from loaders.quantized.writing import CompressedLayers
 from loaders.tensors.kv_scales import SCALE_NAME
 from loaders.tensors.random_source import RandomSource
 from loaders.tensors.sources import InMemory, Source

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import zoo
-from loaders.saving.outputs import check_output
+from loaders.saving.output_checks import check_output
 from zoo.cli import options
 from zoo.cli.load_flags import Loading, with_load_flags
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import zoo
-from loaders.saving.outputs import check_output
+from loaders.saving.output_checks import check_output
 from zoo.cli import options
 from zoo.cli.load_flags import Loading, with_load_flags
 from zoo.client.progress import progress_bar

@@ -10,7 +10,7 @@ from typer import Option
 
 import zoo
 from loaders.files.atomic_write import write_whole
-from loaders.saving.outputs import check_output
+from loaders.saving.output_checks import check_output
 from zoo.cli import options
 from zoo.cli.load_flags import Loading, with_load_flags
 

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 import zoo
 from loaders.files.atomic_write import locked
-from loaders.saving.outputs import weight_files
+from loaders.saving.output_checks import weight_files
 from zoo.cli import options
 from zoo.cli.load_flags import Loading, with_load_flags
 

@@ -14,7 +14,7 @@ from parallel.partition import Heads
 from zoo.blocks import DraftLayers, Embedding, LanguageHead, Scope, Steps, ValueHead
 from zoo.core.config import Config, recording_reads
 from zoo.core.prompt import Prompt
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 
 class Family:

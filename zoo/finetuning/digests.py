@@ -12,7 +12,7 @@ from typing import Any
 
 from loaders.files import companions
 from loaders.files.atomic_switch import current_folder
-from loaders.saving.outputs import weight_files
+from loaders.saving.output_checks import weight_files
 
 _DIGITS = 16
 # Weights are too large to read whole, so a digest covers this many evenly spaced parts of each file.

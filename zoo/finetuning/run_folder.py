@@ -17,8 +17,8 @@ from loaders.files.atomic_switch import current_folder
 from loaders.files.atomic_write import locked, write_whole
 from loaders.files.json_files import read_object
 from loaders.saving.export import tidy
-from loaders.saving.outputs import weight_files
-from loaders.saving.ownership import model_files
+from loaders.saving.model_files import model_files
+from loaders.saving.output_checks import weight_files
 from zoo.checkpoint.address import Address
 from zoo.finetuning.digests import model_identity, text_identity
 from zoo.finetuning.run_log import LOG_FILE, RunLog, truncate_log

@@ -15,8 +15,8 @@ from zoo.blocks import AttentionKeys, LanguageHead, NormalizedHead, Scope, alibi
 from zoo.core.config import Config
 from zoo.models.llama import Llama
 from zoo.models.registry import register
-from zoo.text.baichuan import BaichuanTokenizer
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.baichuan import BaichuanTokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 WIDTH_7B = 4096
 VOCABULARY_1, VOCABULARY_2 = 64000, 125696

@@ -18,8 +18,8 @@ from zoo.models.gemma4 import Gemma4
 from zoo.models.llama import Llama
 from zoo.models.registry import register
 from zoo.models.vision_language import UnderModel
-from zoo.text.processors import ImageTokenizer
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.processors import ImageTokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 
 @register("Gemma4ForConditionalGeneration", model_type="gemma4")

@@ -9,7 +9,7 @@ from torch import nn
 from zoo.blocks import AttentionKeys, Scope
 from zoo.models.llama import Llama
 from zoo.models.registry import register
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 TURN_MARKS = {"<|im_start|>": 92543, "<|im_end|>": 92542}  # the vocabulary file has them as unused pieces
 

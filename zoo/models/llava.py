@@ -14,8 +14,8 @@ from zoo.core.config import Config
 from zoo.core.prompt import Prompt
 from zoo.models.registry import register
 from zoo.models.vision_language import VisionLanguage
-from zoo.text.processors import ImageTokenizer
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.processors import ImageTokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 
 @register("LlavaForConditionalGeneration", model_type="llava")

@@ -14,8 +14,8 @@ from zoo.core.config import Config
 from zoo.core.prompt import Prompt
 from zoo.models.registry import register
 from zoo.models.vision_language import VisionLanguage
-from zoo.text.pixtral import PixtralTokenizer
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.pixtral import PixtralTokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 
 @register("Mistral3ForConditionalGeneration", model_type="mistral3")

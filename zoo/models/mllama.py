@@ -17,8 +17,8 @@ from zoo.core.prompt import Prompt
 from zoo.models.llama import Llama
 from zoo.models.registry import register
 from zoo.models.vision_language import VisionLanguage
-from zoo.text.processors import ImageTokenizer
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.processors import ImageTokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 
 @register("MllamaForConditionalGeneration", model_type="mllama")

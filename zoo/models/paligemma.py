@@ -20,8 +20,8 @@ from zoo.core.prompt import Prompt
 from zoo.models.registry import register
 from zoo.models.vision_language import VisionLanguage
 from zoo.text.messages import Messages, content_parts
-from zoo.text.processors import ImageTokenizer
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.processors import ImageTokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 
 @register("PaliGemmaForConditionalGeneration", model_type="paligemma")

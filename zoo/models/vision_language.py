@@ -15,8 +15,8 @@ from zoo.core.prompt import Prompt
 from zoo.definition.family import Family
 from zoo.models import registry
 from zoo.models.llama import Llama
-from zoo.text.processors import ImageTokenizer
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.processors import ImageTokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 # A processor may add these, and they say nothing that the ids and the pixels do not.
 _REDUNDANT = (

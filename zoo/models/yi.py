@@ -4,7 +4,7 @@ from pathlib import Path
 
 from zoo.models.llama import Llama
 from zoo.models.registry import register
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 
 @register("YiForCausalLM", model_type="Yi")

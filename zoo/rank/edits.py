@@ -15,7 +15,7 @@ from parallel.communicator import Refusal
 from zoo.rank.checksums import as_bits, row_checksums
 from zoo.rank.module_structure import Structure, first_difference, record_structure
 from zoo.rank.partial_parameters import CallState, guard_parameters
-from zoo.training.replicas import own_rows
+from zoo.training.fsdp import own_rows
 
 
 class Edits(NamedTuple):

@@ -16,7 +16,7 @@ from zoo.kernels.autograd.matrix import FrozenMatrix
 from zoo.rank.adapters import fill_adapter_slot
 from zoo.rank.loading import load_stage
 from zoo.rank.trainable import TrainableRuntime
-from zoo.training.replicas import all_rows
+from zoo.training.fsdp import all_rows
 
 
 class LoraRuntime(TrainableRuntime):

@@ -15,7 +15,7 @@ from loaders.files.folder import Folder, InMemoryFiles
 from loaders.formats import transformers
 from loaders.names import unwrapped
 from loaders.saving.export import Export, saving_to
-from loaders.saving.likeness import NewAdapter, NewModel, require_replaceable
+from loaders.saving.overwrite_checks import NewAdapter, NewModel, require_replaceable
 from loaders.tensors.load import Gatherer
 from loaders.tensors.sources import Source
 from zoo.checkpoint import tasks

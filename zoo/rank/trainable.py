@@ -20,7 +20,7 @@ from zoo.kernels.autograd import Differentiable
 from zoo.rank.budget import MemoryReservation
 from zoo.rank.loading import load_stage
 from zoo.rank.runtime import Runtime
-from zoo.training.replicas import all_rows, own_rows, replica_rows, unsharded
+from zoo.training.fsdp import all_rows, own_rows, replica_rows, unsharded
 from zoo.training.trainer import Trainer
 
 

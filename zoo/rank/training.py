@@ -9,8 +9,8 @@ from torch import Tensor
 
 from parallel.communicator import Refusal
 from zoo.rank.trainable import TrainableRuntime
-from zoo.training import state
-from zoo.training.local import LocalStep
+from zoo.training import optimizer_state
+from zoo.training.local_step import LocalStep
 from zoo.training.losses import LossTotals
 from zoo.training.optimizer import ParameterGroup, Status
 from zoo.training.step import TrainingStep, run_step
@@ -38,13 +38,13 @@ def start_optimizer(
     runtime: TrainableRuntime,
     weight_groups: Sequence[ParameterGroup],
     frozen: frozenset[str],
-    saved: state.SavedRun | None,
+    saved: optimizer_state.SavedRun | None,
 ) -> Status:
-    return state.start_optimizer(runtime.trainer, runtime.blueprint, weight_groups, frozen, saved)
+    return optimizer_state.start_optimizer(runtime.trainer, runtime.blueprint, weight_groups, frozen, saved)
 
 
 def write_optimizer(runtime: TrainableRuntime, folder: Path) -> None:
-    state.write_state(runtime.trainer, folder)
+    optimizer_state.write_state(runtime.trainer, folder)
 
 
 def optimizer_step(runtime: TrainableRuntime, max_norm: float) -> tuple[float, Status]:

@@ -13,8 +13,8 @@ from zoo.client.generation.options import ChatOptions
 from zoo.server import limits
 from zoo.server.bodies import ConversationFields, ImagePart, Json, Message, TextPart, ToolCall
 from zoo.server.errors import ApiError, refused
-from zoo.text.images import read_image
 from zoo.text.messages import with_decoded_arguments
+from zoo.text.tokenization.images import read_image
 
 Result = TypeVar("Result")
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)

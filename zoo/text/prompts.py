@@ -17,7 +17,7 @@ from loaders.formats.vocabularies import REFUSAL_FIELD
 from zoo.blocks.vision.inputs import tensor
 from zoo.core.prompt import Prompt
 from zoo.text.messages import Message, Messages
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 Prompts = str | Mapping[str, Any] | Iterable[Any]
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from parallel.communicator import Refusal
 from parallel.placement import Region, placed_weights
-from zoo.training.replicas import own_rows
+from zoo.training.fsdp import own_rows
 from zoo.training.trainer import Trainer
 
 _RELATIVE_TOLERANCE = 1e-2  # a GPU may add up one gradient in another order on each rank

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from zoo.training.fsdp import own_rows
 from zoo.training.losses import LossTotals
-from zoo.training.replicas import own_rows
 from zoo.training.trainer import MAX_LOSS_SCALE, MIN_LOSS_SCALE, Trainer
 
 _BACKOFF_FACTOR = 1 / 16  # each try costs a whole pass, so the scale falls fast after an overflow

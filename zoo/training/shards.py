@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from parallel.mesh import Layout, Mesh
 from parallel.placement import Box, Piece, Placement, Region, as_index, placed_weights
-from zoo.training.replicas import own_rows, replica_rows, rows_per_replica
+from zoo.training.fsdp import own_rows, replica_rows, rows_per_replica
 
 _NO_OWNER = -1  # the owner of a tensor that is not trained
 

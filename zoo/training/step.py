@@ -13,12 +13,12 @@ from zoo.core.adapters import NO_ADAPTER
 from zoo.core.batch import Batch, Chunk
 from zoo.training.accumulation import accumulating_gradients
 from zoo.training.activation_checkpointing import checkpointed_layers
-from zoo.training.balance import RouterLoss
 from zoo.training.expert_load import ExpertLoad
 from zoo.training.gradient_check import require_equal_gradients
 from zoo.training.gradient_injection import inject_gradients
 from zoo.training.loss_scaling import with_loss_scaling
 from zoo.training.losses import Loss, LossTotals
+from zoo.training.router_loss import RouterLoss
 from zoo.training.samples import Group, samples_of
 from zoo.training.trainer import Trainer
 from zoo.training.vision_weights import has_images

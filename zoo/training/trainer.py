@@ -9,8 +9,8 @@ from parallel.communicator import Refusal
 from zoo.definition.family import Family
 from zoo.definition.network import Network
 from zoo.engine.stage import Stage
+from zoo.training.fsdp import shard_over_replicas
 from zoo.training.optimizer import RankOptimizer
-from zoo.training.replicas import shard_over_replicas
 from zoo.training.shards import Shards
 from zoo.training.vision_weights import vision_keys
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from loaders.files.atomic_write import whole_file, write_whole
 from loaders.saving import export
-from loaders.saving.outputs import check_output
+from loaders.saving.output_checks import check_output
 from tests.support.adapters import adapted
 from tests.support.command import run_zoo
 from tests.support.encoders import mean_pooling, old_folder

@@ -20,7 +20,7 @@ from zoo.checkpoint.saving.config import saved_config
 from zoo.checkpoint.saving.tokenizer import with_tokenizer_changes
 from zoo.core.rank_options import RankOptions
 from zoo.definition.blueprint import Blueprint
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 
 class SavedFiles:

@@ -8,7 +8,7 @@ from typing import Any
 
 from loaders.files import companions
 from loaders.files.folder import matching
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 _SETTINGS = "tokenizer_config.json"
 

@@ -9,7 +9,7 @@ from zoo.engine.sampling.params import Grammar
 from zoo.rank import generation
 from zoo.text.grammars.constraint import Constraint
 from zoo.text.grammars.token_table import TokenTable
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 # A step may wait this long for a grammar, since asking the ranks whether it is compiled would cost more.
 _BRIEF_SECONDS = 0.02

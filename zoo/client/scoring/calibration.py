@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from loaders.files.atomic_write import write_whole
-from loaders.saving.outputs import check_output
+from loaders.saving.output_checks import check_output
 from loaders.tensors.kv_scales import scale_file_text
 from zoo.client.client import Client
 from zoo.client.scoring.passes import Passes

@@ -11,7 +11,7 @@ from zoo.checkpoint.sentence_transformers.pipeline import SentencePipeline
 from zoo.core.checks import one_of, whole_number
 from zoo.core.prompt import Prompt
 from zoo.text.prompts import CHARACTERS_IN_A_TOKEN, PromptReader, Prompts, listed, namer
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 _TEXTS_AT_ONCE = 1024  # the tokenizer's own record of a text is far larger than its ids
 

@@ -23,7 +23,7 @@ from zoo.core.load_options import Name
 from zoo.definition.blueprint import Blueprint
 from zoo.rank import training
 from zoo.training.optimizer import ParameterGroup, Status
-from zoo.training.state import SavedRun
+from zoo.training.optimizer_state import SavedRun
 
 _UNSUPPORTED = {
     optim.LBFGS: "it runs the model again within a step",

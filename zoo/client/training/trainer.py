@@ -19,9 +19,9 @@ from zoo.data.packing import pack
 from zoo.data.samples import SampleReader
 from zoo.definition.blueprint import Blueprint
 from zoo.rank import training
-from zoo.training.balance import configured_weight, default_weight, experts_per_token
-from zoo.training.local import LocalStep
+from zoo.training.local_step import LocalStep
 from zoo.training.losses import Loss, LossFunction, LossTotals
+from zoo.training.router_loss import configured_weight, default_weight, experts_per_token
 from zoo.training.samples import Group
 from zoo.training.step import TrainingStep
 

@@ -14,7 +14,7 @@ from zoo.data.records.field_names import CALLS, REASONING
 from zoo.data.records.fields import is_empty
 from zoo.data.records.omissions import Omissions
 from zoo.text.messages import Messages, with_decoded_arguments
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 PLACEHOLDER = "ZooMark"
 

@@ -16,7 +16,7 @@ from zoo.data.records.omissions import Omissions
 from zoo.data.records.record import ChatRecord
 from zoo.text.messages import Messages
 from zoo.text.replies.parsers import THINKING_MARKS
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 # Each tag that opens the reasoning, and the one that closes it.
 _REASONING_TAGS = THINKING_MARKS | {"<|channel>thought": "<channel|>"}

@@ -9,7 +9,7 @@ import torch
 
 from loaders.quantized import LocalWeight
 from loaders.quantized.layer import Scheme
-from loaders.quantized.local import banded, used_sides
+from loaders.quantized.rank_slices import banded, used_sides
 from parallel.matrix import Matrix
 from parallel.placement import Placement
 from zoo.kernels.cpu.kernels import CpuKernels

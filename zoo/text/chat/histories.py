@@ -10,7 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 from zoo.text.messages import Message, Messages, content_parts, function_of
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 _INSTRUCTION_ROLES = ("system", "developer")
 # A marker is a number between these. They hold only letters, which no template trims or escapes.

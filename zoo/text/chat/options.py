@@ -11,7 +11,7 @@ from zoo.core.prompt import Prompt
 from zoo.text.chat.histories import whole_history
 from zoo.text.messages import Messages, Tools, content_parts, function_of
 from zoo.text.prompts import PromptReader
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 _CHAT_OPTIONS = ("tools", "continue_final_message", "template_options")
 # These constraints leave a reply no room for reasoning or tool calls. A Lark `grammar` can allow both.

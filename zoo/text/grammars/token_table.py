@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from zoo.text.grammars.constraint import Constraint
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 _SPECIAL = b"\xff"  # no UTF-8 holds this byte, so llguidance knows a special token by it
 _MASK_WORD_BITS = 32  # llguidance's masks are whole words

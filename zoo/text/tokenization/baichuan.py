@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 _TEMPLATE = (
     "{% for message in messages %}"

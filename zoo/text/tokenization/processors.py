@@ -7,7 +7,7 @@ from typing import Any
 
 from loaders.errors import CheckpointError
 from zoo.text.messages import Messages, content_parts
-from zoo.text.tokenizer import Tokenizer
+from zoo.text.tokenization.tokenizer import Tokenizer
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
@@ -61,7 +61,7 @@ class ImageTokenizer(Tokenizer):
 
     def chat(self, messages: Messages, reply: bool = True, **variables: Any) -> list[int] | Mapping[str, Any]:
         """A conversation's token ids or, if it has images, the processor's dict of tensors."""
-        from zoo.text.images import read_image
+        from zoo.text.tokenization.images import read_image
 
         if not self._uses_processor(messages):
             return super().chat(messages, reply, **variables)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from loaders.names import Inventory
 from loaders.quantized.layer import Scheme
-from loaders.quantized.local import read_codes
 from loaders.quantized.patterns import spellings
+from loaders.quantized.rank_slices import read_codes
 from loaders.quantized.weight import ceil_div
 from loaders.tensors.sources import Source, Stored
 from parallel.placement import Index, Region

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from zoo.text.processors import ImageTokenizer
+from zoo.text.tokenization.processors import ImageTokenizer
 
 
 class PixtralTokenizer(ImageTokenizer):

@@ -17,7 +17,7 @@ from loaders.files.folder import Files, Folder
 from loaders.formats import meta, peft, sentence_transformers, transformers
 from loaders.names import Inventory, unwrapped
 from loaders.quantized import unpacked
-from loaders.saving.ownership import (
+from loaders.saving.model_files import (
     model_files,
     model_folders,
     optimizer_states,
