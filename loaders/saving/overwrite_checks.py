@@ -39,7 +39,7 @@ class NewModel:
     config: Mapping[str, Any]
     inventory: Inventory
     unused: Collection[str]  # patterns for the tensors that the model builds no weight for
-    carried: Collection[str]  # the names of those unused tensors that the save copies all the same
+    copied: Collection[str]  # the names of those unused tensors that the save copies all the same
 
     def conflict_in(self, folder: Folder) -> str | None:
         """A phrase for what the folder holds that this model may not replace, if anything."""
@@ -84,7 +84,7 @@ class NewModel:
         """Whether `name` is a weight that this model neither builds nor copies, such as a tower's."""
         name = unwrapped(name)
         is_unused = any(re.search(pattern, name) for pattern in self.unused)
-        if name in self.carried or not is_unused:
+        if name in self.copied or not is_unused:
             return False
         return not (self.inventory.key(name) or self.inventory.ignores(name) or SCALE_NAME.search(name))
 

@@ -33,7 +33,7 @@ def alone(request):
 def numbered(prompts, max_tokens, calls=None):
     calls = calls or [0] * len(prompts)
     return [
-        EngineRequest(number, Prompt(ids), count, stream=str(number), call=call)
+        EngineRequest(number, Prompt(ids), count, noise_name=str(number), call_id=call)
         for number, (ids, count, call) in enumerate(zip(prompts, max_tokens, calls, strict=True))
     ]
 
@@ -84,7 +84,7 @@ class Simulation:
                 scheduler.complete(*in_flight.popleft())
             report = scheduler.report()
             self.order += report.finished
-            for request_id, token in zip(report.requests, report.ids, strict=True):
+            for request_id, token in zip(report.request_ids, report.token_ids, strict=True):
                 self.outputs[request_id].append(token)
             if forgets:
                 scheduler.forget()
@@ -121,7 +121,7 @@ class Simulation:
 
     def apply_updates(self, plan):
         for admission in plan.admissions:
-            self.request_in_slot[admission.slot] = int(admission.stream)
+            self.request_in_slot[admission.slot] = int(admission.noise_name)
         for group, slot, column, page in np.reshape(plan.new_pages, (-1, 4)).tolist():
             self.page_tables[group, slot, column] = page
         copies = plan.state_copies.items()
@@ -233,7 +233,7 @@ def test_recurrent_state_gets_a_snapshot_where_prompts_part_and_where_an_output_
     simulation.run()
     assert simulation.computed == 32 + 2 * 20 + 29
     simulation.computed = 0
-    simulation.add([EngineRequest(2, Prompt([*alone(first), 1]), 1, stream="2")])
+    simulation.add([EngineRequest(2, Prompt([*alone(first), 1]), 1, noise_name="2")])
     simulation.run()
     assert simulation.computed == 83 - 80
 

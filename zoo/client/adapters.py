@@ -18,7 +18,7 @@ from zoo.checkpoint.prompt_files import PromptFiles
 from zoo.client.changes import apply_change
 from zoo.client.client import Client
 from zoo.client.prompt_formats import PromptFormat, PromptFormats
-from zoo.core.adapters import NO_ADAPTER, OWN_ADAPTER
+from zoo.core.adapters import NO_ADAPTER, TRAINED_ADAPTER
 from zoo.core.load_options import Name
 from zoo.core.prompt import Prompt
 from zoo.definition.blueprint import Blueprint
@@ -37,7 +37,7 @@ class Adapter(NamedTuple):
 
 
 _BASE = Adapter(NO_ADAPTER, b"")
-_TRAINED = Adapter(OWN_ADAPTER, b"own")
+_TRAINED = Adapter(TRAINED_ADAPTER, b"own")
 
 
 class Adapters:
@@ -117,7 +117,7 @@ class Adapters:
     @contextmanager
     def keeping_tag_of(self, prompt: Prompt) -> Iterator[None]:
         """Like `keeping`, for a prompt that was tagged earlier, and whose adapter may be gone by now."""
-        if prompt.adapter in (NO_ADAPTER, OWN_ADAPTER):
+        if prompt.adapter in (NO_ADAPTER, TRAINED_ADAPTER):
             yield
             return
         with self._lock:
@@ -139,7 +139,7 @@ class Adapters:
         return lora, prompt_files
 
     def _free_slot(self) -> int:
-        taken = {OWN_ADAPTER, *(adapter.slot for adapter in self.live.values())}
+        taken = {TRAINED_ADAPTER, *(adapter.slot for adapter in self.live.values())}
         slot = next(slot for slot in itertools.count() if slot not in taken)
         if slot > _MOST_ADAPTERS:
             raise ValueError(f"the model has {_MOST_ADAPTERS} adapters, which is the limit")

@@ -318,7 +318,7 @@ def _run_interruptibly(runtime: Runtime, presses: int, function: Callable[..., A
 
 def _as_asked(request: EngineRequest) -> tuple:
     """What the caller chose of a request, without the ids that each process counts for itself."""
-    return request.prompt, request.max_tokens, request.sampling, request.stop_ids, request.stream
+    return request.prompt, request.max_tokens, request.sampling, request.stop_ids, request.noise_name
 
 
 def _compare_callers(runtime: Runtime, requests: object) -> None:

@@ -105,7 +105,7 @@ class Saver:
         return {
             "dtype": dtype,
             "gathered": {key: stored.names.get(key, key) for key in stored.keys if key not in packed_keys},
-            "carried": None if packed_keys else unused,
+            "save_only_pattern": None if packed_keys else unused,
             "dequantizes": bool(blueprint.quantization and not packed_keys),
             "others": self._weights.kv_scales.tensors,
             "files": self._files.for_model(dtype, quantization_config if packed_keys else None, keeps_format),
@@ -133,7 +133,7 @@ class Saver:
     def _adapter_contents(self, lora: Lora) -> dict[str, Any]:
         return {
             "gathered": {key: peft.PREFIX + name for key, name in lora.names.items()},
-            "carried": _NO_NAME,
+            "save_only_pattern": _NO_NAME,
             "dequantizes": False,
             "others": lora.others,
             "files": self._files.for_adapter(lora, self._weights.updated_keys),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 NO_ADAPTER = -1
-OWN_ADAPTER = 0  # the slot of the adapter that `lora=` trains. Added adapters have the slots after it.
+TRAINED_ADAPTER = 0  # the slot of the adapter that `lora=` trains. Added adapters have the slots after it.
 
 
 class AdapterChoice:

@@ -41,7 +41,7 @@ class ImageIndex:
 
     tables: Tensor  # int32 [image groups, rows, pages]
     sequences: Sequences  # their lengths are the numbers of image keys
-    blind: Tensor  # bool [rows]: whether the token is shown no image
+    sees_no_image: Tensor  # bool [rows]: whether the token is shown no image
     # By its index, where each chunk that ends a prompt writes the keys: int32 [image groups, keys].
     places: Mapping[int, Tensor]
 

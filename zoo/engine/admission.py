@@ -80,7 +80,7 @@ def describe_admission(sequence: Sequence, tokens: np.ndarray, has_drafts: bool)
     return Admission(
         slot=sequence.slot,
         sampling=sampling,
-        stream=request.stream,
+        noise_name=request.noise_name,
         history=tokens if needs_history else tokens[:0],
         prompt_length=prompt_length,
         stop_ids=request.stop_ids if needs_stop_ids else (),

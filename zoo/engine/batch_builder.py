@@ -80,7 +80,7 @@ class BatchBuilder:
         return ImageIndex(
             tables=upload(np.ascontiguousarray(tables.image_pages[:, slots]), device),
             sequences=Sequences(starts, upload(tables.image_rows[slots], device), longest_query=1),
-            blind=upload(tables.sees_no_image[slots], device),
+            sees_no_image=upload(tables.sees_no_image[slots], device),
             places=places_by_chunk,
         )
 

@@ -142,7 +142,7 @@ class DecodeInputs:
             images = ImageIndex(
                 tables=starts.new_zeros(len(self._tables.image_pages), kind.rows, kind.image_pages),
                 sequences=Sequences(starts, tensors["image_rows"], longest_query=1),
-                blind=tensors["sees_no_image"],
+                sees_no_image=tensors["sees_no_image"],
                 places={},
             )
         group_count, _, width = self._tables.token_pages.shape

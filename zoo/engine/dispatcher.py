@@ -66,7 +66,7 @@ class Dispatcher:
         for report in reports:
             for request_id in report.finished:
                 self._remove(request_id)
-            if len(report.ids) or not self.replica_of_request:
+            if len(report.token_ids) or not self.replica_of_request:
                 self._cache_drops = 0
         self.rank.notify(reports, to_all=True)
 
@@ -75,7 +75,7 @@ class Dispatcher:
         replica = self._request_counts.index(min(self._request_counts))
         self.replica_of_request[request.id] = replica
         self._request_counts[replica] += 1
-        if request.live:
+        if request.is_streamed:
             self._streamed_ids.add(request.id)
         return replica
 

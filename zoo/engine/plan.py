@@ -16,7 +16,7 @@ class Admission(NamedTuple):
 
     slot: int
     sampling: SamplingParams
-    stream: str | None  # the name of its random numbers, or None for fresh ones
+    noise_name: str | None  # the text that seeds its sampling, or None for fresh noise
     history: np.ndarray  # its tokens if a penalty, a grammar or a drafter needs them, or else empty
     prompt_length: int = 0
     stop_ids: tuple[int, ...] = ()

@@ -20,12 +20,12 @@ class ReportBuilder:
         """Return all that was collected, and start afresh."""
         request_ids, token_ids, logprobs = map(np.concatenate, zip(*self.sampled, strict=True))
         report = Report(
-            requests=request_ids,
-            ids=token_ids,
+            request_ids=request_ids,
+            token_ids=token_ids,
             logprobs=logprobs,
             finished=self.finished,
             errors=self.errors,
-            top=self.top,
+            top_logprobs=self.top,
             prefilled=self.prefilled,
             counts=dict(self.counts),
             running=running,

@@ -18,9 +18,9 @@ class EngineRequest:
     max_tokens: int
     sampling: SamplingParams = SamplingParams()
     stop_ids: tuple[int, ...] = ()  # all within the vocabulary
-    stream: str | None = None  # the name of its random numbers, or None for fresh ones
-    call: int = 0  # the number of the call that made it; calls take turns at having a request admitted
-    live: bool = False  # whether the caller wants each token as soon as it is sampled
+    noise_name: str | None = None  # the text that seeds its sampling, or None for fresh noise
+    call_id: int = 0  # of the call that made it; calls take turns at having a request admitted
+    is_streamed: bool = False  # whether the caller wants each token as soon as it is sampled
     image_rows: int = 0  # the rows of its images' keys that the cache holds for decoding
 
 
@@ -45,14 +45,14 @@ Message = Submit | Abort | Pause
 class Report:
     """What a replica has done since its last report. The keys of all dicts but `counts` are request ids."""
 
-    # For each token, in the order of sampling: its request's id, its own id and its log-prob.
-    requests: np.ndarray
-    ids: np.ndarray
+    # These three have an entry for each token, in the order of sampling.
+    request_ids: np.ndarray
+    token_ids: np.ndarray
     logprobs: np.ndarray
     finished: dict[int, str] = field(default_factory=dict)  # the reason: "stop", "length" or "error"
     errors: dict[int, str] = field(default_factory=dict)
     # For the requests that ask for them, the top log-probs at each new token.
-    top: dict[int, list[dict[int, float]]] = field(default_factory=dict)
+    top_logprobs: dict[int, list[dict[int, float]]] = field(default_factory=dict)
     prefilled: dict[int, int] = field(default_factory=dict)  # how many of the prompt's tokens are computed
     counts: dict[str, int] = field(default_factory=dict)  # what to add to the model's statistics
     running: int = 0  # the number of sequences that have a slot

@@ -128,13 +128,13 @@ class Runner:
         if self.drafter:
             # A drafter that samples with the model's noise guesses right far more often. To be shared, the
             # noise needs a name.
-            admission = admission._replace(stream=admission.stream or secrets.token_hex(8))
+            admission = admission._replace(noise_name=admission.noise_name or secrets.token_hex(8))
             self.drafter.admit(admission)
         if self.sampler:
             self.sampler.admit(
                 admission.slot,
                 admission.sampling,
-                stream=admission.stream,
+                noise_name=admission.noise_name,
                 history=admission.history,
                 prompt_length=admission.prompt_length,
                 stop_ids=admission.stop_ids,

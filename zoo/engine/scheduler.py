@@ -226,7 +226,7 @@ class Scheduler:
         younger = prefilling[prefilling.index(sequence) + 1 :]
         if candidate := self._next_to_admit():
             younger.append(candidate.sequence)
-        return any(other.request.call != sequence.request.call for other in younger)
+        return any(other.request.call_id != sequence.request.call_id for other in younger)
 
     def _plan_snapshots_for_waiting(self, sequence: Sequence, start: int, num_known: int) -> None:
         """End a chunk where a waiting prompt parts from this one, so that it can go on from a snapshot."""

@@ -22,7 +22,7 @@ Results = dict[tuple[int, int | None], Tensor]
 _LOGITS_AT_ONCE = 2**23
 
 
-def runs(lengths: Sequence[int], budget: int) -> Iterator[range]:
+def split_by_budget(lengths: Sequence[int], budget: int) -> Iterator[range]:
     """Ranges of consecutive items whose lengths add up to at most `budget`. A longer item stands alone."""
     start = 0
     total = 0
@@ -62,7 +62,7 @@ def run_passes(
     lengths = [len(prompts[index].ids) for index in replica_indices]
     # There must be enough micro-batches to give every stage work.
     microbatch_tokens = min(max_tokens, math.ceil(sum(lengths) / mesh.pp.size))
-    for microbatch in runs(lengths, microbatch_tokens):
+    for microbatch in split_by_budget(lengths, microbatch_tokens):
         indices = replica_indices[microbatch.start : microbatch.stop]
         batch = Batch.pack([Chunk.whole(prompts[index]) for index in indices], mesh.device)
         hidden = network(batch, stage.receive(batch.chunks), partial(keep_hidden_states, indices, batch))
@@ -125,19 +125,19 @@ def read_logprobs(
 
 
 @dataclass(eq=False)
-class Continued(Prompt):
+class PromptWithTargets(Prompt):
     """A prompt whose last tokens are to predict `targets`."""
 
     targets: list[int] = field(default_factory=list)
 
 
 def read_continuations(vocabulary: int, head: Any, hidden: Tensor, batch: Batch) -> list[Tensor]:
-    """For each `Continued`, `[targets, 2]`: a target's log-prob, and 1 if it is the likeliest token."""
+    """`[targets, 2]` for each prompt: a target's log-prob, and 1 if it is the likeliest token."""
     predicting_states = []
     target_ids = []
     target_counts = []
     for states, chunk in zip(split_by_prompt(hidden, batch), batch.chunks, strict=True):
-        assert isinstance(chunk.prompt, Continued)
+        assert isinstance(chunk.prompt, PromptWithTargets)
         count = len(chunk.prompt.targets)
         predicting_states.append(states[len(states) - count :])
         target_ids += chunk.prompt.targets

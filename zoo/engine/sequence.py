@@ -67,7 +67,7 @@ class WaitingSequences:
         return bool(self._queues)
 
     def add(self, sequence: Sequence, at_front: bool = False) -> None:
-        call = sequence.request.call
+        call = sequence.request.call_id
         queue = self._queues.setdefault(call, OrderedDict())
         queue[sequence] = None
         if at_front:
@@ -76,7 +76,7 @@ class WaitingSequences:
 
     def remove(self, sequence: Sequence) -> None:
         """Take the sequence out, which ends its call's turn."""
-        call = sequence.request.call
+        call = sequence.request.call_id
         del self._queues[call][sequence]
         if self._queues[call]:
             self._queues.move_to_end(call)

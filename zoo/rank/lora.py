@@ -11,7 +11,7 @@ from loaders.tensors.sources import Source
 from parallel.layers import Product
 from parallel.placement import Region, Sharded
 from zoo.blocks.lora import Factors
-from zoo.core.adapters import OWN_ADAPTER
+from zoo.core.adapters import TRAINED_ADAPTER
 from zoo.kernels.autograd.matrix import FrozenMatrix
 from zoo.rank.adapters import fill_adapter_slot
 from zoo.rank.loading import load_stage
@@ -72,7 +72,7 @@ class LoraRuntime(TrainableRuntime):
         for product, factors in self._factors.items():
             pairs = factors.scaled(all_rows(factors.down, dp), all_rows(factors.up, dp))
             adapter.append((product, pairs))
-        fill_adapter_slot(self, OWN_ADAPTER, adapter)
+        fill_adapter_slot(self, TRAINED_ADAPTER, adapter)
 
     @contextmanager
     def weights(self) -> Iterator[nn.Module]:

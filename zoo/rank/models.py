@@ -27,7 +27,7 @@ class ModelToLoad:
     blueprint: Blueprint
     options: RankOptions
     source: Source
-    carried: SaveOnlyTensors
+    save_only: SaveOnlyTensors
     snapshot: FileSnapshot  # of the files that all this came from
     draft: DraftModel | None = None
 
@@ -61,7 +61,7 @@ def start(rank: Rank, model: ModelToLoad) -> int:
             runtime.load_draft(model.draft)
         if runtime.mesh.world.rank == 0:
             trains_all_weights = model.options.trainable and not model.blueprint.lora
-            save_only = model.carried.secured(trains_all_weights)
+            save_only = model.save_only.secured(trains_all_weights)
         # Launched ranks each opened the folder, and all have done so by now. If no file has changed since,
         # they have read the same checkpoint.
         model.snapshot.check()

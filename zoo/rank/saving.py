@@ -36,7 +36,7 @@ class Save:
     shard_bytes: int
     dtype: torch.dtype
     gathered: Mapping[str, str]  # by the key of each tensor that the ranks hold, the name to store it under
-    carried: re.Pattern[str] | None  # matches the save-only tensors to write, or is None for all of them
+    save_only_pattern: re.Pattern[str] | None  # matches the save-only tensors to write; None for all
     dequantizes: bool
     others: Mapping[str, Tensor]  # more tensors, to write as they are
     files: InMemoryFiles
@@ -85,7 +85,11 @@ def write(runtime: Runtime, save: Save) -> None:
 
 def _save_only_names(source: Source, save: Save) -> tuple[list[str], list[str]]:
     """The names of the save-only tensors to write, and of those that are lost."""
-    names = [name for name in source.tensors if save.carried is None or save.carried.search(name)]
+    names = [
+        name
+        for name in source.tensors
+        if save.save_only_pattern is None or save.save_only_pattern.search(name)
+    ]
     # A tensor that was not loaded cannot be dequantised.
     quantized_names = []
     if save.dequantizes:

@@ -196,7 +196,7 @@ class WhereSeeing(nn.Module):
 def _blind_rows(x: Tensor, batch: Batch) -> Tensor:
     """Bool `[tokens, 1]`: whether each token is shown no tile."""
     images = batch.cache.images if batch.cache else None
-    decoding_rows = len(images.blind) if images else 0  # whose flags are on the device already
+    decoding_rows = len(images.sees_no_image) if images else 0  # whose flags are on the device already
     is_blind = torch.ones(len(x) - decoding_rows, 1, dtype=torch.bool)
     for rows, chunk in batch.placed_chunks():
         if isinstance(chunk.prompt, CrossPrompt):
@@ -204,5 +204,5 @@ def _blind_rows(x: Tensor, batch: Batch) -> Tensor:
                 is_blind[rows][tokens] = not any(seen)
     parts = [is_blind.to(x.device)] if len(is_blind) else []
     if images:
-        parts.append(images.blind[:, None])
+        parts.append(images.sees_no_image[:, None])
     return torch.cat(parts)

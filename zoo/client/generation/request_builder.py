@@ -59,13 +59,13 @@ class RequestBuilder:
         for index, tracked in enumerate(requests):
             builder = tracked.builder
             turn = Turn(
-                builder.prompt,
-                settings.tools,
-                settings.begun(chats[index // samples]),
-                settings.is_plain,
-                tracked.request.stop_ids,
-                builder.stop_texts,
-                builder.sampling.min_tokens,
+                prompt=builder.prompt,
+                tools=settings.tools,
+                begun=settings.begun(chats[index // samples]),
+                is_plain=settings.is_plain,
+                stop_ids=tracked.request.stop_ids,
+                stop_texts=builder.stop_texts,
+                min_tokens=builder.sampling.min_tokens,
             )
             builder.new_reply_parser = partial(reader.tokenizer.replies.parser, turn)
         return requests
@@ -113,15 +113,15 @@ class RequestBuilder:
             image_rows = self._cached_image_rows(prompt, length)
             for sample in range(options.samples):
                 request = EngineRequest(
-                    next(self._client.ids),
-                    prompt,
-                    max_tokens,
-                    sampling,
-                    options.stop_ids,
-                    noise_name and f"{noise_name}/{sample}",
-                    call_id,
-                    reports_each_step,
-                    image_rows,
+                    id=next(self._client.ids),
+                    prompt=prompt,
+                    max_tokens=max_tokens,
+                    sampling=sampling,
+                    stop_ids=options.stop_ids,
+                    noise_name=f"{noise_name}/{sample}" if noise_name else None,
+                    call_id=call_id,
+                    is_streamed=reports_each_step,
+                    image_rows=image_rows,
                 )
                 builder = OutputBuilder(decode, prompt.ids, options.stop_texts, sampling)
                 requests.append(TrackedRequest(request, builder, progress))

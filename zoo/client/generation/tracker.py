@@ -120,7 +120,7 @@ class Tracker:
                 self._end(tracked)
                 continue
             builder = tracked.builder
-            top_logprobs = report.top.get(request_id, ())
+            top_logprobs = report.top_logprobs.get(request_id, ())
             kept = builder.add(token_ids, logprobs, report.weight_version, finish_reason, top_logprobs)
             self.counts["generated_tokens"] += kept
             if builder.finish_reason:
@@ -142,11 +142,11 @@ class Tracker:
 
 def _by_request(report: Report) -> Iterator[tuple[int, list[int], list[float]]]:
     """Each request's id, new tokens and their log-probs. A report lists the tokens step by step."""
-    if not len(report.ids):
+    if not len(report.token_ids):
         return
-    order = report.requests.argsort(kind="stable")
-    request_ids = report.requests[order]
-    token_ids = report.ids[order].tolist()
+    order = report.request_ids.argsort(kind="stable")
+    request_ids = report.request_ids[order]
+    token_ids = report.token_ids[order].tolist()
     logprobs = report.logprobs[order].tolist()
     changes = np.flatnonzero(request_ids[1:] != request_ids[:-1]) + 1
     starts = [0, *changes.tolist()]

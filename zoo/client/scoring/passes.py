@@ -9,7 +9,7 @@ from parallel.mesh import Layout
 from zoo.client.adapters import AdapterName, Adapters
 from zoo.client.client import Client
 from zoo.core.prompt import Prompt
-from zoo.engine.scoring import Reader, runs
+from zoo.engine.scoring import Reader, split_by_budget
 from zoo.rank.scoring import read_prompts
 from zoo.text.prompts import namer
 
@@ -37,7 +37,7 @@ class Passes:
         prompts = self._adapters.tag(prompts, adapter)
         lengths = [len(prompt.ids) for prompt in prompts]
         with self._client.progress("Prompts", len(prompts)) as report:
-            for run in runs(lengths, self._call_tokens):
+            for run in split_by_budget(lengths, self._call_tokens):
                 yield prompts[run.start : run.stop]
                 report(run.stop)
 

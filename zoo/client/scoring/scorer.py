@@ -18,7 +18,7 @@ from zoo.core.checks import number, one_of, whole_number
 from zoo.core.prompt import Prompt
 from zoo.data.prefixes import require_prediction
 from zoo.definition.blueprint import Blueprint
-from zoo.engine.scoring import Continued, read_continuations, read_logprobs, read_outputs, read_scores
+from zoo.engine.scoring import PromptWithTargets, read_continuations, read_logprobs, read_outputs, read_scores
 from zoo.text.prompts import PromptReader, Prompts
 
 
@@ -77,7 +77,7 @@ class Scorer:
                 raise ValueError(f"pair {index} needs a token of context, and one to continue with")
             targets = [whole_number("a token", token, 0, self._vocabulary - 1) for token in continuation]
             prompt = reader.one([*context, *targets[:-1]], f"pair {index}")
-            prompts.append(Continued(prompt.ids, targets=targets))
+            prompts.append(PromptWithTargets(prompt.ids, targets=targets))
 
         results = []
         for table in self._passes.read(prompts, partial(read_continuations, self._vocabulary), adapter):

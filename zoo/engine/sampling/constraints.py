@@ -77,7 +77,9 @@ class Constraints:
         self._matchers[slot] = None
         self._masks[slot] = _ALL_ALLOWED
         if grammar:
-            self._matchers[slot] = Matcher(self.tables[grammar.table], grammar.text, stop_ids, grammar.cuts)
+            self._matchers[slot] = Matcher(
+                self.tables[grammar.table], grammar.text, stop_ids, grammar.stop_ids
+            )
             self._consume(slot, output)
 
     def _consume_step(self, slots: np.ndarray, rows: np.ndarray, tokens: PendingTokens) -> None:

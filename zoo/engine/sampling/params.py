@@ -11,7 +11,7 @@ class Grammar(NamedTuple):
     table: str  # the key of a token table that the ranks have been sent
     text: str  # in the form that llguidance takes
     # The stop tokens that the caller gave, which may end the output before the grammar is complete.
-    cuts: tuple[int, ...] = ()
+    stop_ids: tuple[int, ...] = ()
 
 
 class SamplingParams(NamedTuple):

@@ -44,7 +44,7 @@ class Sampler:
         self,
         slot: int,
         params: SamplingParams,
-        stream: str | None,
+        noise_name: str | None,
         history: np.ndarray,
         prompt_length: int = 0,
         stop_ids: Sequence[int] = (),
@@ -54,7 +54,9 @@ class Sampler:
         self._settings[slot] = (params.temperature, top_k, params.top_p, params.min_p)
         self._top_counts[slot] = params.top_logprobs
         self._is_plain_greedy[slot] = params.is_plain_greedy
-        self._base_seeds[slot] = self._rng.integers(256**_SEED_BYTES) if stream is None else _seed_of(stream)
+        self._base_seeds[slot] = (
+            self._rng.integers(256**_SEED_BYTES) if noise_name is None else _seed_of(noise_name)
+        )
         self.biases.admit(slot, params, prompt_length, stop_ids)
         self.penalties.admit(slot, params, history, prompt_length)
         self.constraints.admit(slot, params.grammar, stop_ids, output=history[prompt_length:])
@@ -62,7 +64,7 @@ class Sampler:
     def sample(self, logits: Tensor, slots: np.ndarray, lengths: np.ndarray) -> PendingTokens:
         """Each row's token, and its log-prob after temperature but before any filter, penalty or mask.
 
-        `lengths` are those of the sequences so far. A row's noise depends only on its length and its stream.
+        `lengths` are those of the sequences so far. A row's noise depends only on its length and its seed.
         """
         if self._is_plain_greedy[slots].all():
             return PendingTokens(*self.kernels.greedy(logits))
@@ -170,5 +172,5 @@ def _kth_largest(scores: Tensor, top_k: np.ndarray, device_top_k: Tensor) -> Ten
     return kth_scores.masked_fill(device_top_k == 0, -torch.inf)
 
 
-def _seed_of(stream: str) -> int:
-    return int.from_bytes(hashlib.blake2b(stream.encode(), digest_size=_SEED_BYTES).digest())
+def _seed_of(noise_name: str) -> int:
+    return int.from_bytes(hashlib.blake2b(noise_name.encode(), digest_size=_SEED_BYTES).digest())

@@ -232,7 +232,7 @@ class ModelDrafter(Drafter):
             top_p=target.sampling.top_p,
             min_p=target.sampling.min_p,
         )
-        self._plan.admissions.append(Admission(draft_slot, sampling, target.stream, target.history[:0]))
+        self._plan.admissions.append(Admission(draft_slot, sampling, target.noise_name, target.history[:0]))
 
     def _evict_one(self, protected_slots: Collection[int]) -> bool:
         """Stop the least recently used sequence that is not protected. Returns False if there is none."""
