@@ -126,7 +126,7 @@ def test_the_page_of_variables_has_each_that_the_source_reads():
     assert {name for name in read_by_name + ours if f"`{name}`" not in page} == set()
 
 
-@pytest.mark.parametrize("name", sorted(PAGES.keys() - {"architecture.md"}))
+@pytest.mark.parametrize("name", PAGES)
 def test_the_paths_that_a_page_names_exist(name):
     folders = "|".join([*PACKAGES, "tests", "examples", "scripts", "docs"])
     paths = re.findall(rf"(?<![\w/])(?:{folders})/[\w/.-]*\w", PAGES[name].read_text())
