@@ -60,7 +60,7 @@ def test_values_come_from_a_classification_checkpoint(load, case):
 def test_a_name_alone_gives_a_small_model_that_is_the_same_at_any_layout(load, case):
     with pytest.warns(UserWarning, match="random"):
         whole, split = load(case, config={}), load(case, 3, config={})
-    assert sum(weight.numel() for weight in whole._loaded.blueprint.whole.parameters()) < 5e6
+    assert sum(weight.numel() for weight in whole.blueprint.whole.parameters()) < 5e6
     assert_close(split.logits(PROMPTS[1:2])[0], whole.logits(PROMPTS[1:2])[0])
 
 

@@ -57,7 +57,7 @@ def parsed(form, text, prompt_end="", stops=(), **turn_fields):
     turn = Turn(prompt, stop_ids=ids[-1:], stop_texts=stops, **turn_fields)
     decode = partial(tokenizer.decode, skip_special_tokens=True)
     builder = OutputBuilder(decode, prompt, stops, SamplingParams(min_tokens=turn.min_tokens))
-    builder.reply_parser = lambda: replies.parser(turn)
+    builder.new_reply_parser = lambda: replies.parser(turn)
 
     parser = replies.parser(turn)
     pieces = []

@@ -69,8 +69,17 @@ def serve(
     if engine == "vllm" or vllm_options:
         definitions = context.find_root().params.get("define") or []
         run_vllm(arch, loading, listening, vllm_options or [], definitions)
-    else:
-        _run_zoo(arch, loading, listening, serving, adapters)
+        return
+    if _is_first_rank():
+        print("Engine: zoo", flush=True)
+    serving["api_key"] = api_key_from("ZOO_API_KEY", "VLLM_API_KEY")
+    _run_zoo(arch, loading, listening, serving, adapters)
+
+
+def _is_first_rank() -> bool:
+    from parallel.launch import launched_size
+
+    return not launched_size() or os.environ.get("RANK") == "0"
 
 
 def _named_folder(text: str) -> tuple[str, str]:
@@ -87,21 +96,18 @@ def _run_zoo(
     serving: dict[str, Any],
     adapters: list[tuple[str, str]],
 ) -> None:
-    from parallel.launch import launched_size
     from zoo.server import server as lifecycle
 
-    api_key = api_key_from("ZOO_API_KEY", "VLLM_API_KEY")
-    is_first_rank = not launched_size() or os.environ.get("RANK") == "0"
+    is_first_rank = _is_first_rank()
     if is_first_rank:
-        print("Engine: zoo", flush=True)
         # A missing key, or a port that is taken, is refused before the long wait for the model.
-        listening.access([api_key])
+        listening.access([serving["api_key"]])
         lifecycle.listen(listening.host, listening.port).close()
     with zoo.load(arch, **loading) as model:
         for name, folder in adapters:
             model.add_adapter(name, folder)
         if is_first_rank:
-            with model.serve(api_key=api_key, **listening._asdict(), **serving) as server:
+            with model.serve(**listening._asdict(), **serving) as server:
                 server.wait(lambda: print(f"Serving {server.name} at {server.url}", flush=True))
         else:
             # torchrun signals every rank, but these must go on following while the first drains its requests.

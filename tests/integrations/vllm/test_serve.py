@@ -1,7 +1,6 @@
 """What `zoo serve` does before vLLM starts. These tests need no vLLM."""
 
 import asyncio
-import importlib
 import json
 import os
 import pkgutil
@@ -13,11 +12,9 @@ from typer.testing import CliRunner
 
 from parallel.partition import Heads
 from tests.support.tiny import new_folder
-from zoo.cli import app
+from zoo.cli import app, serve, serve_vllm
 from zoo.integrations.vllm.checkpoint import even_tps
 from zoo.integrations.vllm.guard import ACCESS
-
-command = importlib.import_module("zoo.cli.serve")
 
 
 def folder_with(**fields):
@@ -37,7 +34,7 @@ def zoo(*arguments):
 def started(monkeypatch):
     """Gives the arguments and the environment that vLLM would have been started with."""
     calls = []
-    monkeypatch.setattr(command, "find_spec", lambda name: True)
+    monkeypatch.setattr(serve_vllm, "find_spec", lambda name: True)
     monkeypatch.setattr(os, "execve", lambda program, *rest: calls.append(rest))
     for name in "VLLM_HOST_IP", "ZOO_API_KEY", "VLLM_API_KEY":
         monkeypatch.delenv(name, raising=False)
@@ -45,7 +42,7 @@ def started(monkeypatch):
 
 
 def test_without_vllm_it_says_how_to_get_it(monkeypatch):
-    monkeypatch.setattr(command, "find_spec", lambda name: None)
+    monkeypatch.setattr(serve_vllm, "find_spec", lambda name: None)
     with pytest.raises(RuntimeError, match=r"needs vLLM.*pip install '\.\[vllm\]'"):
         zoo("serve", folder_with(), "--engine=vllm")
 
@@ -152,14 +149,14 @@ def test_other_options_and_a_users_files_reach_vllm(started, tmp_path):
 
 def test_the_engine_is_zoo_unless_vllm_is_asked_for_and_the_first_line_says_which(started, monkeypatch):
     ours = []
-    monkeypatch.setattr(command, "_run_ours", lambda *arguments: ours.append(arguments))
+    monkeypatch.setattr(serve, "_run_zoo", lambda *arguments: ours.append(arguments))
     monkeypatch.setenv("ZOO_API_KEY", "secret")
     assert zoo("serve", folder_with(), "--engine=vllm") == "Engine: vllm\n"
     assert started()[1]["VLLM_API_KEY"] == "secret"
     assert zoo("serve", folder_with()) == "Engine: zoo\n"
     assert zoo("serve", folder_with(), "--engine=zoo") == "Engine: zoo\n"
     assert zoo("serve", folder_with(), "--draft=ngram", "--expert-parallel") == "Engine: zoo\n"
-    *_, loading, serving, _ = ours[-1]
+    _, loading, _, serving, _ = ours[-1]
     assert (loading["draft"], loading["expert_parallel"], serving["api_key"]) == ("ngram", True, "secret")
     assert len(ours) == 3
 
