@@ -1,7 +1,6 @@
 """`zoo eval`."""
 
 import json
-import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +12,7 @@ from loaders.files.atomic_write import write_whole
 from loaders.saving.output_checks import check_output
 from zoo.cli import options
 from zoo.cli.load_flags import Loading, with_load_flags
+from zoo.core.terminal import is_first_process
 
 
 @with_load_flags()
@@ -40,7 +40,7 @@ def eval(
 
     from zoo.integrations.lm_eval import ZooLM
 
-    names = [name.strip() for name in ",".join(tasks).split(",") if name.strip()]
+    names = options.comma_separated(tasks)
     manager = TaskManager(include_path=include_path and str(include_path))
     if unknown := [name for name in names if not manager.match_tasks([name])]:
         raise ValueError(f"lm_eval has no task {unknown[0]!r}; `lm_eval ls tasks` lists those it has")
@@ -55,7 +55,7 @@ def eval(
             task_manager=manager,
             log_samples=False,
         )
-    if results and os.environ.get("RANK", "0") == "0":
+    if results and is_first_process():
         print(make_table(results))
         if output:
             write_whole(output, json.dumps(results, indent=2, default=str) + "\n")

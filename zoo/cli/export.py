@@ -1,6 +1,5 @@
 """`zoo export`."""
 
-import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +11,7 @@ from loaders.files.atomic_write import locked
 from loaders.saving.output_checks import weight_files
 from zoo.cli import options
 from zoo.cli.load_flags import Loading, with_load_flags
+from zoo.core.terminal import is_first_process
 
 _LOCK = ".zoo-exporting.lock"  # a killed export leaves it, which shows whose model the folder holds
 
@@ -33,7 +33,7 @@ def export(
     saved_dtype = None if "quantize" in loading else dtype
     with ExitStack() as lock:
         with zoo.load(arch, dtype=dtype or "auto", **loading) as model:
-            if os.environ.get("RANK", "0") == "0":
+            if is_first_process():
                 _check_folder(output, overwrite)  # loading may have taken long
                 output.mkdir(parents=True, exist_ok=True)
                 lock.enter_context(locked(output / _LOCK, f"another zoo export is writing to {output}"))

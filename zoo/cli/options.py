@@ -22,6 +22,12 @@ Images = Annotated[
 ]
 
 
+def comma_separated(values: list[str]) -> list[str]:
+    """The names in all values of a repeated flag, each of which may hold several with commas between."""
+    names = [name.strip() for name in ",".join(values).split(",")]
+    return [name for name in names if name]
+
+
 def require_language_model(model: "Model", arch: str) -> None:
     if model.task == "embed":
         raise ValueError(f"{arch} is an embedding model, which writes no text; `zoo embed` runs it")

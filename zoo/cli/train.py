@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from zoo.cli.load_flags import Loading, with_load_flags
-from zoo.cli.options import Arch
+from zoo.cli.options import Arch, comma_separated
 
 _TRAINS_LANGUAGE_MODELS = "it trains language models; docs/training.md shows how to train other heads"
 _RESUMES_FROM_MODEL = (
@@ -86,7 +86,7 @@ def train(
         load_options=loading,
         lora=lora,
         data=data,
-        ignore=_ignore_option(ignore or []),
+        ignore=comma_separated(ignore or []),
         output=output,
         resume=resume,
         save_every=save_every,
@@ -112,12 +112,6 @@ def train(
         run.show_samples(show)
     else:
         run.train()
-
-
-def _ignore_option(values: list[str]) -> list[str]:
-    """The names in all values of `--ignore`, each of which may hold several with commas between."""
-    names = [name.strip() for name in ",".join(values).split(",")]
-    return [name for name in names if name]
 
 
 def _router_loss_option(text: str | None) -> float | str | None:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -13,9 +12,10 @@ from typing import Any
 from zoo.api.load import load
 from zoo.api.model import Model
 from zoo.checkpoint.address import Address
+from zoo.checkpoint.precision import dtype_name
 from zoo.client.training.optimizer import Optimizer
 from zoo.core.checks import number
-from zoo.core.terminal import printable
+from zoo.core.terminal import is_first_process, printable
 from zoo.data.files.json_records import read_records
 from zoo.data.records.omissions import checked_ignore
 from zoo.data.records.preferences import is_preference
@@ -68,7 +68,7 @@ class Run:
         """Print the first `count` samples, with their learnt tokens marked."""
         with self._load_origin(self.options.load_options) as model:
             self.objective.tokenize(model)
-            if not _is_first_process():
+            if not is_first_process():
                 return
             named_samples = []
             for name, samples in zip(self.objective.names, self.objective.samples, strict=True):
@@ -114,7 +114,7 @@ class Run:
             )
             _TrainingLoop(self, model, optimizer, folder).run()
 
-        if _is_first_process():
+        if is_first_process():
             result = "adapter" if options.lora else "model"
             steps = optimizer.steps + optimizer.skipped
             skipped = f", of which {optimizer.skipped} were skipped" if optimizer.skipped else ""
@@ -209,9 +209,9 @@ class _TrainingLoop:
 
     def _open_log(self) -> AbstractContextManager[RunLog | None]:
         """The run's log in the first process, which also locks the folder. None in the others."""
-        if not _is_first_process():
+        if not is_first_process():
             return nullcontext()
-        dtype = str(self._model.dtype).removeprefix("torch.")
+        dtype = dtype_name(self._model.dtype)
         return self._folder.open_for_writing(dtype, self._model.checkpoint.address, self._steps_at_start)
 
     def _train_on(self, batch: list[int]) -> dict[str, float]:
@@ -270,8 +270,3 @@ class _TrainingLoop:
             log.sync()
         self._model.save(self._options.output, optimizer=self._optimizer)
         self._guard.saved_step = step
-
-
-def _is_first_process() -> bool:
-    """Under torchrun every process runs the command, but only the first one prints and writes the log."""
-    return os.environ.get("RANK", "0") == "0"

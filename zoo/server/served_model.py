@@ -155,7 +155,14 @@ class ServedModel:
         """The vectors, and the number of tokens that went into them."""
         token_count = self._count_tokens(inputs, self._embedder.pipeline, prompt_name, truncate)
         vectors = self._embedder.embed(
-            inputs, prompt_name=prompt_name, truncate=truncate, dimensions=dimensions, adapter=self.adapter
+            inputs,
+            prompt_name=prompt_name,
+            prefix=None,
+            dimensions=dimensions,
+            truncate=truncate,
+            names=None,
+            allow_empty=False,
+            adapter=self.adapter,
         )
         return vectors, token_count
 

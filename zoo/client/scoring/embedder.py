@@ -42,13 +42,13 @@ class Embedder:
         self,
         prompts: Prompts,
         *,
-        prompt_name: str | None = None,
-        prefix: str | None = None,
-        dimensions: int | None = None,
-        truncate: bool | int | None = None,
-        names: Sequence[str] | None = None,
-        allow_empty: bool = False,
-        adapter: AdapterName = None,
+        prompt_name: str | None,
+        prefix: str | None,
+        dimensions: int | None,
+        truncate: bool | int | None,
+        names: Sequence[str] | None,
+        allow_empty: bool,
+        adapter: AdapterName,
     ) -> Tensor:
         """See `Model.embed`."""
         pipeline = self.pipeline
