@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 
 from parallel.communicator import Communicator
 
 Axis = Literal["tp", "pp", "dp"]
+Pipeline = Literal["1f1b", "interleaved", "zero-bubble"]
+PIPELINES: tuple[Pipeline, ...] = get_args(Pipeline)
 
 
 class Coordinates(NamedTuple):
@@ -33,6 +35,8 @@ class Layout:
     # The model's layers as consecutive ranges, in the order in which they run. They go to the stages in
     # turn, so range `i` belongs to stage `i % pp`. Empty until `with_layers` gives the layout a model.
     layers: tuple[range, ...] = field(default=(), repr=False)
+    # The schedule of training, which decides how many ranges a stage holds.
+    pipeline: Pipeline = field(default="1f1b", repr=False)
 
     @property
     def size(self) -> int:
@@ -41,6 +45,20 @@ class Layout:
     @property
     def replica_size(self) -> int:
         return self.tp * self.pp
+
+    @property
+    def range_count(self) -> int:
+        """How many ranges of layers the stages hold between them. A lone stage has nothing to interleave."""
+        if self.pipeline == "1f1b" or self.pp == 1:
+            return self.pp
+        return 2 * self.pp
+
+    def stage_of_range(self, number: int) -> int:
+        return number % self.pp
+
+    def range_numbers(self, stage: int) -> range:
+        """The places of a stage's ranges among all ranges."""
+        return range(stage, self.range_count, self.pp)
 
     def coordinates(self, rank: int) -> Coordinates:
         if not 0 <= rank < self.size:
@@ -75,10 +93,12 @@ class Layout:
         return sorted(pairs)
 
     def with_layers(self, ranges: Iterable[range]) -> "Layout":
-        """This layout with a model's layers cut into `ranges`, of which each stage gets equally many."""
+        """This layout with a model's layers cut into `ranges`. Any of them may be empty."""
         ranges = tuple(ranges)
-        if not ranges or len(ranges) % self.pp:
-            raise ValueError(f"{len(ranges)} layer ranges cannot be shared equally by pp={self.pp} stages")
+        if len(ranges) != self.range_count:
+            raise ValueError(
+                f"pp={self.pp} under {self.pipeline} has {self.range_count} layer ranges, not {len(ranges)}"
+            )
         next_layer = 0
         for layers in ranges:
             if layers.start != next_layer or layers.stop < layers.start or layers.step != 1:
@@ -88,7 +108,7 @@ class Layout:
 
     def without_layers(self) -> "Layout":
         """The grid alone, which models of different depths can share."""
-        return replace(self, layers=())
+        return Layout(self.tp, self.pp, self.dp)
 
     def layer_ranges(self, rank: int) -> list[range]:
         """The ranges of layers that `rank` holds, in the order in which they run."""
@@ -112,6 +132,7 @@ class Mesh:
     replica: Communicator
     world: Communicator
     device: torch.device
+    hosts: tuple[int, ...]  # for each rank of the world, the first rank that is on the same host
 
     @property
     def layout(self) -> Layout:
@@ -119,9 +140,17 @@ class Mesh:
 
     @classmethod
     def build(
-        cls, layout: Layout, rank: int, device: torch.device, connect: Callable[[list[int]], Communicator]
+        cls,
+        layout: Layout,
+        rank: int,
+        device: torch.device,
+        connect: Callable[[list[int]], Communicator],
+        hosts: Iterable[int] | None = None,
     ) -> "Mesh":
-        """`connect` makes the communicator of a list of ranks. Every rank calls it in the same order."""
+        """`connect` makes the communicator of a list of ranks. Every rank calls it in the same order.
+
+        Without `hosts`, all ranks are on one.
+        """
         return cls(
             tp=connect(layout.group("tp", rank)),
             pp=connect(layout.group("pp", rank)),
@@ -129,6 +158,7 @@ class Mesh:
             replica=connect(layout.replica_ranks(rank)),
             world=connect(list(range(layout.size))),
             device=device,
+            hosts=(0,) * layout.size if hosts is None else tuple(hosts),
         )
 
     @classmethod

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,6 +70,8 @@ class Transport:
             has_library=library() is not None,
         )
         self.peers: list[Peer] = self._all_gather_by_store(this_peer)
+        identities = [peer.host for peer in self.peers]
+        self.hosts = [identities.index(identity) for identity in identities]  # as in `Mesh.hosts`
         # The ranks on this rank's host, itself included.
         self.host_ranks = [rank for rank, peer in enumerate(self.peers) if peer.host == this_peer.host]
         self.cores_per_rank = self._host_core_count() // len(self.host_ranks)
@@ -79,7 +82,8 @@ class Transport:
         """Make this rank's communicators in `layout`. Every rank must call this."""
         local_gpu = gpu_identity(device) if device.type == "cuda" else None
         gpus = self.control.all_gather_objects(local_gpu)
-        mesh = Mesh.build(layout, self.rank, device, lambda members: self._connect(members, device, gpus))
+        connect = partial(self._connect, device=device, gpus=gpus)
+        mesh = Mesh.build(layout, self.rank, device, connect, self.hosts)
         if isinstance(mesh.pp, NcclCommunicator):
             mesh.pp.connect_pairs(layout.linked_stages())
         return mesh

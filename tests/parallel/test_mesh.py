@@ -36,7 +36,8 @@ def test_neighbouring_stages_are_linked_and_so_are_the_two_ends():
 
 
 def test_ranges_go_to_the_stages_in_turn():
-    layout = Layout(tp=2, pp=2, dp=2).with_layers([range(0), range(3), range(3, 4), range(4, 9)])
+    ranges = [range(0), range(3), range(3, 4), range(4, 9)]
+    layout = Layout(tp=2, pp=2, dp=2, pipeline="interleaved").with_layers(ranges)
     first = [range(0), range(3, 4)]
     second = [range(3), range(4, 9)]
     assert [layout.layer_ranges(rank) for rank in range(8)] == [first, first, second, second] * 2
@@ -47,7 +48,7 @@ def test_ranges_go_to_the_stages_in_turn():
 @pytest.mark.parametrize(
     ("ranges", "cause"),
     [
-        ([range(4)], "shared equally by pp=2"),
+        ([range(4)], "pp=2 under 1f1b has 2 layer ranges, not 1"),
         ([range(2), range(3, 4)], "run on from layer 0"),
         ([range(1, 2), range(2, 4)], "run on from layer 0"),
     ],

@@ -21,7 +21,7 @@ from zoo.kernels.interface import Kernels
 def test_a_plan_has_the_layers_and_bytes_that_a_load_allocates(load, tmp_path, case, tp, pp, options):
     (tmp_path / "config.json").write_bytes((tiny(case).folder / "config.json").read_bytes())
     planned = zoo.plan(tmp_path, tp, pp, device="cpu", **options).ranks
-    assert [(rank.layers, rank.weight_bytes) for rank in planned] == load(
+    assert [(list(rank.layers), rank.weight_bytes) for rank in planned] == load(
         tiny(case).folder, tp, pp, **options
     )._client.call(holdings)
 

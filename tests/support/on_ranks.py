@@ -109,7 +109,7 @@ def plan_ahead(runtime):
     """Make the engine plan each step before the last one's tokens are back, as it does on a GPU."""
     engine = runtime.engine
     engine.runner.limits = dataclasses.replace(engine.limits, lookahead=True)
-    runtime.engine = type(engine)(runtime.rank, engine.runner)
+    runtime.engine = type(engine)(runtime.rank, engine.runners)
 
 
 def captured_steps(runtime):

@@ -1,6 +1,7 @@
 """`zoo.load`."""
 
 from contextlib import ExitStack
+from functools import cache
 
 import torch
 
@@ -12,8 +13,8 @@ from zoo.api.preparation import (
     make_blueprint,
     make_rank_options,
     open_checkpoint,
-    optional_count,
 )
+from zoo.api.stages import with_stages
 from zoo.checkpoint.drafts import draft_model
 from zoo.checkpoint.saving.files import SavedFiles
 from zoo.checkpoint.saving.stored_weights import StoredWeights
@@ -22,7 +23,6 @@ from zoo.client.kv_scales import KvScales
 from zoo.client.prompt_formats import PromptFormats
 from zoo.core.defaults import usual_defaults
 from zoo.core.load_options import LoadOptions, takes_load_options
-from zoo.planning.fit import require_fit
 from zoo.rank import models
 from zoo.rank.models import ModelToLoad
 
@@ -37,18 +37,22 @@ def load(options: LoadOptions) -> Model:
     check_options(options)
     with usual_defaults(), ExitStack() as on_failure:
         checkpoint = open_checkpoint(options)
-        ranks = options._workers
-        if ranks is None and layout.size <= _EARLY_WORKERS:
-            ranks = on_failure.enter_context(_start_ranks(options, layout.size))
+
+        @cache
+        def get_ranks() -> Ranks:
+            return options._workers or on_failure.enter_context(_start_ranks(options, layout.size))
+
+        if layout.size <= _EARLY_WORKERS:
+            get_ranks()
 
         # Everything that can be refused is refused before any rank allocates memory.
         blueprint = make_blueprint(options, checkpoint, layout)
         rank_options = make_rank_options(options, blueprint)
-        if rank_options.on_gpu and not torch.cuda.is_available():
+        if rank_options.any_on_gpu and not torch.cuda.is_available():
             raise ValueError(f"device={options.device!r} was asked for, but torch finds no CUDA GPU")
         draft = draft_model(options.draft, checkpoint, blueprint)
-        memory = optional_count("memory", options.memory)
-        require_fit(blueprint, rank_options, memory, draft.blueprint if draft else None)
+        draft_blueprint = draft.blueprint if draft else None
+        blueprint = with_stages(blueprint, options, rank_options, draft_blueprint, get_ranks)
 
         # All small files are read now, since the folder may be gone by the time of a call or a save.
         formats = PromptFormats(checkpoint, rank_options.max_length)
@@ -59,8 +63,7 @@ def load(options: LoadOptions) -> Model:
         stored_weights = StoredWeights(checkpoint, blueprint, source, save_only)
         kv_scales = KvScales(checkpoint, blueprint, options.kv_scales)
 
-        if ranks is None:
-            ranks = on_failure.enter_context(_start_ranks(options, layout.size))
+        ranks = get_ranks()
         to_load = ModelToLoad(blueprint, rank_options, source, save_only, checkpoint.snapshot, draft)
         key = ranks.call(models.start, to_load)
         client = Client(

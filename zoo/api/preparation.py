@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from parallel.mesh import Layout
+from parallel.mesh import PIPELINES, Layout
 from zoo.checkpoint.checkpoint import Checkpoint
 from zoo.checkpoint.drafts import draft_kind
 from zoo.checkpoint.quantization import multiplies_integers
@@ -39,15 +39,16 @@ def choose_layout(options: LoadOptions, launched_ranks: int | None = None) -> La
     """Without `dp`, as many replicas as fill the `launched_ranks`, or else one."""
     tp = whole_number("tp", options.tp)
     pp = whole_number("pp", options.pp)
+    pipeline = one_of("pipeline", options.pipeline, PIPELINES)
     if options.dp is not None:
-        return Layout(tp, pp, whole_number("dp", options.dp, 1, _MOST_REPLICAS))
+        return Layout(tp, pp, whole_number("dp", options.dp, 1, _MOST_REPLICAS), pipeline=pipeline)
     replica = Layout(tp, pp)
     replicas, spare_ranks = divmod(launched_ranks or replica.size, replica.size)
     if spare_ranks:
         raise ValueError(
             f"the {launched_ranks} ranks that were launched are not a multiple of tp={tp} x pp={pp}"
         )
-    return Layout(tp, pp, replicas)
+    return Layout(tp, pp, replicas, pipeline=pipeline)
 
 
 def open_checkpoint(options: LoadOptions, config_only: bool = False) -> Checkpoint:
@@ -92,7 +93,7 @@ def make_rank_options(options: LoadOptions, blueprint: Blueprint) -> RankOptions
         stages=blueprint.layout.pp,
         kernels=options.kernels,
         trainable=bool(options.trainable),
-        cache_bytes=optional_count("cache_bytes", options.cache_bytes),
+        cache_sizes=(optional_count("cache_bytes", options.cache_bytes),) * blueprint.layout.size,
         chunk_tokens=optional_count("chunk_tokens", options.chunk_tokens),
         prefix_cache=bool(options.prefix_cache),
         fp8_cache=options.kv_cache_dtype == "fp8",
@@ -125,7 +126,6 @@ def _devices(device: Any, rank_count: int) -> tuple[str, ...]:
     except (RuntimeError, TypeError):
         message = f"device must be 'auto', 'cpu', 'cuda' or a list of devices, not {device!r}"
         raise ValueError(message) from None
-    kinds = {one_of("a device's type", parsed.type, ("cpu", "cuda")) for parsed in devices}
-    if len(kinds) > 1:
-        raise ValueError(f"device mixes CPUs and GPUs: {device!r}")
+    for parsed in devices:
+        one_of("a device's type", parsed.type, ("cpu", "cuda"))
     return tuple(map(str, devices))

@@ -35,6 +35,8 @@ class LoadOptions:
     pp: int = _option(1, "integer", "Stages that split the layers.")
     _: KW_ONLY
     dp: int | None = _option(None, "integer", "Replicas of the model, which share the work.")
+    layers: Any = _option(None, "json", "How many layers each stage has.")
+    pipeline: str = _option("1f1b", "text", "The schedule of training: 1f1b, interleaved or zero-bubble.")
     expert_parallel: bool = _option(False, "switch", "Give each tp rank whole experts, not parts of each.")
     device: Any = _option("auto", "devices", "auto, cpu, cuda, or one device for each rank: cuda:0,cuda:1.")
     memory: int | None = _option(None, "size", "Each rank's memory, for the check that the layout fits.")

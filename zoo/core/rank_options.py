@@ -1,17 +1,19 @@
 """The load options that every rank needs, once they have been checked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class RankOptions:
+    """All ranks get the same options. `on_gpu` and `cache_bytes` answer for the one that `for_rank` chose."""
+
     devices: tuple[str, ...]  # one for each rank
+    cache_sizes: tuple[int | None, ...]  # each rank's `cache_bytes`, or None where the user gave none
     max_length: int
     width: int  # of the model's hidden states
     stages: int
     kernels: str = "auto"
     trainable: bool = False
-    cache_bytes: int | None = None
     chunk_tokens: int | None = None
     prefix_cache: bool = True
     fp8_cache: bool = False
@@ -19,21 +21,37 @@ class RankOptions:
     max_requests: int = 65536
     draft: str | None = None  # "ngram", "mtp" or "checkpoint"
     activations: str | None = None
+    rank: int = 0
+
+    def for_rank(self, rank: int) -> "RankOptions":
+        return replace(self, rank=rank)
 
     @property
     def on_gpu(self) -> bool:
-        return self.devices[0].startswith("cuda")
+        return self.devices[self.rank].startswith("cuda")
+
+    @property
+    def any_on_gpu(self) -> bool:
+        return any(device.startswith("cuda") for device in self.devices)
+
+    @property
+    def all_on_gpus(self) -> bool:
+        return all(device.startswith("cuda") for device in self.devices)
+
+    @property
+    def cache_bytes(self) -> int | None:
+        return self.cache_sizes[self.rank]
 
     @property
     def sequence_slots(self) -> int:
         """The most sequences that a replica runs at once."""
-        for_each_stage = 256 if self.on_gpu else 64
+        for_each_stage = 256 if self.all_on_gpus else 64
         return self.max_sequences or for_each_stage * self.stages
 
     @property
     def step_tokens(self) -> int:
         """The most tokens in one step of generation."""
-        default = 4096 if self.on_gpu else 512
+        default = 4096 if self.all_on_gpus else 512
         return self.chunk_tokens or default
 
     @property

@@ -1,6 +1,6 @@
 """A model at a layout, before it has weights: enough to check it, plan it, and build any rank's part."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import prod
@@ -23,10 +23,10 @@ from zoo.blocks.lora import attach_factors
 from zoo.core.config import recording_reads
 from zoo.core.groups import PageGroups
 from zoo.core.state import Alias, Paged, check_aliases, held_states, stateful_blocks
-from zoo.definition.boundaries import boundary_before, bundle_spans
+from zoo.definition.boundaries import Span, boundary_before, bundle_spans
 from zoo.definition.exactness import require_exact_blocks
 from zoo.definition.family import Family
-from zoo.definition.network import Network, Task
+from zoo.definition.network import LayerRange, Network, Task
 from zoo.kernels.attention import AttentionSpec
 from zoo.kernels.interface import Kernels
 
@@ -37,8 +37,8 @@ _NOT_PICKLED = ("whole", "inventory", "held_inventory")
 class Blueprint:
     """A family with a task, a dtype and a layout, and what follows from them.
 
-    It cannot be changed once it is made. Each of `with_quantization`, `with_usual_activations` and
-    `with_lora` returns another one, which shares this one's weightless network and so costs nothing to make.
+    It cannot be changed once it is made. Each of `with_ranges`, `with_quantization`, `with_usual_activations`
+    and `with_lora` returns another one, which shares this one's weightless network and so costs nothing.
     """
 
     _is_frozen = False
@@ -83,7 +83,8 @@ class Blueprint:
 
         self._layer_costs = [_weight_count(layer) for layer in whole.layers]
         self._end_costs = _end_costs(whole)
-        self.layout = self.with_layers(layout)
+        family.heads.shard(layout.tp, 0)  # refuses a tp that the heads do not allow
+        self.layout = layout if layout.layers else self.with_layers(layout)
         if layout.tp > 1:
             self._sketch_all_layers(layout.tp, rank=0)  # each block refuses a tp that cannot split it
         self._is_frozen = True
@@ -95,6 +96,10 @@ class Blueprint:
 
     def __getstate__(self) -> dict:
         return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
+
+    def with_ranges(self, ranges: Sequence[range]) -> "Blueprint":
+        """The blueprint with its layers cut otherwise."""
+        return self._copy_with(layout=self.layout.with_layers(ranges))
 
     def with_quantization(self, schemes: Mapping[str, Scheme], rounds: str | None = None) -> "Blueprint":
         """The blueprint for quantised weights that no config describes. `schemes` has each one's by its key.
@@ -146,13 +151,16 @@ class Blueprint:
 
     @property
     def groups(self) -> PageGroups:
-        """How the paged states of every stage share page tables."""
-        return PageGroups.arrange([self._paged_states(stage) for stage in range(self.layout.pp)])
+        """How the paged states of every range of layers share page tables."""
+        return PageGroups.arrange([self._paged_states(layers) for layers in self.layout.layers])
 
     def with_layers(self, layout: Layout) -> Layout:
         """`layout`, which need not be this blueprint's, with the model's layers cut into balanced stages."""
         self.family.heads.shard(layout.tp, 0)  # refuses a tp that the heads do not allow
-        return layout.with_layers(split_layers(self._layer_costs, layout.pp, *self._end_costs))
+        count = min(layout.range_count, max(self.family.depth, layout.pp))
+        ranges = split_layers(self._layer_costs, count, *self._end_costs)
+        empty = range(self.family.depth, self.family.depth)
+        return layout.with_layers([*ranges, *[empty] * (layout.range_count - count)])
 
     def keys_layer(self, name: str) -> int | None:
         """The layer that makes the keys which the block `name` attends to."""
@@ -169,22 +177,44 @@ class Blueprint:
 
     def build(self, mesh: Mesh, kernels: Kernels, trainable: bool = False) -> Network:
         """One rank's part, with no memory behind its weights."""
-        (layers,) = self.layout.stage_ranges(mesh.pp.rank)  # a network is one unbroken run of layers
-        network = Network(self.family, self._scope(mesh, kernels, trainable), layers, self.task)
+        spans: Mapping[str, Span] = {}
         if self.has_bundle and mesh.pp.size > 1:
             # An entry may only pass through this stage, so its width comes from all of this tp rank's layers.
             spans = bundle_spans(self._sketch_all_layers(mesh.tp.size, mesh.tp.rank))
-            network.inbound = boundary_before(layers.start, spans, self.family.hidden_width)
-            network.outbound = boundary_before(layers.stop, spans, self.family.hidden_width)
-        return network
+        ranges = self._layer_ranges(mesh.pp.rank, spans)
+        return Network(self.family, self._scope(mesh, kernels, trainable), ranges, self.task)
 
-    def sketch(self, tp: int, rank: int, layers: range, only: Container[int] | None = None) -> Network:
+    def sketch_rank(self, rank: int) -> Network:
+        """What `rank` of this blueprint's layout holds, to be checked or measured but never run."""
+        tp_rank, stage, _ = self.layout.coordinates(rank)
+        return self.sketch(self.layout.tp, tp_rank, self._layer_ranges(stage, spans={}))
+
+    def sketch(
+        self, tp: int, rank: int, ranges: Sequence[LayerRange], only: Container[int] | None = None
+    ) -> Network:
         """A part of any layout, to be checked or measured but never run."""
         scope = self._scope(Mesh.unconnected(Layout(tp), rank), Kernels())
-        return Network(self.family, scope, layers, self.task, only)
+        return Network(self.family, scope, ranges, self.task, only)
 
     def _sketch_all_layers(self, tp: int = 1, rank: int = 0) -> Network:
-        return self.sketch(tp, rank, range(self.family.depth))
+        all_layers = LayerRange.of(self.family, range(self.family.depth), first=True, last=True)
+        return self.sketch(tp, rank, [all_layers])
+
+    def _layer_ranges(self, stage: int, spans: Mapping[str, Span]) -> list[LayerRange]:
+        layout = self.layout
+        ranges = []
+        for number in layout.range_numbers(stage):
+            layers = layout.layers[number]
+            layer_range = LayerRange(
+                layers,
+                first=number == 0,
+                last=number == layout.range_count - 1,
+                inbound=boundary_before(layers.start, spans, self.family.hidden_width),
+                outbound=boundary_before(layers.stop, spans, self.family.hidden_width),
+                number=number,
+            )
+            ranges.append(layer_range)
+        return ranges
 
     def _scope(self, mesh: Mesh, kernels: Kernels, trainable: bool = False) -> Scope:
         return Scope(
@@ -198,8 +228,7 @@ class Blueprint:
             expert_parallel=self.expert_parallel,
         )
 
-    def _paged_states(self, stage: int) -> dict[str, Paged]:
-        layers = self.layout.stage_layers(stage)
+    def _paged_states(self, layers: range) -> dict[str, Paged]:
         declared = [(name, state) for name, state in self.states.items() if self.state_layers[name] in layers]
         return {name: state for name, state in held_states(declared).items() if isinstance(state, Paged)}
 

@@ -1,6 +1,6 @@
 """One stage of a model, built from a family's definition."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
@@ -25,23 +25,44 @@ class Task:
     fresh: bool = False  # whether the head starts from random values, and not from the checkpoint's
 
 
+@dataclass(frozen=True)
+class LayerRange:
+    """Consecutive layers that a stage runs in one go. The range may be empty."""
+
+    layers: range
+    first: bool  # whether the embedding comes before them
+    last: bool  # whether the final norm and the head come after them
+    inbound: Boundary
+    outbound: Boundary
+    number: int = 0  # its place among the ranges of all stages
+
+    @classmethod
+    def of(cls, family: Family, layers: range, *, first: bool, last: bool) -> "LayerRange":
+        """A range that takes and gives only hidden states."""
+        boundary = Boundary(family.hidden_width)
+        return cls(layers, first, last, boundary, boundary)
+
+
 class Network(nn.Module):
-    """The layers `local`, with the embedding if they are the first, and the head if they are the last.
+    """A stage's `ranges` of layers, with the embedding and the head if a range is the first or the last.
 
     A network that is measured but never run may save time by building `only` some of its layers.
     """
 
     def __init__(
-        self, family: Family, at: Scope, local: range, task: Task, only: Container[int] | None = None
+        self,
+        family: Family,
+        at: Scope,
+        ranges: Sequence[LayerRange],
+        task: Task,
+        only: Container[int] | None = None,
     ) -> None:
         super().__init__()
-        self.local = local
+        self.ranges = tuple(ranges)
+        self.local = [index for layer_range in ranges for index in layer_range.layers]
         self.adapters = at.adapters
-        self.first = local.start == 0
-        self.last = local.stop == family.depth
-        # If entries of the bundle cross stages, `Blueprint.build` replaces both boundaries.
-        self.inbound = Boundary(family.hidden_width)
-        self.outbound = Boundary(family.hidden_width)
+        self.first = ranges[0].first
+        self.last = ranges[-1].last
 
         table = None
         self.embedding: nn.Module = PPMissingLayer()
@@ -52,37 +73,44 @@ class Network(nn.Module):
         def build_layer(index: int) -> nn.Module:
             return family.layer(replace(at / family.layers_key / index, layer=index), index)
 
-        self.layers = stage_layers(family.depth, local if only is None else only, build_layer)
+        self.layers = stage_layers(family.depth, self.local if only is None else only, build_layer)
         if at.kernels.fuses_add_and_norm:
-            fuse_adds_and_norms(self.layers[index] for index in local)
+            for layer_range in ranges:
+                fuse_adds_and_norms(self.layers[index] for index in layer_range.layers)
 
         self.final = family.final(at) if self.last else PPMissingLayer()
         self.head = _head(family, at, task, table) if self.last else PPMissingLayer()
 
     def forward(
-        self, batch: Batch, hidden: Tensor | None = None, watch: Callable[[int, Tensor], None] | None = None
+        self,
+        batch: Batch,
+        hidden: Tensor | None = None,
+        watch: Callable[[int, Tensor], None] | None = None,
+        layer_range: LayerRange | None = None,
     ) -> Tensor:
-        """This stage's output, which on the last stage is the head's input.
+        """The output of `layer_range`, by default the only one. The last range gives the head's input.
 
-        `hidden` is the previous stage's output. `watch` is called with each layer's index and input, and
+        `hidden` is the previous range's output. `watch` is called with each layer's index and input, and
         then with the number of layers and the final states.
         """
+        if layer_range is None:
+            (layer_range,) = self.ranges
         self.adapters.follow(batch)
         if hidden is None:
             states = self.embedding(batch)
         else:
-            states = self.inbound.unpack(hidden, len(batch.ids), batch.bundle)
+            states = layer_range.inbound.unpack(hidden, len(batch.ids), batch.bundle)
 
-        for index in self.local:
+        for index in layer_range.layers:
             if watch:
                 watch(index, states)
             states = self.layers[index](states, batch)
 
-        if not self.last:
-            return self.outbound.pack(states, batch.bundle)
+        if not layer_range.last:
+            return layer_range.outbound.pack(states, batch.bundle)
         states = self.final(states)
         if watch:
-            watch(self.local.stop, states)
+            watch(layer_range.layers.stop, states)
         return states
 
 

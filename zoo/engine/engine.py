@@ -2,8 +2,10 @@
 
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import replace
 from queue import SimpleQueue
+from typing import NamedTuple
 
 import torch
 
@@ -11,33 +13,53 @@ from parallel.launch import Rank
 from parallel.mesh import Coordinates
 from zoo.engine.dispatcher import Dispatcher, ReplicaWork
 from zoo.engine.limits import SchedulerLimits
+from zoo.engine.plan import StepPlan
 from zoo.engine.request import Message
 from zoo.engine.runner import Runner, StepOutput
 from zoo.engine.scheduler import ScheduledStep, Scheduler
+from zoo.engine.state.storage import Cache
+
+
+class _InFlight(NamedTuple):
+    step: ScheduledStep
+    laps: int  # how many times it has been sent along the stages
+    output: StepOutput | None
 
 
 class Engine:
-    """Requests last from one `run` to the next, and any other call on the ranks may come between two runs."""
+    """Requests last from one `run` to the next, and any other call on the ranks may come between two runs.
 
-    def __init__(self, rank: Rank, runner: Runner) -> None:
+    There is a runner for each range of the rank's layers. A step passes along the stages once for each of
+    them, which is a lap. Other steps run between its laps, so that the stages work side by side.
+    """
+
+    def __init__(self, rank: Rank, runners: Sequence[Runner]) -> None:
         self.rank = rank
-        self.runner = runner
-        self.limits = runner.limits
-        self.mesh = runner.mesh
+        self.runners = runners
+        self.runner = runners[-1]  # the one that samples, if this rank does
+        self.cache = Cache([runner.storage for runner in runners])
+        self.limits = self.runner.limits
+        self.mesh = self.runner.mesh
+        self._timeline = self.runner.stage.timeline
         layout = self.mesh.layout
         self._sampling_rank = layout.rank_at(Coordinates(pp=layout.pp - 1))  # within the replica
         self._clear()
 
     def forget(self) -> None:
         """Drop all that is cached. Requests go on from their tokens. Every rank must call this at once."""
-        self.runner.forget()
+        for runner in self.runners:
+            runner.forget()
         self.scheduler.forget()
         self.dispatcher.note_cache_drop()
 
     def release(self) -> None:
         """Drop all that is cached, and give the cache's memory back."""
         self.forget()
-        self.runner.release()
+        self.release_memory()
+
+    def release_memory(self) -> None:
+        for runner in self.runners:
+            runner.release()
 
     def resize(self, pages: int) -> None:
         """Release the cache, which will have `pages` when it is next allocated."""
@@ -47,7 +69,8 @@ class Engine:
     def set_reuse(self, cache_prefixes: bool, capture_steps: bool) -> None:
         """Turn the prefix cache and the capture of decode steps on or off. All that is cached is dropped."""
         self._set_limits(replace(self.limits, prefix_cache=cache_prefixes))
-        self.runner.graphs.enabled = capture_steps
+        for runner in self.runners:
+            runner.graphs.enabled = capture_steps
         self.forget()
 
     @torch.inference_mode()
@@ -65,15 +88,17 @@ class Engine:
 
     def _set_limits(self, limits: SchedulerLimits) -> None:
         self.limits = limits
-        self.runner.limits = limits
+        for runner in self.runners:
+            runner.limits = limits
         self.scheduler.limits = limits
 
     def _clear(self) -> None:
         """Start afresh, with no requests."""
-        self.runner.forget()
+        for runner in self.runners:
+            runner.forget()
         self.scheduler = Scheduler(self.limits)
         self.dispatcher = Dispatcher(self.rank, self.mesh.dp.size)
-        self._in_flight: deque[tuple[ScheduledStep, StepOutput | None]] = deque()
+        self._in_flight: deque[_InFlight] = deque()  # in the order in which they come back to this rank
 
     def _lead(self, messages: SimpleQueue[Message], weight_version: int) -> None:
         """The loop of a replica's first rank: get work, take steps, and report."""
@@ -124,39 +149,60 @@ class Engine:
                 step = scheduler.next_step()
                 if step is None:
                     break
-                output = self.runner.run(self.mesh.replica.broadcast(step.plan))
-                self._in_flight.append((step, output))
-            if self._in_flight:
-                self._complete_oldest_step()
+                self._start_lap(step, lap=0)
+            if self._in_flight and not self._advance_oldest_step():
+                continue
             if may_stop_early and (scheduler.progress.finished or not messages.empty()):
                 return
             if time.monotonic() >= deadline:
                 return
 
-    def _complete_oldest_step(self) -> None:
-        step, output = self._in_flight.popleft()
+    def _start_lap(self, step: ScheduledStep, lap: int) -> None:
+        # The other ranks have kept the plan, and so None is enough for them to start its next lap.
+        self.mesh.replica.broadcast(step.plan if lap == 0 else None)
+        output = self.runners[lap].run(step.plan)
+        self._in_flight.append(_InFlight(step, lap + 1, output))
+
+    def _advance_oldest_step(self) -> bool:
+        """Start the step's next lap, or else complete it. Returns whether it is complete."""
+        step, laps, output = self._in_flight.popleft()
+        if laps < len(self.runners):
+            self._start_lap(step, laps)
+            return False
         tokens = output.wait() if output else None
         if self.limits.stages > 1:
-            tokens = self.mesh.replica.fetch(self._sampling_rank)
+            with self._timeline.wait("wait for tokens"):
+                tokens = self.mesh.replica.fetch(self._sampling_rank)
         if tokens is not None:
             self.scheduler.complete(step, tokens)
+        return True
 
     def _end_run(self) -> None:
         """Complete the steps in flight, and send the plan without rows that ends the other ranks' loops."""
         while self._in_flight:
-            self._complete_oldest_step()
-        last_plan = self.scheduler.take_plan()
-        self.runner.run(self.mesh.replica.broadcast(last_plan))
+            self._advance_oldest_step()
+        last_plan = self.mesh.replica.broadcast(self.scheduler.take_plan())
+        for runner in self.runners:
+            runner.run(last_plan)
 
     def _follow(self) -> None:
         """The loop of a replica's other ranks. The one that samples sends its tokens to the first rank."""
         replica = self.mesh.replica
-        runner = self.runner
+        next_laps: deque[tuple[StepPlan, int]] = deque()
         while True:
-            plan = replica.broadcast()
+            with self._timeline.wait("wait for a step"):
+                plan = replica.broadcast()
+            lap = 0
+            if plan is None:
+                plan, lap = next_laps.popleft()
+            elif not plan.row_count:
+                break
+            runner = self.runners[lap]
             output = runner.run(plan)
-            if not plan.row_count:
-                return
-            if runner.sampler:
+            if lap + 1 < len(self.runners):
+                next_laps.append((plan, lap + 1))
+            elif runner.sampler:
                 tokens = output.wait() if output else None
                 replica.post(tokens, 0)
+        for runner in self.runners:
+            runner.run(plan)

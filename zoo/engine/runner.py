@@ -8,6 +8,7 @@ from torch import Tensor
 
 from zoo.core.batch import Batch, Chunk, upload
 from zoo.core.bundle import DRAFTED_FROM
+from zoo.definition.network import LayerRange
 from zoo.engine.batch_builder import BatchBuilder, sampling_row_indices
 from zoo.engine.graphs import DecodeGraphs
 from zoo.engine.limits import SchedulerLimits
@@ -28,15 +29,22 @@ StepOutput = PendingTokens | SampledTokens
 
 
 class Runner:
-    """Runs plans on one rank's stage.
+    """Runs plans on one range of a rank's layers.
 
     A replica's ranks get the same plans in the same order, so they agree on what the cache holds.
     """
 
     def __init__(
-        self, stage: Stage, storage: Storage, limits: SchedulerLimits, max_length: int, vocab_size: int
+        self,
+        stage: Stage,
+        layer_range: LayerRange,
+        storage: Storage,
+        limits: SchedulerLimits,
+        max_length: int,
+        vocab_size: int,
     ) -> None:
         self.stage = stage
+        self.range = layer_range
         self.storage = storage
         self.limits = limits
         self.mesh = stage.mesh
@@ -48,7 +56,7 @@ class Runner:
         # Only the rank that samples has a sampler, and perhaps a drafter.
         self.sampler: Sampler | None = None
         self.drafter: Drafter | None = None
-        if stage.is_sampling_rank:
+        if stage.is_sampling_rank and layer_range.last:
             self.sampler = Sampler(stage.kernels, self.device, limits.sequence_slots, vocab_size)
 
         # After `keep_final_states`: the last step's final hidden states, and where decode steps put theirs.
@@ -83,14 +91,13 @@ class Runner:
     def capture_steps(self, has_adapters: bool = False, takes_target_states: bool = False) -> None:
         """Allocate a GPU's cache, and capture its decode steps. Draft layers take `target_states`."""
         limits = self.limits
-        network = self.stage.network
         rows_per_slot = MAX_DRAFTS + 1 if limits.has_drafts else 1
         max_rows = min(limits.sequence_slots * rows_per_slot, limits.chunk_tokens)
         with working_on(self.device):
             self._allocate()
             hidden = self._decode_states if takes_target_states else None
-            if not network.first:
-                hidden = torch.zeros(network.inbound.shape(1, 0), dtype=self.stage.dtype, device=self.device)
+            if not self.range.first:
+                hidden = torch.zeros(self.range.inbound.shape(1), dtype=self.stage.dtype, device=self.device)
             self.graphs.capture_all(self._decode, max_rows, hidden, has_adapters)
 
     def run(self, plan: StepPlan, target_states: Tensor | None = None) -> StepOutput | None:
@@ -105,7 +112,8 @@ class Runner:
                 output = self._step(plan, target_states)
                 if self.drafter:
                     tokens = output.wait() if output else None
-                    self.drafter.after_step(plan, tokens, self.final_states)
+                    with self.stage.timeline.work("draft"):
+                        self.drafter.after_step(plan, tokens, self.final_states)
         for prompt_number in plan.finished_prompts:
             self.batches.drop_prompt(prompt_number)
         return output
@@ -149,11 +157,16 @@ class Runner:
         states[targets] = states[sources].masked_fill_(is_zeroed, 0)
 
     def _step(self, plan: StepPlan, target_states: Tensor | None) -> StepOutput | None:
-        network = self.stage.network
         chunks = [self.batches.chunk(prefill) for prefill in plan.prefills]
-        hidden = target_states if network.first else self.stage.receive(chunks, plan.decodes.shape[1])
+        hidden = target_states
+        if not self.range.first:
+            hidden = self.stage.receive_input(self.range, chunks, plan.decodes.shape[1])
+        name = "prefill" if chunks else "decode"
+        with self.stage.timeline.work(name, range=self.range.number, tokens=plan.row_count):
+            return self._compute(plan, chunks, hidden)
 
-        # On the last stage the result is the logits of the rows that sample. Elsewhere it is hidden states.
+    def _compute(self, plan: StepPlan, chunks: list[Chunk], hidden: Tensor | None) -> StepOutput | None:
+        # In the last range the result is the logits of the rows that sample. Elsewhere it is hidden states.
         if chunks:
             result = self._prefill(plan, chunks, hidden)
         else:
@@ -161,8 +174,8 @@ class Runner:
             replayed = self.graphs.run(self._decode, plan.decodes, hidden)
             result = self._decode(self.batches.build(plan, chunks), hidden) if replayed is None else replayed
 
-        if not network.last:
-            self.stage.send(result)
+        if not self.range.last:
+            self.stage.send_output(self.range, result)
             return None
         slots, lengths = plan.sampling_slots_and_lengths
         if not len(slots):
@@ -180,7 +193,7 @@ class Runner:
         states = self._forward(self.batches.build(plan, chunks), hidden)
         if self._decode_states is not None:
             self.final_states = states
-        if network.last and plan.sampling_rows.size:
+        if self.range.last and plan.sampling_rows.size:
             rows = upload(sampling_row_indices(plan), self.device)
             return network.head(states[rows])
         return states
@@ -191,7 +204,7 @@ class Runner:
         states = self._forward(batch, hidden)
         if self._decode_states is not None:
             self._decode_states[: len(states)] = states
-        return network.head(states) if network.last else states
+        return network.head(states) if self.range.last else states
 
     def _forward(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         if self.limits.lookahead and batch.cache is not None:
@@ -200,11 +213,11 @@ class Runner:
             if len(decode_slots):
                 chunk_ids = batch.ids[: -len(decode_slots)]
                 batch.ids = torch.cat([chunk_ids, self._latest_ids[decode_slots]])
-        if self.stage.network.first and hidden is not None:
+        if self.range.first and hidden is not None:
             # Only draft layers get hidden states on the first stage, and they read them from the bundle.
             batch.bundle.tensors[DRAFTED_FROM] = hidden
             hidden = None
-        return self.stage.network(batch, hidden)
+        return self.stage.network(batch, hidden, None, self.range)
 
     def _keep_latest_ids(self, tokens: PendingTokens | None, slots: np.ndarray, vocab_size: int) -> None:
         """Give every tp rank the sampled ids on its device, as the input of the next step."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from zoo.core.batch import Batch, Chunk
 from zoo.core.prompt import Prompt
+from zoo.engine.forward_order import forward_order
 from zoo.engine.stage import Stage
 from zoo.kernels.softmax import temperatures_for
 
@@ -62,14 +63,18 @@ def run_passes(
     lengths = [len(prompts[index].ids) for index in replica_indices]
     # There must be enough micro-batches to give every stage work.
     microbatch_tokens = min(max_tokens, math.ceil(sum(lengths) / mesh.pp.size))
-    for microbatch in split_by_budget(lengths, microbatch_tokens):
+    microbatches = list(split_by_budget(lengths, microbatch_tokens))
+    for layer_range, number in forward_order(stage, len(microbatches)):
+        microbatch = microbatches[number]
         indices = replica_indices[microbatch.start : microbatch.stop]
         batch = Batch.pack([Chunk.whole(prompts[index]) for index in indices], mesh.device)
-        hidden = network(batch, stage.receive(batch.chunks), partial(keep_hidden_states, indices, batch))
-        if not network.last:
-            stage.send(hidden)
-        elif reader:
-            keep(indices, None, reader(network.head, hidden, batch))
+        hidden = stage.receive_input(layer_range, batch.chunks)
+        with stage.timeline.work("forward", range=layer_range.number, microbatch=number):
+            hidden = network(batch, hidden, partial(keep_hidden_states, indices, batch), layer_range)
+            if not layer_range.last:
+                stage.send_output(layer_range, hidden)
+            elif reader:
+                keep(indices, None, reader(network.head, hidden, batch))
 
     all_results: Results = {}
     for rank_results in mesh.world.gather_objects(results):

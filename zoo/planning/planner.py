@@ -22,6 +22,7 @@ from zoo.core.batch import PAGE
 from zoo.core.rank_options import RankOptions
 from zoo.core.state import Slot, State, held_states, stateful_blocks
 from zoo.definition.blueprint import Blueprint
+from zoo.definition.network import LayerRange
 from zoo.kernels import choose_kernels
 from zoo.kernels.interface import Kernels
 from zoo.planning.memory import Footprint, working_memory
@@ -99,9 +100,10 @@ class Planner:
     def rank(self, layout: Layout, rank: int) -> RankPlan:
         family = self.blueprint.family
         tp_rank, stage, _ = layout.coordinates(rank)
-        (layers,) = self._with_layers(layout).layer_ranges(rank)
-        is_last_stage = layers.stop == family.depth
-        ends, kinds = self._parts(layout.tp, tp_rank, layers.start == 0, is_last_stage)
+        ranges = self._with_layers(layout).layer_ranges(rank)
+        layers = ranges[0]
+        is_last_stage = stage == layout.pp - 1
+        ends, kinds = self._parts(layout.tp, tp_rank, stage == 0, is_last_stage)
         layer_kinds = [self._kind_of_layer[layer] for layer in layers]
         layer_parts = [kinds[kind] for kind in layer_kinds]
 
@@ -167,12 +169,9 @@ class Planner:
         self, tp: int, tp_rank: int, is_first_stage: bool, is_last_stage: bool
     ) -> tuple[_Part, dict[int, _Part]]:
         """What a rank holds of the model's ends, and of each kind of layer."""
-        # A network has the embedding if it starts at layer 0, and the head if it runs to the last layer.
-        depth = self.blueprint.family.depth
-        start = 0 if is_first_stage else 1
-        stop = depth if is_last_stage else depth - 1
+        only_ends = LayerRange.of(self.blueprint.family, range(0), first=is_first_stage, last=is_last_stage)
         kinds = set(self._kind_of_layer)
-        network = self.blueprint.sketch(tp, tp_rank, range(start, stop), only=kinds)
+        network = self.blueprint.sketch(tp, tp_rank, [only_ends], only=kinds)
         ends = nn.ModuleList([network.embedding, network.final, network.head])
         return self._measure(ends), {kind: self._measure(network.layers[kind]) for kind in kinds}
 

@@ -16,7 +16,7 @@ from zoo.core.rank_options import RankOptions
 from zoo.core.state import Slot
 from zoo.definition.blueprint import Blueprint
 from zoo.engine.limits import SchedulerLimits
-from zoo.engine.state.storage import Storage
+from zoo.engine.state.storage import Cache
 from zoo.planning.memory import CACHE_SHARE
 from zoo.planning.plan import size_text
 
@@ -42,13 +42,13 @@ class _RankMemory(NamedTuple):
 
 
 def agree_on_limits(
-    blueprint: Blueprint, options: RankOptions, mesh: Mesh, storage: Storage, reservation: MemoryReservation
+    blueprint: Blueprint, options: RankOptions, mesh: Mesh, cache: Cache, reservation: MemoryReservation
 ) -> SchedulerLimits:
     """The limits that the rank with the least room can hold. Every rank must call this at once."""
-    groups = storage.groups
+    groups = cache.groups
     chunk_tokens = _chunk_tokens(options, groups)
     longest_sequence_pages = groups.pages_for(options.max_length, chunk_tokens)
-    least_bytes = longest_sequence_pages * storage.page_bytes + 2 * storage.state_slot_bytes
+    least_bytes = longest_sequence_pages * cache.page_bytes + 2 * cache.state_slot_bytes
     if options.cache_bytes:
         cache_bytes = options.cache_bytes
     elif options.on_gpu:
@@ -56,12 +56,12 @@ def agree_on_limits(
     else:
         cache_bytes = _cpu_cache_bytes(mesh, least_bytes)
 
-    sequence_slots, spare_slots = _agree_on_slots(options, mesh, storage, cache_bytes)
-    pages = storage.max_pages
-    if storage.page_bytes:
+    sequence_slots, spare_slots = _agree_on_slots(options, mesh, cache, cache_bytes)
+    pages = cache.max_pages
+    if cache.page_bytes:
         state_slots = sequence_slots + spare_slots + 1  # with one for a captured step's padding
-        bytes_for_pages = max(cache_bytes - state_slots * storage.state_slot_bytes, 0)
-        pages = min(pages, bytes_for_pages // storage.page_bytes)
+        bytes_for_pages = max(cache_bytes - state_slots * cache.state_slot_bytes, 0)
+        pages = min(pages, bytes_for_pages // cache.page_bytes)
         # By default the cache is no larger than all sequences could fill. Images have no such bound.
         if not options.cache_bytes and not groups.image_groups:
             pages = min(pages, sequence_slots * longest_sequence_pages)
@@ -90,7 +90,7 @@ def has_recurrent_state(blueprint: Blueprint) -> bool:
 
 
 def pages_that_fit_now(
-    limits: SchedulerLimits, max_length: int, mesh: Mesh, storage: Storage, reservation: MemoryReservation
+    limits: SchedulerLimits, max_length: int, mesh: Mesh, cache: Cache, reservation: MemoryReservation
 ) -> int:
     """The pages that every rank's GPU has room for. Every rank must call this at once.
 
@@ -101,12 +101,12 @@ def pages_that_fit_now(
     if not limits.groups.image_groups:  # otherwise a request's images may need any number of pages
         least_pages = min(least_pages, limits.groups.pages_for(max_length, max_length))
 
-    state_bytes = limits.state_slots * storage.state_slot_bytes
+    state_bytes = limits.state_slots * cache.state_slot_bytes
     bytes_for_pages = _gpu_cache_bytes(mesh, reservation, least_bytes=0) - state_bytes
-    fitting_pages = bytes_for_pages // max(storage.page_bytes, 1)
+    fitting_pages = bytes_for_pages // max(cache.page_bytes, 1)
     pages = min(limits.pages, max(fitting_pages, least_pages))
 
-    needed_bytes = least_pages * storage.page_bytes + state_bytes
+    needed_bytes = least_pages * cache.page_bytes + state_bytes
     free_bytes, _ = torch.cuda.mem_get_info(mesh.device)
     by_rank = mesh.world.all_gather_objects((pages, needed_bytes, free_bytes))
     for rank, (_, needed, free) in enumerate(by_rank):
@@ -125,14 +125,14 @@ def _chunk_tokens(options: RankOptions, groups: PageGroups) -> int:
     return min(options.step_tokens, max(PAGE, *windows))
 
 
-def _agree_on_slots(options: RankOptions, mesh: Mesh, storage: Storage, cache_bytes: int) -> tuple[int, int]:
+def _agree_on_slots(options: RankOptions, mesh: Mesh, cache: Cache, cache_bytes: int) -> tuple[int, int]:
     """The number of sequence slots, and the number of spare state slots."""
     needs_spares = options.prefix_cache or options.draft
     state_slots = options.sequence_slots * (_STATE_SLOTS_PER_SEQUENCE if needs_spares else 1)
-    if storage.state_slot_bytes:
+    if cache.state_slot_bytes:
         # State slots leave half of the cache to any pages, and one of them goes to a captured step's padding.
-        state_bytes = cache_bytes // 2 if storage.page_bytes else cache_bytes
-        state_slots = min(state_slots, max(state_bytes // storage.state_slot_bytes - 1, 1))
+        state_bytes = cache_bytes // 2 if cache.page_bytes else cache_bytes
+        state_slots = min(state_slots, max(state_bytes // cache.state_slot_bytes - 1, 1))
     state_slots = min(mesh.world.all_gather_objects(state_slots))
 
     # If state slots are scarce, a third of them stay spare.

@@ -26,21 +26,21 @@ def capture_steps(runtime: Runtime) -> bool:
     """
     assert runtime.engine is not None
     prepare_engine(runtime)
-    runner = runtime.engine.runner
-    runner.capture_steps(has_adapters=bool(runtime.adapter_slots))
-    drafter = runner.drafter
+    for runner in runtime.engine.runners:
+        runner.capture_steps(has_adapters=bool(runtime.adapter_slots))
+    drafter = runtime.engine.runner.drafter
     if isinstance(drafter, ModelDrafter):
         drafter.runner.capture_steps(takes_target_states=drafter.takes_target_states)
-    return runner.graphs.enabled
+    return runtime.engine.runner.graphs.enabled
 
 
 def recapture_steps(runtime: Runtime) -> None:
     """Replace the captured steps after a change to the tensors that they read, such as the adapters."""
     if runtime.engine is None:
         return
-    runner = runtime.engine.runner
-    runner.graphs.steps.clear()
-    if runtime.options.on_gpu and runner.storage.is_allocated:
+    for runner in runtime.engine.runners:
+        runner.graphs.steps.clear()
+    if runtime.options.on_gpu and runtime.engine.cache.is_allocated:
         # The change itself has succeeded. If the capture is refused, the next generation gives the cause.
         with suppress(Refusal):
             capture_steps(runtime)

@@ -56,10 +56,12 @@ def new_drafter(
         return NgramDrafter(costs, slot_count)
 
     blueprint = draft.blueprint
-    storage = Storage(draft.stage.network, blueprint.groups, blueprint.dtype, fp8=False)
+    network = draft.stage.network
+    (all_layers,) = network.ranges
+    storage = Storage(network, all_layers.layers, blueprint.groups, blueprint.dtype, fp8=False)
     max_length = min(options.max_length, blueprint.family.max_length)
     limits = _draft_limits(target_runner, blueprint, storage, max_length, max_sequences=costs.knee)
-    runner = Runner(draft.stage, storage, limits, max_length, blueprint.family.vocabulary)
+    runner = Runner(draft.stage, all_layers, storage, limits, max_length, blueprint.family.vocabulary)
     takes_target_states = options.draft == "mtp"
     if takes_target_states:
         target_runner.keep_final_states(target.family.table_width)

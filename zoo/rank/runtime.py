@@ -25,7 +25,7 @@ from zoo.engine.limits import SchedulerLimits
 from zoo.engine.runner import Runner
 from zoo.engine.speculation.model import ModelDrafter
 from zoo.engine.stage import Stage
-from zoo.engine.state.storage import Storage
+from zoo.engine.state.storage import Cache, Storage
 from zoo.planning.plan import RankPlan
 from zoo.planning.planner import Planner
 from zoo.rank.budget import MemoryReservation, agree_on_limits, pages_that_fit_now
@@ -47,7 +47,7 @@ class Runtime(Resident):
     def __init__(self, rank: Rank, blueprint: Blueprint, options: RankOptions) -> None:
         self.rank = rank
         self.blueprint = blueprint
-        self.options = options
+        self.options = options = options.for_rank(rank.index)
         device = options.devices[rank.index]
         # A bare "cuda" stands for the GPU that the launcher gives this rank.
         rank_gpu = rank.own_gpu() if "cuda" in options.devices else None
@@ -100,12 +100,23 @@ class Runtime(Resident):
     def _start_engine(self) -> None:
         blueprint = self.blueprint
         options = self.options
-        storage = Storage(self.stage.network, blueprint.groups, blueprint.dtype, options.fp8_cache)
-        self.limits = agree_on_limits(blueprint, options, self.mesh, storage, self._reservation_on_gpu())
-        runner = Runner(self.stage, storage, self.limits, options.max_length, blueprint.family.vocabulary)
-        if options.draft and runner.sampler:
-            runner.drafter = new_drafter(runner, blueprint, options, self._draft)
-        self.engine = Engine(self.rank, runner)
+        network = self.stage.network
+        groups = blueprint.groups
+        storages = [
+            Storage(network, layer_range.layers, groups, blueprint.dtype, options.fp8_cache)
+            for layer_range in network.ranges
+        ]
+        reservation = self._reservation_on_gpu()
+        self.limits = agree_on_limits(blueprint, options, self.mesh, Cache(storages), reservation)
+
+        runners = []
+        vocab_size = blueprint.family.vocabulary
+        for layer_range, storage in zip(network.ranges, storages, strict=True):
+            runner = Runner(self.stage, layer_range, storage, self.limits, options.max_length, vocab_size)
+            if options.draft and runner.sampler:
+                runner.drafter = new_drafter(runner, blueprint, options, self._draft)
+            runners.append(runner)
+        self.engine = Engine(self.rank, runners)
 
     def release_graphs(self) -> None:
         self.stage.kernels.release_graphs()
@@ -114,14 +125,14 @@ class Runtime(Resident):
         _gpu_runtimes.discard(self)
         self.release_graphs()
         if self.engine and self.options.on_gpu:
-            self.engine.runner.release()  # the program may still hold the module, and through it the cache
+            self.engine.release_memory()  # the program may still hold the module, and through it the cache
 
     # A GPU's memory
 
     @cached_property
     def plan(self) -> RankPlan:
         planner = Planner(self.blueprint, self.options)
-        return planner.rank(self.mesh.layout, self.mesh.world.rank)
+        return planner.rank(self.blueprint.layout, self.mesh.world.rank)
 
     def memory_reservation(self) -> MemoryReservation:
         """What this model will yet take of its GPU, apart from its own cache."""
@@ -137,10 +148,10 @@ class Runtime(Resident):
         """Size a GPU's unallocated cache for the memory that is free. Every rank must call this at once."""
         assert self.engine is not None
         options = self.options
-        storage = self.engine.runner.storage
-        if options.on_gpu and not options.cache_bytes and not storage.is_allocated:
+        cache = self.engine.cache
+        if options.on_gpu and not options.cache_bytes and not cache.is_allocated:
             reservation = self._reservation_on_gpu()
-            pages = pages_that_fit_now(self.limits, options.max_length, self.mesh, storage, reservation)
+            pages = pages_that_fit_now(self.limits, options.max_length, self.mesh, cache, reservation)
             self.engine.resize(pages)
 
     def _reservation_on_gpu(self) -> MemoryReservation:

@@ -52,7 +52,7 @@ class TrainableRuntime(Runtime):
     def start(self) -> None:
         for group in self.mesh.pp, self.mesh.dp, self.mesh.world:
             group.connect()
-        self.trainer = Trainer(self.master, self.blueprint.family)
+        self.trainer = Trainer(self.master, self.blueprint.family, self.blueprint.layout.pipeline)
         super().start()
 
     def memory_reservation(self) -> MemoryReservation:

@@ -27,7 +27,7 @@ def shard_over_replicas(root: nn.Module, network: Network, mesh: Mesh) -> None:
     layers = [network.layers[index] for index in network.local]
     for module in (network.embedding, *layers):
         module.register_forward_hook(partial(_inject_zero_gradients, [module]))
-    root.register_forward_hook(partial(_inject_zero_gradients, [network.final, network.head]))
+    network.final.register_forward_hook(partial(_inject_zero_gradients, [network.final, network.head]))
     device_mesh = DeviceMesh.from_group(mesh.dp.group, mesh.device.type)
 
     def make_unit(module: nn.Module, dtype: torch.dtype | None) -> None:
@@ -40,6 +40,28 @@ def shard_over_replicas(root: nn.Module, network: Network, mesh: Mesh) -> None:
         make_unit(layer, _all_gather_dtype(layer))
     outside_layers = nn.ModuleList([network.embedding, network.final, network.head])
     make_unit(root, _all_gather_dtype(outside_layers))
+
+
+@contextmanager
+def reducing_once(root: Any) -> Iterator[None]:
+    """Keep the weights and gradients of the block's backward passes whole, and sum the gradients after it."""
+    root.set_requires_gradient_sync(False)
+    root.set_reshard_after_backward(False)
+    try:
+        yield
+    finally:
+        root.set_requires_gradient_sync(True)
+        root.set_reshard_after_backward(True)
+    collect_gradients(root)
+
+
+def collect_gradients(root: Any) -> None:
+    """Have FSDP2 take the gradients that have reached any unit's whole weights outside a backward pass.
+
+    It does that at the end of every backward pass through `root`, even of one that does no work. Within
+    `reducing_once` it adds them up in float32, and otherwise it sums them over the replicas.
+    """
+    root(torch.zeros((), requires_grad=True)).backward()
 
 
 def _all_gather_dtype(unit: nn.Module) -> torch.dtype | None:

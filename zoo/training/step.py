@@ -5,12 +5,12 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from parallel.communicator import Refusal
 from zoo.core.adapters import NO_ADAPTER
 from zoo.core.batch import Batch, Chunk
+from zoo.engine.forward_order import forward_order
 from zoo.training.accumulation import accumulating_gradients
 from zoo.training.activation_checkpointing import checkpointed_layers
 from zoo.training.expert_load import ExpertLoad
@@ -18,6 +18,7 @@ from zoo.training.gradient_check import require_equal_gradients
 from zoo.training.gradient_injection import inject_gradients
 from zoo.training.loss_scaling import with_loss_scaling
 from zoo.training.losses import Loss, LossTotals
+from zoo.training.pipeline.run import PipelineRun
 from zoo.training.router_loss import RouterLoss
 from zoo.training.samples import Group, samples_of
 from zoo.training.trainer import Trainer
@@ -68,11 +69,10 @@ def _forward_backward(trainer: Trainer, step: TrainingStep, router_loss: RouterL
         return _Pass(trainer, scaled_step, router_loss).run(backward=True)
 
     # The gradients of earlier calls are set aside wherever this call could harm them. A user's loss function
-    # may fail half-way, a new torch pipeline clears FSDP2's gradients, and loss scaling may repeat the pass.
+    # may fail half-way, and loss scaling may repeat the pass.
     has_loss_function = step.loss.function is not None
-    has_pipeline_and_fsdp = mesh.pp.size > 1 and mesh.dp.size > 1
     is_float16 = trainer.stage.dtype == torch.float16
-    set_aside = has_loss_function or has_pipeline_and_fsdp or is_float16
+    set_aside = has_loss_function or is_float16
 
     checkpointing = checkpointed_layers(trainer.network) if step.checkpointing else nullcontext()
     with accumulating_gradients(trainer, set_aside=set_aside), checkpointing:
@@ -105,37 +105,25 @@ class _Pass:
         self.computes_loss = computes_loss
         self.totals = LossTotals()
         self.expert_load = ExpertLoad(self.network)
-        # Stages that share a GPU are joined by Gloo, which sends only tensors in the host's memory.
-        self.pipeline_device = torch.device("cpu") if self.mesh.pp.is_staged else self.mesh.device
-
         self.microbatches = step.microbatches[self.mesh.dp.rank :: self.mesh.dp.size]
-        # For each micro-batch: its documents, and the shapes of what this stage receives and sends.
-        self.chunks: list[list[Chunk]] = []
-        self.inbound_shapes: list[tuple[int, ...]] = []
-        self.outbound_shapes: list[tuple[int, ...]] = []
-        for groups in self.microbatches:
-            self._add_microbatch(groups)
+        self.chunks = [self._documents(groups) for groups in self.microbatches]
+        self._ranges = {layer_range.number: layer_range for layer_range in self.network.ranges}
 
-    def _add_microbatch(self, groups: Sequence[Group]) -> None:
+    def _documents(self, groups: Sequence[Group]) -> list[Chunk]:
         prompts = [sample.prompt for sample in samples_of(groups)]
         if not prompts:
-            # An empty micro-batch still runs, to keep the ranks in step. Its one token counts for nothing.
+            # An empty micro-batch still runs, to keep the replicas in step. Its one token counts for nothing.
             prompts = [self.trainer.family.prompt([0], {})]
-        self.chunks.append([Chunk.whole(replace(prompt, adapter=self.step.adapter)) for prompt in prompts])
-        token_count = sum(len(prompt.ids) for prompt in prompts)
-        image_rows = sum(prompt.image_rows for prompt in prompts)
-        self.inbound_shapes.append(self.network.inbound.shape(token_count, image_rows))
-        self.outbound_shapes.append(self.network.outbound.shape(token_count, image_rows))
+        return [Chunk.whole(replace(prompt, adapter=self.step.adapter)) for prompt in prompts]
 
     def run(self, *, backward: bool) -> LossTotals:
         """Run all micro-batches, and return the totals of all replicas."""
         root = self.trainer.root
-        uses_1f1b = backward and self.mesh.pp.size > 1
-        root.run_microbatch = self._run_padded_microbatch if uses_1f1b else self._run_microbatch
+        root.run_microbatch = self._run_microbatch
         try:
             with torch.set_grad_enabled(backward):
-                if uses_1f1b:
-                    self._run_1f1b()
+                if backward and self.mesh.pp.size > 1:
+                    self._run_pipeline()
                 else:
                     self._run_sequentially()
         finally:
@@ -150,62 +138,26 @@ class _Pass:
     def _run_sequentially(self) -> None:
         """Run one micro-batch after another. A backward pass is possible this way only with one stage."""
         stage = self.trainer.stage
-        for index, chunks in enumerate(self.chunks):
-            output = self.trainer.root(stage.receive(chunks), index=index)
-            if not self.network.last:
-                stage.send(output)
-            elif output.requires_grad:
-                output.backward()
+        for layer_range, index in forward_order(stage, len(self.chunks)):
+            hidden = stage.receive_input(layer_range, self.chunks[index])
+            with stage.timeline.work("forward", range=layer_range.number, microbatch=index):
+                output = self.trainer.root(hidden, index=index, range_number=layer_range.number)
+                if not layer_range.last:
+                    stage.send_output(layer_range, output)
+            if layer_range.last and output.requires_grad:
+                with stage.timeline.work("backward", range=layer_range.number, microbatch=index):
+                    output.backward()
 
-    def _run_1f1b(self) -> None:
-        """Run torch's pipeline schedule in which each stage alternates one forward and one backward pass."""
-        from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+    def _run_pipeline(self) -> None:
+        # A product that waits keeps its input, which is just what checkpointing is meant to drop.
+        defers_weights = not self.step.checkpointing
+        PipelineRun(self.trainer, self.trainer.pipeline, self.chunks, defers_weights=defers_weights).run()
 
-        pp = self.mesh.pp
-        microbatch_count = len(self.chunks)
-        # torch's pipeline wants an input for the first stage and a target for the last. Our first stage reads
-        # its own tokens and our last computes its own loss, so both get a placeholder for each micro-batch.
-        placeholders = torch.zeros(microbatch_count, dtype=torch.float32, device=self.pipeline_device)
-        example_input = placeholders[:1] if self.network.first else self._example(self.inbound_shapes)
-        example_output = placeholders[:1] if self.network.last else self._example(self.outbound_shapes)
-        stage = PipelineStage(
-            self.trainer.root,
-            stage_index=pp.rank,
-            num_stages=pp.size,
-            device=self.pipeline_device,
-            input_args=example_input,
-            output_args=example_output,
-            group=pp.group,
-        )
-        schedule = Schedule1F1B(
-            stage, microbatch_count, loss_fn=lambda loss, _: loss.sum(), scale_grads=False
-        )
-        inputs = (placeholders,) if self.network.first else ()
-        schedule.step(*inputs, index=torch.arange(microbatch_count), target=placeholders)
-
-    def _example(self, shapes: Sequence[tuple[int, ...]]) -> Tensor:
-        """A tensor with no memory, which tells torch's pipeline to carry the largest of `shapes`."""
-        return torch.empty(max(shapes), dtype=self.trainer.stage.dtype, device="meta", requires_grad=True)
-
-    def _run_padded_microbatch(self, padded_hidden: Tensor | None, index: int) -> Tensor:
-        """`_run_microbatch` for torch's pipeline, which carries one shape for all micro-batches."""
-        hidden = None
-        if padded_hidden is not None and not self.network.first:
-            row_count = self.inbound_shapes[index][0]
-            hidden = padded_hidden[:row_count].to(self.mesh.device)
-        output = self._run_microbatch(hidden, index)
-        if self.network.last:
-            output = output.repeat(1)  # the scalar loss takes the shape of one placeholder
-        else:
-            padding_rows = max(self.outbound_shapes)[0] - len(output)
-            output = F.pad(output, (0, 0, 0, padding_rows))
-        # The pipeline runs a backward pass from every output, even if all weights before it are frozen.
-        return output.to(self.pipeline_device).requires_grad_()
-
-    def _run_microbatch(self, hidden: Tensor | None, index: int) -> Tensor:
-        """This stage's output for a micro-batch. On the last stage, that is the scalar to differentiate."""
+    def _run_microbatch(self, hidden: Tensor | None, index: int, range_number: int) -> Tensor:
+        """A range's output for a micro-batch. For the last range, that is the scalar to differentiate."""
+        layer_range = self._ranges[range_number]
         groups = self.microbatches[index]
-        batch = self._make_batch(index)
+        batch = self._make_batch(index, range_number)
         router_logits = []
 
         def take_router_logits(*_: object) -> None:
@@ -215,11 +167,11 @@ class _Pass:
                 router_logits.append(batch.router_logits.pop())
 
         with self.expert_load.counting() if groups else nullcontext():
-            hidden = self.network(batch, hidden, take_router_logits)
+            hidden = self.network(batch, hidden, take_router_logits, layer_range)
         take_router_logits()
         if self.router_loss is not None and groups and router_logits:
             hidden = self.router_loss(hidden, router_logits)
-        if not self.network.last:
+        if not layer_range.last:
             return hidden
         if groups and self.computes_loss:
             return self.step.loss(self.network.head, hidden, groups, self.mesh.tp, self.totals)
@@ -227,11 +179,11 @@ class _Pass:
         zero_loss = hidden.new_zeros((), dtype=torch.float32)
         return inject_gradients(zero_loss, [hidden], [torch.zeros_like(hidden)])
 
-    def _make_batch(self, index: int) -> Batch:
+    def _make_batch(self, index: int, range_number: int) -> Batch:
         batch = Batch.pack(self.chunks[index], self.mesh.device)
         batch.router_logits = None if self.router_loss is None else []
         # The seed leaves out the tp rank, so that the tp ranks share their dropout masks.
-        seed = hash((self.step.seed, self.trainer.passes, index, self.mesh.dp.rank, self.mesh.pp.rank))
+        seed = hash((self.step.seed, self.trainer.passes, index, self.mesh.dp.rank, range_number))
         batch.dropout = self.step.dropout
         batch.dropout_seed = seed if self.step.backward else None
         if self.step.dropout:

@@ -1,11 +1,11 @@
 """What a rank keeps from one training call to the next: gradients, the optimizer and a few counts."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor, nn
 
 from parallel.communicator import Refusal
+from parallel.mesh import Pipeline
 from zoo.definition.family import Family
 from zoo.definition.network import Network
 from zoo.engine.stage import Stage
@@ -19,27 +19,31 @@ MAX_LOSS_SCALE = 2.0**16
 
 
 class RootModule(nn.Module):
-    """The module that FSDP2 wraps and torch's pipeline calls.
+    """The module that FSDP2 wraps.
 
-    Its forward pass is all of this stage's work on the micro-batch `index`, the loss included. Each pass over
-    the micro-batches sets `run_microbatch` for as long as it lasts.
+    Its forward pass is all of one range's work on the micro-batch `index`, the loss included. Each pass over
+    the micro-batches sets `run_microbatch` for as long as it lasts. Without an `index`, it does no work.
     """
 
-    run_microbatch: Callable[[Tensor | None, int], Tensor]
+    run_microbatch: Callable[[Tensor | None, int, int], Tensor]
 
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network
 
-    def forward(self, hidden: Tensor | None, *, index: Any) -> Tensor:
-        return self.run_microbatch(hidden, int(index))
+    def forward(self, hidden: Tensor | None, *, index: int | None = None, range_number: int = 0) -> Tensor:
+        if index is None:
+            assert hidden is not None
+            return hidden.clone()
+        return self.run_microbatch(hidden, index, range_number)
 
 
 class Trainer:
     """The training state of a `stage` with float32 master weights. All ranks must make theirs together."""
 
-    def __init__(self, stage: Stage, family: Family) -> None:
+    def __init__(self, stage: Stage, family: Family, pipeline: Pipeline) -> None:
         self.stage = stage
+        self.pipeline = pipeline
         self.family = family
         self.mesh = stage.mesh
         self.network = stage.network

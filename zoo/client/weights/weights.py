@@ -99,12 +99,8 @@ class Weights:
     def _pieces_by_rank(self) -> list[list[Piece]]:
         """What each rank of a replica holds."""
         blueprint = self._blueprint
-        layout = blueprint.layout
         pieces_by_rank = []
-        for rank in layout.replica_ranks(0):
-            pieces = []
-            for layers in layout.layer_ranges(rank):
-                network = blueprint.sketch(layout.tp, layout.coordinates(rank).tp, layers)
-                pieces += pieces_of(blueprint.adapted(network))
-            pieces_by_rank.append(pieces)
+        for rank in blueprint.layout.replica_ranks(0):
+            network = blueprint.adapted(blueprint.sketch_rank(rank))
+            pieces_by_rank.append(list(pieces_of(network)))
         return pieces_by_rank

@@ -1,6 +1,7 @@
 """The memory of one rank's pages and state slots."""
 
 import math
+from collections.abc import Container, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -14,15 +15,19 @@ _ALIGNMENT = 16  # in bytes, of each block's part of a state slot
 
 
 class Storage:
-    """One allocation, with the pages first and the state slots after them. `allocate` makes it.
+    """The memory of one range of layers: one allocation, with the pages first and the state slots after them.
 
     The pages' memory is cut into lanes, and a page has `_lane_bytes` in each. If all blocks have one shape,
     a lane holds one block's keys, or its values. Otherwise a lane interleaves several parts of a smaller
     shape. Their number is the group's stride, and the group's tables count pages in steps of that stride.
     """
 
-    def __init__(self, network: nn.Module, groups: PageGroups, dtype: torch.dtype, fp8: bool) -> None:
-        self.blocks = stateful_blocks(network)
+    def __init__(
+        self, network: nn.Module, layers: Container[int], groups: PageGroups, dtype: torch.dtype, fp8: bool
+    ) -> None:
+        self.blocks = {
+            name: block for name, block in stateful_blocks(network).items() if block.layer in layers
+        }
         self.groups = groups
         self._dtype = dtype
         self._fp8 = fp8
@@ -124,6 +129,21 @@ class Storage:
             values = columns.view(state.dtype) if state.nbytes else columns.to(state.dtype)
             self.blocks[name].bind(values.unflatten(1, state.shape))
             start += _aligned(state.nbytes)
+
+
+class Cache:
+    """The sizes of a rank's storages together. Each of them has every page and every state slot."""
+
+    def __init__(self, storages: Sequence[Storage]) -> None:
+        self.storages = storages
+        self.groups = storages[0].groups
+        self.page_bytes = sum(storage.page_bytes for storage in storages)
+        self.state_slot_bytes = sum(storage.state_slot_bytes for storage in storages)
+        self.max_pages = min(storage.max_pages for storage in storages)
+
+    @property
+    def is_allocated(self) -> bool:
+        return any(storage.is_allocated for storage in self.storages)
 
 
 def _aligned(size: int) -> int:

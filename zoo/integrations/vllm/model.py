@@ -25,7 +25,7 @@ from zoo.blocks import Scope
 from zoo.blocks.encoder import TypedPrompt
 from zoo.checkpoint.sentence_transformers.pipeline import read_pipeline
 from zoo.core.batch import Batch, Chunk
-from zoo.definition.network import Network
+from zoo.definition.network import LayerRange, Network
 from zoo.integrations.vllm.checkpoint import served_checkpoint
 from zoo.integrations.vllm.host import VllmAttention, VllmGroup
 from zoo.integrations.vllm.pooling import LastUnpadded
@@ -65,7 +65,8 @@ class ZooModel(nn.Module):
             attend = partial(VllmAttention, vllm_config, prefix, self.device)
             at = Scope(tp, config.dtype, kernels.pack, kernels=kernels, attend=attend)
             layers = range(*get_pp_indices(family.depth, pp.rank_in_group, pp.world_size))
-            self.network = Network(family, at, layers, self.blueprint.task)
+            layer_range = LayerRange.of(family, layers, first=pp.is_first_rank, last=pp.is_last_rank)
+            self.network = Network(family, at, [layer_range], self.blueprint.task)
 
         scales_file = vllm_config.additional_config.get("kv_scales")
         has_fp8_cache = vllm_config.cache_config.cache_dtype in ("fp8", "fp8_e4m3")

@@ -1,12 +1,14 @@
 """Products that have gradients, whatever the form of their weight."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from parallel.matrix import DenseMatrix, Matrix
 from zoo.kernels import backend
+from zoo.kernels.autograd.deferred import weight_gradient
 from zoo.kernels.autograd.operation import Inputs, unit_stride, with_backward
 from zoo.kernels.interface import Kernels
 from zoo.kernels.products import matmul
@@ -21,6 +23,7 @@ class _Differentiable(Matrix):
         dtype = x.dtype
         needs_grad_x = x.requires_grad
         needs_grad_bias = bias is not None and bias.requires_grad
+        now_or_later = weight_gradient(self.weight)
 
         def kernel(x: Tensor, _: Tensor | None, bias: Tensor | None) -> Tensor:
             if bias is not None:
@@ -30,7 +33,7 @@ class _Differentiable(Matrix):
         def backward(grad: Tensor, x: Tensor | None, weight: Tensor | None) -> Inputs:
             grad = grad.to(dtype)
             grad_x = matmul(grad, self._values(weight).to(dtype)) if needs_grad_x else None
-            grad_weight = None if x is None else matmul(grad.T, x)
+            grad_weight = None if x is None else now_or_later(lambda: matmul(grad.T, x))
             grad_bias = grad.sum(0, dtype=torch.float32) if needs_grad_bias else None
             return grad_x, grad_weight, grad_bias
 
@@ -41,6 +44,7 @@ class _Differentiable(Matrix):
         dtype = x.dtype
         needs_grad_x = x.requires_grad
         is_shared = x.dim() == 2
+        now_or_later = weight_gradient(self.weight)
 
         def kernel(x: Tensor, _: Tensor | None) -> Tensor:
             return self.for_inference(dtype).routed_product(x, experts)
@@ -53,12 +57,15 @@ class _Differentiable(Matrix):
                 grad_x = passes.routed_product(grad, values.mT, experts)
                 if is_shared:
                     grad_x = grad_x.sum(1)
-            return grad_x, None if x is None else passes.routed_weight_gradient(grad, x, experts, len(values))
+            if x is None:
+                return grad_x, None
+            return grad_x, now_or_later(partial(passes.routed_weight_gradient, grad, x, experts, len(values)))
 
         return with_backward(kernel, (x, self.weight), backward, self._keeping(x))
 
     def grouped_product(self, x: Tensor) -> Tensor:
         dtype = x.dtype
+        now_or_later = weight_gradient(self.weight)
 
         def kernel(x: Tensor, _: Tensor | None) -> Tensor:
             return self.for_inference(dtype).grouped_product(x)
@@ -66,7 +73,7 @@ class _Differentiable(Matrix):
         def backward(grad: Tensor, x: Tensor | None, weight: Tensor | None) -> Inputs:
             grad = grad.transpose(0, 1)
             grad_x = (grad @ self._values(weight).to(dtype)).transpose(0, 1)
-            return grad_x, None if x is None else grad.mT @ x.transpose(0, 1)
+            return grad_x, None if x is None else now_or_later(lambda: grad.mT @ x.transpose(0, 1))
 
         return with_backward(kernel, (x, self.weight), backward, self._keeping(x))
 

@@ -1,0 +1,48 @@
+"""Takes in the hidden states and gradients that the other stages send during a training step."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from zoo.core.batch import Chunk
+from zoo.engine.stage import Stage
+from zoo.training.pipeline.order import Action
+
+
+class Inbox:
+    """Gives each action its input, whatever the order in which the inputs arrive.
+
+    Tensors from one stage arrive as it sent them. Of two stages that interleave, each sends the other both
+    hidden states and gradients, and may do so in another order than they are needed in.
+    """
+
+    def __init__(
+        self, stage: Stage, orders: Sequence[Sequence[Action]], microbatches: Sequence[Sequence[Chunk]]
+    ) -> None:
+        self._stage = stage
+        self._microbatches = microbatches
+        self._ranges = {layer_range.number: layer_range for layer_range in stage.network.ranges}
+        self._early: dict[Action, Tensor] = {}
+        # By neighbour, this stage's actions in the order in which that neighbour sends their inputs.
+        self._expected: dict[int, deque[Action]] = {}
+        for neighbour in {stage.previous, stage.next}:
+            followers = [_follower(action) for action in orders[neighbour] if action.kind != "weights"]
+            self._expected[neighbour] = deque(action for action in followers if action.range in self._ranges)
+
+    def take(self, action: Action) -> Tensor:
+        """The hidden states for a forward pass, or for a backward pass the gradient of its output."""
+        source = self._stage.previous if action.kind == "forward" else self._stage.next
+        while action not in self._early:
+            arriving = self._expected[source].popleft()
+            layer_range = self._ranges[arriving.range]
+            boundary = layer_range.inbound if arriving.kind == "forward" else layer_range.outbound
+            chunks = self._microbatches[arriving.microbatch]
+            self._early[arriving] = self._stage.receive(boundary, source, chunks)
+        return self._early.pop(action)
+
+
+def _follower(action: Action) -> Action:
+    """The action that takes what `action` sends."""
+    direction = 1 if action.kind == "forward" else -1
+    return action._replace(range=action.range + direction)

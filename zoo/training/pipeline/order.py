@@ -1,0 +1,86 @@
+"""The order of each stage's passes, as the schedules of `torch.distributed.pipelining` have it.
+
+torch offers a schedule's order only through private names, and all of zoo's uses of those are here.
+tests/training/test_pipeline_order.py checks the orders of the installed torch.
+"""
+
+from collections import Counter
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple
+
+from parallel.mesh import Pipeline
+
+Kind = Literal["forward", "backward", "weights"]
+
+# Under zero-bubble, "backward" gives the gradient of the input, and "weights" later those of the weights.
+_KINDS: dict[str, Kind] = {
+    "FORWARD": "forward",
+    "FULL_BACKWARD": "backward",
+    "BACKWARD_INPUT": "backward",
+    "BACKWARD_WEIGHT": "weights",
+}
+
+
+class Action(NamedTuple):
+    kind: Kind
+    range: int  # the number of a range of layers
+    microbatch: int
+
+
+@lru_cache(maxsize=16)
+def stage_orders(pipeline: Pipeline, pp: int, microbatch_count: int) -> list[list[Action]]:
+    """Each stage's actions.
+
+    torch refuses some counts of micro-batches, so this takes the order for the next count that it accepts,
+    and leaves out the surplus. No stage then waits for anything that it did not wait for before.
+    """
+    accepted_count = max(microbatch_count, pp)
+    if pipeline != "1f1b":
+        while accepted_count % (accepted_count // pp):
+            accepted_count += 1
+    torch_orders = _torch_orders(pipeline, pp, accepted_count)
+
+    orders = []
+    for stage in range(pp):
+        order = []
+        # Every kind of pass takes a range's micro-batches in turn. They are counted here, because torch's
+        # listing of 1F1B numbers the last stage's forward passes from 1.
+        counts: Counter[tuple[Kind, int]] = Counter()
+        for torch_action in filter(None, torch_orders[stage]):
+            kind = _KINDS.get(torch_action.computation_type.name)
+            if kind is None:
+                continue
+            microbatch = counts[kind, torch_action.stage_index]
+            counts[kind, torch_action.stage_index] += 1
+            if microbatch < microbatch_count:
+                order.append(Action(kind, torch_action.stage_index, microbatch))
+        orders.append(order)
+    return orders
+
+
+def _torch_orders(pipeline: Pipeline, pp: int, microbatch_count: int) -> dict[int, list[Any]]:
+    from torch.distributed import pipelining  # this takes seconds, so only a pipeline that trains imports it
+
+    if pipeline == "1f1b":
+        order = pipelining.Schedule1F1B(_outline(0, pp, pp), microbatch_count)._get_pipeline_order()
+        assert order is not None
+        return order
+
+    base: Any = pipelining.ScheduleInterleaved1F1B
+    if pipeline == "zero-bubble":
+        base = pipelining.ScheduleInterleavedZeroBubble
+
+    class OrderOnly(base):
+        def _prepare_schedule_with_comms(self, *args: Any, **options: Any) -> None:
+            """zoo sends for itself, and torch takes quadratic time to place the sends."""
+
+    first_stage = [_outline(number, 2 * pp, pp) for number in (0, pp)]
+    return OrderOnly(first_stage, microbatch_count).pipeline_order
+
+
+def _outline(number: int, range_count: int, pp: int) -> Any:
+    """All that a schedule reads of one of torch's pipeline stages to work out its order."""
+    return SimpleNamespace(
+        stage_index=number, num_stages=range_count, group_size=pp, group_rank=0, submod=None
+    )
