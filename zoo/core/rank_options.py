@@ -21,6 +21,7 @@ class RankOptions:
     max_requests: int = 65536
     draft: str | None = None  # "ngram", "mtp" or "checkpoint"
     activations: str | None = None
+    memory_sizes: tuple[int | None, ...] = ()  # each rank's `memory`, or None where the user gave none
     rank: int = 0
 
     def for_rank(self, rank: int) -> "RankOptions":
@@ -41,6 +42,10 @@ class RankOptions:
     @property
     def cache_bytes(self) -> int | None:
         return self.cache_sizes[self.rank]
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return self.memory_sizes[self.rank] if self.memory_sizes else None
 
     @property
     def sequence_slots(self) -> int:
