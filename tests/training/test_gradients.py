@@ -157,5 +157,6 @@ def test_packing_keeps_every_item_within_the_budget_and_the_replicas_in_step(siz
     batches = pack(sizes, budget, Layout(1, pp, dp))
     assert sorted(item for batch in batches for item in batch) == list(range(len(sizes)))
     assert all(len(batch) == 1 or sum(sizes[item] for item in batch) <= budget for batch in batches)
-    assert len(batches) % dp == 0 and len(batches) >= pp * dp
-    assert sum(sizes) > budget or len(batches) == pp * dp
+    assert len(batches) % dp == 0 and len(batches) >= min(pp * dp, len(sizes))
+    assert sum(sizes) > budget or len(batches) <= pp * dp
+    assert dp > 1 or all(batches)

@@ -1,6 +1,7 @@
 """`zoo.Model`. Each method passes its call to the part of `zoo/client/` that owns the state for it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack
 
 import torch
@@ -23,6 +24,7 @@ from zoo.client.scoring.calibration import write_calibrated_scales
 from zoo.client.scoring.embedder import Embedder
 from zoo.client.scoring.passes import Passes
 from zoo.client.scoring.scorer import Scorer
+from zoo.client.trace import Trace, tracing
 from zoo.client.training.optimizer import Optimizer, Optimizers
 from zoo.client.training.trainer import Trainer
 from zoo.client.weights.update import NamedTensors
@@ -107,6 +109,13 @@ class Model:
         if not all(isinstance(text, str) for text in texts):
             raise ValueError(f"tokenize takes a text or a list of texts, not {prompts!r:.80}")
         return self.prompt_reader.tokenizer.encode(texts) if texts else []
+
+    def trace(self, path: Name | None = None) -> AbstractContextManager[Trace]:
+        """Record each rank's work and waits during a `with` block. See docs/schedules.md.
+
+        When the block ends, the trace has its `idle_share`, and `path` is a file that Perfetto opens.
+        """
+        return tracing(self._client, self.blueprint.layout, path)
 
     def close(self) -> None:
         """Give back the model's memory and end its workers. Unfinished requests fail."""

@@ -1,5 +1,7 @@
 """`zoo generate`."""
 
+import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -23,6 +25,9 @@ def generate(
         list[str] | None, Option(metavar="TEXT", help="A text that ends the output. May be repeated.")
     ] = None,
     images: options.Images = None,
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="Write each rank's work and waits here, for Perfetto.")
+    ] = None,
     *,
     loading: Loading,
 ) -> None:
@@ -37,11 +42,22 @@ def generate(
     }
     with zoo.load(arch, **loading) as model:
         options.require_language_model(model, arch)
-        if images:
-            outputs = model.chat([[user_message(prompt, images)] for prompt in prompts], **sampling)
-        elif len(prompts) > 1:
-            outputs = model.generate(prompts, **sampling)
-        else:
-            print_stream(model.stream(prompts[0], **sampling))
+        if trace is None:
+            _print_continuations(model, prompts, images, sampling)
             return
-        print("\n\n".join(for_stdout(output.text) for output in outputs))
+        with model.trace(trace) as recorded:
+            _print_continuations(model, prompts, images, sampling)
+        print(recorded, file=sys.stderr)
+
+
+def _print_continuations(
+    model: "zoo.Model", prompts: list[str], images: options.Images, sampling: dict[str, Any]
+) -> None:
+    if images:
+        outputs = model.chat([[user_message(prompt, images)] for prompt in prompts], **sampling)
+    elif len(prompts) > 1:
+        outputs = model.generate(prompts, **sampling)
+    else:
+        print_stream(model.stream(prompts[0], **sampling))
+        return
+    print("\n\n".join(for_stdout(output.text) for output in outputs))

@@ -13,6 +13,7 @@ from parallel.launch import Rank
 from parallel.mesh import Coordinates
 from zoo.engine.dispatcher import Dispatcher, ReplicaWork
 from zoo.engine.limits import SchedulerLimits
+from zoo.engine.pace import StepCosts
 from zoo.engine.plan import StepPlan
 from zoo.engine.request import Message
 from zoo.engine.runner import Runner, StepOutput
@@ -24,6 +25,7 @@ class _InFlight(NamedTuple):
     step: ScheduledStep
     laps: int  # how many times it has been sent along the stages
     output: StepOutput | None
+    start_time: float
 
 
 class Engine:
@@ -33,8 +35,9 @@ class Engine:
     them, which is a lap. Other steps run between its laps, so that the stages work side by side.
     """
 
-    def __init__(self, rank: Rank, runners: Sequence[Runner]) -> None:
+    def __init__(self, rank: Rank, runners: Sequence[Runner], costs: StepCosts | None = None) -> None:
         self.rank = rank
+        self._costs = costs
         self.runners = runners
         self.runner = runners[-1]  # the one that samples, if this rank does
         self.cache = Cache([runner.storage for runner in runners])
@@ -96,7 +99,7 @@ class Engine:
         """Start afresh, with no requests."""
         for runner in self.runners:
             runner.forget()
-        self.scheduler = Scheduler(self.limits)
+        self.scheduler = Scheduler(self.limits, self._costs)
         self.dispatcher = Dispatcher(self.rank, self.mesh.dp.size)
         self._in_flight: deque[_InFlight] = deque()  # in the order in which they come back to this rank
 
@@ -138,18 +141,18 @@ class Engine:
         """Take at least one step. Stop at the deadline, when a request ends, or when a message comes."""
         scheduler = self.scheduler
         limits = self.limits
-        # The next step is planned while others run. One step more than there are stages keeps them all busy.
         overlaps_steps = limits.stages > 1 or limits.lookahead
-        max_in_flight = limits.stages + 1 if overlaps_steps else 1
         # Several replicas report together, so one that stopped early would only wait for the others.
         may_stop_early = self.mesh.dp.size == 1
 
         while scheduler.unfinished:
+            # The next step is planned while others run, so one step more than there are micro-batches.
+            max_in_flight = scheduler.microbatch_count + 1 if overlaps_steps else 1
             while len(self._in_flight) < max_in_flight:
                 step = scheduler.next_step()
                 if step is None:
                     break
-                self._start_lap(step, lap=0)
+                self._start_lap(step, lap=0, start_time=time.monotonic())
             if self._in_flight and not self._advance_oldest_step():
                 continue
             if may_stop_early and (scheduler.progress.finished or not messages.empty()):
@@ -157,22 +160,24 @@ class Engine:
             if time.monotonic() >= deadline:
                 return
 
-    def _start_lap(self, step: ScheduledStep, lap: int) -> None:
+    def _start_lap(self, step: ScheduledStep, lap: int, start_time: float) -> None:
         # The other ranks have kept the plan, and so None is enough for them to start its next lap.
         self.mesh.replica.broadcast(step.plan if lap == 0 else None)
         output = self.runners[lap].run(step.plan)
-        self._in_flight.append(_InFlight(step, lap + 1, output))
+        self._in_flight.append(_InFlight(step, lap + 1, output, start_time))
 
     def _advance_oldest_step(self) -> bool:
         """Start the step's next lap, or else complete it. Returns whether it is complete."""
-        step, laps, output = self._in_flight.popleft()
+        step, laps, output, start_time = self._in_flight.popleft()
         if laps < len(self.runners):
-            self._start_lap(step, laps)
+            self._start_lap(step, laps, start_time)
             return False
         tokens = output.wait() if output else None
         if self.limits.stages > 1:
             with self._timeline.wait("wait for tokens"):
                 tokens = self.mesh.replica.fetch(self._sampling_rank)
+            if not step.plan.prefills:
+                self.scheduler.pace.time_decode_step(step.plan.row_count, time.monotonic() - start_time)
         if tokens is not None:
             self.scheduler.complete(step, tokens)
         return True

@@ -8,6 +8,7 @@ import numpy as np
 from zoo.core.batch import PAGE
 from zoo.engine.admission import AdmissionPolicy, Candidate, describe_admission
 from zoo.engine.limits import SchedulerLimits
+from zoo.engine.pace import Pace, StepBudget, StepCosts
 from zoo.engine.plan import Prefill, StepPlan
 from zoo.engine.prompt_tracker import PromptTracker
 from zoo.engine.report_builder import ReportBuilder
@@ -30,8 +31,9 @@ class Scheduler:
     When pages run out, the youngest sequence is preempted: it waits again, and later recomputes its tokens.
     """
 
-    def __init__(self, limits: SchedulerLimits) -> None:
+    def __init__(self, limits: SchedulerLimits, costs: StepCosts | None = None) -> None:
         self.limits = limits
+        self.pace = Pace(costs or StepCosts(limits.stages))
         self.slots = SequenceSlots(limits.sequence_slots)
         self.unfinished: dict[int, Sequence] = {}  # by request id
         self.waiting = WaitingSequences()
@@ -47,7 +49,7 @@ class Scheduler:
         sequence = Sequence(request)
         self.unfinished[request.id] = sequence
         self._prompts.hold(sequence.prompt)
-        self.waiting.add(sequence)
+        self._add_waiting(sequence)
 
     def abort(self, request_id: int) -> None:
         """End a request, if it is here and has not ended. Tokens in flight for it are dropped."""
@@ -70,6 +72,15 @@ class Scheduler:
     def report(self) -> Report:
         return self.progress.take_report(running=len(self.running))
 
+    @property
+    def microbatch_count(self) -> int:
+        """How many steps the running sequences are spread over, so that every stage has work."""
+        return self.pace.microbatch_count(len(self.running))
+
+    def _add_waiting(self, sequence: Sequence, at_front: bool = False) -> None:
+        self.waiting.add(sequence, at_front)
+        self.pace.add_prompt(len(sequence.tokens))
+
     def _start_with_empty_cache(self) -> None:
         self.state = StateManager(self.limits)
         self._admission = AdmissionPolicy(self.limits, self.slots, self.state, self.waiting, self.prefilling)
@@ -84,8 +95,7 @@ class Scheduler:
         slots = self.slots
         self._has_preempted = False
 
-        # Sequences are spread over as many micro-batches as there are stages, so that every stage has work.
-        max_decode_rows = min(math.ceil(len(self.running) / limits.stages), limits.chunk_tokens)
+        max_decode_rows = min(math.ceil(len(self.running) / self.microbatch_count), limits.chunk_tokens)
         decode_slots = slots.ready_to_decode(limits.lookahead)[:max_decode_rows]
         positions = slots.num_computed[decode_slots]
         rows_at_page_start = (positions % PAGE == 0).nonzero()[0]
@@ -93,6 +103,8 @@ class Scheduler:
             self._add_decode_pages(decode_slots[rows_at_page_start], positions[rows_at_page_start])
         if self.prefilling or self.waiting:
             self._add_prefills(token_budget=limits.chunk_tokens - len(decode_slots))
+            if not (self.prefilling or self.waiting):
+                self.pace.end_prompts()
         if self._has_preempted:
             decode_slots = decode_slots[slots.admission_ids[decode_slots] != FREE]
             positions = slots.num_computed[decode_slots]
@@ -145,15 +157,22 @@ class Scheduler:
 
     def _add_prefills(self, token_budget: int) -> None:
         """Fill the step with chunks: first of the running prompts, and then of newly admitted ones."""
+        budget = self.pace.step_budget(token_budget)
         for sequence in list(self.prefilling):
-            if token_budget > 0 and sequence.has_slot:
-                token_budget -= self._add_chunk(sequence, token_budget)
-        while token_budget > 0:
+            if budget and sequence.has_slot:
+                self._add_chunk_within(sequence, budget)
+        while budget:
             candidate = self._next_to_admit()
             if candidate is None:
                 return
             self._admit(candidate)
-            token_budget -= self._add_chunk(candidate.sequence, token_budget)
+            self._add_chunk_within(candidate.sequence, budget)
+
+    def _add_chunk_within(self, sequence: Sequence, budget: StepBudget) -> None:
+        start = int(self.slots.num_computed[sequence.slot])
+        token_count = self._add_chunk(sequence, budget.tokens_from(start))
+        if token_count:
+            budget.spend(start, token_count)
 
     def _next_to_admit(self) -> Candidate | None:
         # A sequence that was just preempted would be admitted only to be preempted again.
@@ -171,6 +190,7 @@ class Scheduler:
         self.prefilling[sequence] = None
         self.state.start(sequence, len(tokens), prefix)
         self.progress.counts["cached_tokens"] += cached_tokens
+        self.pace.skip_prefix(cached_tokens)
         if self.limits.drafts_end_chunks:
             # Drafts will send the sequence back to chunks, so the ranks keep its prompt to the end.
             self._prompts.hold(sequence.prompt)
@@ -324,7 +344,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self._prompts.hold(sequence.prompt)
         self._stop_running(sequence)
-        self.waiting.add(sequence, at_front=True)
+        self._add_waiting(sequence, at_front=True)
         self._has_preempted = True
 
     def _stop_running(self, sequence: Sequence) -> None:
