@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from zoo.core.devices import is_gpu
+
 
 @dataclass(frozen=True)
 class RankOptions:
@@ -29,15 +31,15 @@ class RankOptions:
 
     @property
     def on_gpu(self) -> bool:
-        return self.devices[self.rank].startswith("cuda")
+        return is_gpu(self.devices[self.rank])
 
     @property
     def any_on_gpu(self) -> bool:
-        return any(device.startswith("cuda") for device in self.devices)
+        return any(map(is_gpu, self.devices))
 
     @property
     def all_on_gpus(self) -> bool:
-        return all(device.startswith("cuda") for device in self.devices)
+        return all(map(is_gpu, self.devices))
 
     @property
     def cache_bytes(self) -> int | None:

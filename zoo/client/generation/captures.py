@@ -21,14 +21,14 @@ def never_capture_on_this_thread() -> None:
 class Captures:
     """Keeps track of whether the ranks have yet to capture their CUDA graphs."""
 
-    def __init__(self, client: Client, on_gpu: bool) -> None:
+    def __init__(self, client: Client, has_gpus: bool) -> None:
         self._client = client
-        self._on_gpu = on_gpu
-        self._are_due = on_gpu
+        self._has_gpus = has_gpus
+        self._are_due = has_gpus
 
     def expire(self) -> None:
         """Note that the ranks may have lost their graphs."""
-        self._are_due = self._on_gpu
+        self._are_due = self._has_gpus
 
     def ensure(self) -> None:
         """Have the ranks capture their graphs, if that is due. Called before the engine gets a request."""

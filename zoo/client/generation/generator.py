@@ -25,7 +25,7 @@ class Generator:
         self, client: Client, adapters: Adapters, blueprint: Blueprint, options: RankOptions
     ) -> None:
         self.requests = RequestBuilder(client, adapters, blueprint, options.max_length)
-        self.captures = Captures(client, options.on_gpu)
+        self.captures = Captures(client, options.any_on_gpu)
         self._client = client
         self._adapters = adapters
         self._blueprint = blueprint

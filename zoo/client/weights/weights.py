@@ -17,6 +17,7 @@ from zoo.client.kv_scales import KvScales
 from zoo.client.tasks import require_task
 from zoo.client.weights.names import is_lora_factor, key_of
 from zoo.client.weights.update import NamedTensors, read_update
+from zoo.core.rank_options import RankOptions
 from zoo.definition.blueprint import Blueprint
 from zoo.rank import weights as on_ranks
 from zoo.rank.edits import ModuleWatch
@@ -24,14 +25,16 @@ from zoo.rank.edits import ModuleWatch
 
 class Weights:
     def __init__(
-        self, client: Client, blueprint: Blueprint, stored: StoredWeights, kv_scales: KvScales, on_gpu: bool
+        self, client: Client, blueprint: Blueprint, stored: StoredWeights, kv_scales: KvScales, options: Any
     ) -> None:
         self.stored = stored
         self.kv_scales = kv_scales
         self.updated_keys: set[str] = set()  # of the weights that `update` has replaced
         self._client = client
         self._blueprint = blueprint
-        self._on_gpu = on_gpu
+        self._options: RankOptions = options
+        if isinstance(options, bool):  # until Model passes its options
+            self._options = RankOptions(("cuda" if options else "cpu",) * blueprint.layout.size, (), 0, 0, 0)
         if runtime := client.local_runtime:
             has_copy = runtime.module is not runtime.stage.network
             runtime.watch = ModuleWatch(runtime.module, has_copy=has_copy)
@@ -66,7 +69,9 @@ class Weights:
         return tensor
 
     def update(self, named_tensors: NamedTensors) -> None:
-        tensors, scale_tensors = read_update(named_tensors, self._blueprint, self.stored, self._on_gpu)
+        local_rank = self._client.ranks.local
+        for_gpu = self._options.for_rank(local_rank.index).on_gpu if local_rank else self._options.any_on_gpu
+        tensors, scale_tensors = read_update(named_tensors, self._blueprint, self.stored, for_gpu)
         with self._client.uninterrupted():  # or two threads could lose each other's scales
             new_scales = self.kv_scales.updated_by(scale_tensors)
 
@@ -88,12 +93,13 @@ class Weights:
         """A caller that is a rank has the whole tensors already. A worker is sent only its own slices."""
         if self._client.ranks.local:
             return on_ranks.WholeTensors(tensors)
-        replica = []
-        for pieces in self._pieces_by_rank:
-            slices = slices_of(pieces, tensors)
-            sendable = {form: SharedTensor(part) if part.is_cuda else part for form, part in slices.items()}
-            replica.append(on_ranks.Slices(sendable))
-        return ByRank(replica * self._blueprint.layout.dp)
+        layout = self._blueprint.layout
+        slices_by_rank = [slices_of(pieces, tensors) for pieces in self._pieces_by_rank] * layout.dp
+        payloads = []
+        for rank, slices in enumerate(slices_by_rank):
+            on_gpu = self._options.for_rank(rank).on_gpu
+            payloads.append(on_ranks.Slices({form: _sendable(part, on_gpu) for form, part in slices.items()}))
+        return ByRank(payloads)
 
     @cached_property
     def _pieces_by_rank(self) -> list[list[Piece]]:
@@ -104,3 +110,8 @@ class Weights:
             network = blueprint.adapted(blueprint.sketch_rank(rank))
             pieces_by_rank.append(list(pieces_of(network)))
         return pieces_by_rank
+
+
+def _sendable(part: Tensor, to_gpu: bool) -> Tensor | SharedTensor:
+    """A worker on a GPU reads a GPU's tensor in place. One on a CPU gets values, and so needs no CUDA."""
+    return SharedTensor(part) if part.is_cuda and to_gpu else part
