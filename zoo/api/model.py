@@ -72,7 +72,7 @@ class Model:
         self._passes = Passes(client, self._adapters, blueprint.layout, options.pass_tokens)
         self._embedder = Embedder(self._passes, self._adapters, checkpoint, blueprint, pooling)
         self._scorer = Scorer(self._passes, self._adapters, checkpoint, blueprint)
-        self._weights = Weights(client, blueprint, stored_weights, kv_scales, options.on_gpu)
+        self._weights = Weights(client, blueprint, stored_weights, kv_scales, options)
         self._generator = Generator(client, self._adapters, blueprint, options)
         self._trainer = Trainer(client, self._adapters, formats, blueprint, options.trainable)
         self._optimizers = Optimizers(client, blueprint, stored_weights)

@@ -94,7 +94,7 @@ class Runner:
         rows_per_slot = MAX_DRAFTS + 1 if limits.has_drafts else 1
         max_rows = min(limits.sequence_slots * rows_per_slot, limits.chunk_tokens)
         with working_on(self.device):
-            self._allocate()
+            self.allocate()
             hidden = self._decode_states if takes_target_states else None
             if not self.range.first:
                 hidden = torch.zeros(self.range.inbound.shape(1), dtype=self.stage.dtype, device=self.device)
@@ -118,13 +118,13 @@ class Runner:
             self.batches.drop_prompt(prompt_number)
         return output
 
-    def _allocate(self) -> None:
+    def allocate(self) -> None:
         if not self.storage.is_allocated:
             self.storage.allocate(self.limits.pages, self.limits.state_slots, self.device)
 
     def _apply_updates(self, plan: StepPlan) -> None:
         """Take in the plan's new prompts, sequences and pages, and make its copies of state."""
-        self._allocate()
+        self.allocate()
         self.batches.prompts |= plan.new_prompts
         self.tables.update(plan)
         for admission in plan.admissions:
