@@ -10,7 +10,6 @@ import pickle
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -20,10 +19,12 @@ from parallel.communicator import Refusal
 from parallel.launch.digest import digest
 from parallel.launch.faults import REFUSAL_SECONDS, START_SECONDS, Fault
 from parallel.launch.ranks import Caller, OnNote, Rank, launched_local_index
+from parallel.launch.rendezvous import make_default_group
 from parallel.launch.supervised import Call, Executor, Supervised
 from parallel.launch.watchdog import Watchdog
 from parallel.transport import wire
 from parallel.transport.groups import run_with_deadline
+from parallel.transport.network import LOOPBACK
 from parallel.transport.transport import Transport
 
 _executors: "weakref.WeakSet[_LaunchedExecutor]" = weakref.WeakSet()  # of all models in this process
@@ -37,9 +38,11 @@ class Launched(Supervised):
     def __init__(self, group: dist.ProcessGroup | None, timeout: float) -> None:
         start_timeout = max(timeout, START_SECONDS)
         if not dist.is_initialized():
-            dist.init_process_group("gloo", timeout=timedelta(seconds=start_timeout))
+            make_default_group(start_timeout)
             atexit.register(_destroy_default_group)
         transport = Transport(group, start_timeout)
+        if transport.interface == LOOPBACK and transport.size == dist.get_world_size():
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", LOOPBACK.name)
         if "OMP_NUM_THREADS" not in os.environ:
             thread_count = min(torch.get_num_threads(), transport.cores_per_rank)
             torch.set_num_threads(max(1, thread_count))

@@ -182,7 +182,8 @@ class Watchdog:
             return Fault(f"rank {rank} (process {pid}) died")
         if silence > self._timeout:
             return Fault.silent(rank, self._timeout)
-        if silence > self._silence_limit:
+        has_dropped_connections = rank in self._transport.lost_ranks and silence > _LOST_CONNECTION_SECONDS
+        if has_dropped_connections or silence > self._silence_limit:
             return Fault(f"rank {rank} dropped its connections and fell silent: it or its host has died")
         return None
 

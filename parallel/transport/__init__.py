@@ -1,5 +1,5 @@
-"""The communicators: shared memory within a host, Gloo between hosts, and NCCL between GPUs.
+"""The communicators: shared memory within a host, TCP and Gloo between hosts, and NCCL between GPUs.
 
-transport.py chooses among them. host.py has those for CPU tensors, which stand on links.py for point-to-point
-traffic and on segment.py and the C files for shared memory. cuda.py has those for GPU tensors.
+transport.py chooses among them. host.py has those for CPU tensors, which stand on links.py and sockets.py for
+point-to-point traffic, and on segment.py and the C files for shared memory. cuda.py has those for GPUs.
 """

@@ -14,13 +14,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from parallel.transport.links import GlooLink
+from parallel.transport.network import LOOPBACK, Interface, gloo_listening_on
 from parallel.transport.segment import Aborted
 
 # The timeout of collectives. A healthy rank may take any time, and heartbeats find the ranks that are not.
 FOREVER = timedelta(days=365)
 _SHUTDOWN_SECONDS = 10.0
-_UNUSED_TAG = GlooLink.FIRST_TAG - 1  # nothing is ever sent under this tag
+_UNUSED_TAG = 1 << 20  # far from the tags of torch's own tools, so that nothing is ever sent under it
 
 
 def run_with_deadline(jobs: Iterable[Callable[[], object]]) -> None:
@@ -46,13 +46,20 @@ class LazyGroup:
     """
 
     def __init__(
-        self, store: dist.Store, name: str, members: list[int], backend: str, start_timeout: float
+        self,
+        store: dist.Store,
+        name: str,
+        members: list[int],
+        backend: str,
+        start_timeout: float,
+        interface: Interface = LOOPBACK,
     ) -> None:
         self._store = store
         self._name = name
         self._members = members
         self._backend = backend
         self._start_timeout = start_timeout
+        self._interface = interface
         self._group: dist.ProcessGroup | None = None
         self._is_aborted = False
 
@@ -64,7 +71,8 @@ class LazyGroup:
         if self._is_aborted:
             raise Aborted
         if self._group is None:
-            self._group = self._make()
+            with gloo_listening_on(self._interface):
+                self._group = self._make()
         return self._group
 
     def _make(self) -> dist.ProcessGroup:

@@ -38,6 +38,9 @@ class GroupCommunicator(Communicator):
         """The group is made on first use, so every member must ask for it."""
         return self._group.get()
 
+    def make_group(self) -> None:
+        self._group.get()
+
     def all_reduce(self, tensor: Tensor, op: Literal["sum", "max"] = "sum") -> Tensor:
         if self.size == 1:
             return tensor

@@ -7,8 +7,6 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from parallel.transport.segment import RING_FULL, Segment, library
@@ -86,33 +84,3 @@ class RingLink(Link):
 
     def _call(self, function: object, data: Tensor | int, length: int) -> int:
         return self._segment.call(function, self._stream, self._peer, data, length)
-
-
-class GlooLink(Link):
-    """A link through a Gloo group. Its tags lie far from those that torch's own tools use on the group."""
-
-    FIRST_TAG = 1 << 20
-
-    def __init__(self, get_group: Callable[[], dist.ProcessGroup], stream: int, peer: int) -> None:
-        super().__init__()
-        self._get_group = get_group
-        self._peer = peer
-        self._tag = self.FIRST_TAG + stream
-
-    def write(self, record: Tensor) -> None:
-        self._send(torch.tensor([record.nbytes], device="cpu"))
-        if record.nbytes:
-            self._send(record.clone())
-
-    def read_length(self) -> int:
-        length = torch.empty(1, dtype=torch.int64, device="cpu")
-        self.read(length)
-        return int(length)
-
-    def read(self, record: Tensor) -> None:
-        if record.nbytes:
-            self._get_group().recv([record], self._peer, self._tag).wait()
-
-    def _send(self, tensor: Tensor) -> None:
-        work = self._get_group().send([tensor], self._peer, self._tag)
-        self._defer(work.wait)

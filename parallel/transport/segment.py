@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from parallel import native
+from parallel.transport.network import network_identity
 
 # The statuses that the C functions return, besides 0 for success.
 _ABORTED = 1
@@ -40,10 +41,8 @@ def host_identity() -> str:
 
     The hostname would not do, since containers can have the same one and yet be kept apart.
     """
-    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    network_namespace = os.readlink("/proc/self/ns/net")
     pid_namespace = os.readlink("/proc/self/ns/pid")
-    return f"{boot_id} {network_namespace} {pid_namespace}"
+    return f"{network_identity()} {pid_namespace}"
 
 
 class _SegmentView(ctypes.Structure):

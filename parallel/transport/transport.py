@@ -2,13 +2,10 @@
 
 import itertools
 import os
-import pickle
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,22 +16,30 @@ from parallel.resources import quota_cores
 from parallel.transport.cuda import NcclCommunicator, StagedCommunicator, gpu_identity
 from parallel.transport.groups import LazyGroup, default_group, run_with_deadline
 from parallel.transport.host import STREAMS, GroupCommunicator, SharedCommunicator
-from parallel.transport.links import GlooLink, Link, RingLink
+from parallel.transport.links import Link, RingLink
+from parallel.transport.network import LOOPBACK, choose_interface
 from parallel.transport.segment import Segment, host_identity, library
+from parallel.transport.sockets import Endpoint, SocketLink, Sockets
 from parallel.transport.stall import StallDetector
+from parallel.transport.store import StoreGroup
 
 # Takes this rank's message, and returns the messages of all ranks of the transport.
 AllGather = Callable[[Any], list[Any]]
 
 
-@dataclass(frozen=True)
-class Peer:
+class Peer(NamedTuple):
     """What each rank tells the others about its process."""
 
     host: str
     pid: int
-    cores: frozenset[int]  # that the process may run on
+    cores: list[int]  # that the process may run on
     has_library: bool  # whether it could compile the C code for shared memory
+    endpoint: Endpoint
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "Peer":
+        peer = cls(*fields)
+        return peer._replace(pid=int(peer.pid), endpoint=Endpoint(*peer.endpoint))
 
 
 class Transport:
@@ -56,27 +61,35 @@ class Transport:
         self._groups: list[LazyGroup] = []
         self._links: list[Link] = []
 
-        # One group can carry several transports. Each rank counts its own, and so all arrive at one name.
-        group_store = group.get_group_store()
-        transport_number = group_store.add(f"zoo-transports-{self.rank}", 1)
-        self._name = f"zoo-{group.group_name}-{transport_number}"
-        self.store = dist.PrefixStore(self._name, group_store)
-        self._name_counter = itertools.count()  # for keys and groups, which all ranks name in the same order
+        store = group.get_group_store()
+        ranks = StoreGroup(store, f"zoo-{group.group_name}", self.rank, self.size, start_timeout)
+        self.store = ranks.store
+        self._name = ranks.name
+        self._name_counter = itertools.count()  # for links and groups, which all ranks name in the same order
+        self.interface = choose_interface(ranks)
+        self._sockets = Sockets(self.rank, self.interface.address, start_timeout)
 
         this_peer = Peer(
             host=host_identity(),
             pid=os.getpid(),
-            cores=frozenset(os.sched_getaffinity(0)),
+            cores=sorted(os.sched_getaffinity(0)),
             has_library=library() is not None,
+            endpoint=self._sockets.endpoint,
         )
-        self.peers: list[Peer] = self._all_gather_by_store(this_peer)
+        self.peers = [Peer.from_json(fields) for fields in ranks.all_gather(this_peer)]
         identities = [peer.host for peer in self.peers]
         self.hosts = [identities.index(identity) for identity in identities]  # as in `Mesh.hosts`
         # The ranks on this rank's host, itself included.
         self.host_ranks = [rank for rank, peer in enumerate(self.peers) if peer.host == this_peer.host]
         self.cores_per_rank = self._host_core_count() // len(self.host_ranks)
-        self.control = self._connect_hosts(list(range(self.size)), "gloo", self._all_gather_by_store)
+        self._sockets.start(self.host_ranks)
+        self.control = self._connect_hosts(list(range(self.size)), "gloo", ranks.all_gather)
         self._control_links = list(self._links)
+
+    @property
+    def lost_ranks(self) -> set[int]:
+        """The ranks whose connections to this one have ended, because they have closed or died."""
+        return self._sockets.lost_ranks
 
     def mesh(self, layout: Layout, device: torch.device) -> Mesh:
         """Make this rank's communicators in `layout`. Every rank must call this."""
@@ -100,6 +113,7 @@ class Transport:
         """
         for segment in self._segments:
             segment.abort()
+        self._sockets.abort()
         # The groups are aborted side by side, since the end of one may wait for the end of another.
         run_with_deadline(group.abort for group in self._groups)
 
@@ -108,13 +122,13 @@ class Transport:
         self.stall.gpu = None
         for segment in self._segments:
             segment.abort()
-        # A link's thread may still be writing to a segment, and must stop before the memory is unmapped.
+        self._sockets.abort()
+        # A link's thread may still be writing, and must stop before its memory or its socket is freed.
         for link in self._links:
-            if isinstance(link, RingLink):
-                link.flush()
+            link.flush()
         for segment in self._segments:
             segment.close()
-        run_with_deadline([self._close_groups])
+        run_with_deadline([self._close_groups, self._sockets.close])
 
     def _close_groups(self) -> None:
         for group in self._groups:
@@ -124,28 +138,15 @@ class Transport:
         """How many cores the ranks of this host may use between them."""
         cores: set[int] = set()
         for rank in self.host_ranks:
-            cores |= self.peers[rank].cores
+            cores.update(self.peers[rank].cores)
         quota = quota_cores()
         return min(len(cores), quota) if quota else len(cores)
-
-    def _all_gather_by_store(self, message: Any) -> list[Any]:
-        """An all-gather for the time before `control` exists."""
-        prefix = f"all-gather-{next(self._name_counter)}"
-        keys = [f"{prefix}-{rank}" for rank in range(self.size)]
-        self.store.set(keys[self.rank], pickle.dumps(message).hex())
-        try:
-            self.store.wait(keys, timedelta(seconds=self._start_timeout))
-        except RuntimeError as error:
-            late_ranks = [f"rank {rank}" for rank, key in enumerate(keys) if not self.store.check([key])]
-            raise RuntimeError(
-                f"{', '.join(late_ranks)} did not join within {self._start_timeout:g} s"
-            ) from error
-        return [pickle.loads(bytes.fromhex(value.decode())) for value in self.store.multi_get(keys)]
 
     def _new_group(self, members: list[int], backend: str) -> LazyGroup:
         name = f"{self._name}-{next(self._name_counter)}-{members[0]}"
         global_ranks = [self._global_ranks[member] for member in members]
-        group = LazyGroup(self.store, name, global_ranks, backend, self._start_timeout)
+        interface = LOOPBACK if set(members) <= set(self.host_ranks) else self.interface
+        group = LazyGroup(self.store, name, global_ranks, backend, self._start_timeout, interface)
         self._groups.append(group)
         return group
 
@@ -155,6 +156,8 @@ class Transport:
         uses_nccl = len(distinct_gpus) == len(members)
         backend = "cpu:gloo,cuda:nccl" if uses_nccl else "gloo"
         host = self._connect_hosts(members, backend, self.control.all_gather_objects)
+        if len(members) > 1 and not isinstance(host, SharedCommunicator):
+            host.make_group()  # now, since Gloo would give up on a member that is only late
         # Every rank names these two groups, even if it has no use for them, so that all later names agree.
         upward = self._new_group(members, "nccl")
         downward = self._new_group(members, "nccl")
@@ -181,18 +184,20 @@ class Transport:
         segment = self._share_segment(members_on_host, all_gather)
         links: dict[tuple[int, int], Link] = {}
         for stream in STREAMS:
+            link_number = next(self._name_counter)
             for peer, member in enumerate(members):
                 if peer == rank:
                     continue
                 if segment is not None and member in members_on_host:
                     links[stream, peer] = RingLink(segment, stream, members_on_host.index(member))
                 else:
-                    links[stream, peer] = GlooLink(group.get, stream, peer)
+                    links[stream, peer] = SocketLink(
+                        self._sockets, link_number, member, self.peers[member].endpoint
+                    )
         self._links += links.values()
 
         if segment is not None and members_on_host == members:
             return SharedCommunicator(rank, size, group, links, segment)
-        group.get()  # making a group takes all members, but its first use may be a send between only two
         return GroupCommunicator(rank, size, group, links)
 
     def _share_segment(self, members: list[int], all_gather: AllGather) -> Segment | None:

@@ -40,10 +40,11 @@ model.generate([[5, 6, 7, 8]] * 5000, max_tokens=120, temperature=1)
 """
 
 RANKS = """
-import json, sys, torch, torch.distributed as dist, zoo
+import json, os, sys, torch, torch.distributed as dist, zoo
 from parallel import PPMissingLayer
 
 llama, other, out = sys.argv[1:]
+os.environ["GLOO_SOCKET_IFNAME"] = "eth0"  # for the groups that this program makes itself
 dist.init_process_group("gloo")
 rank, ids, found = dist.get_rank(), [5, 6, 7, 8], {}
 

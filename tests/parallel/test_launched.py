@@ -68,6 +68,7 @@ def test_two_hosts_work_together_until_their_link_is_cut(hosts):  # noqa: F811
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_killed_host_is_named_long_before_the_timeout(hosts, victim):  # noqa: F811
     place = {"WORLD_SIZE": "2", "MASTER_ADDR": hosts.ADDRESSES[0], "MASTER_PORT": hosts.PORT}
+    place["GLOO_SOCKET_IFNAME"] = "eth0"  # for the group that the program makes itself
     steps = [*PROGRAM, "own_world", "work_patiently_until_lost"]
     ranks = [hosts.python(host, *steps, env=place | {"RANK": str(host)}) for host in range(2)]
     for rank in ranks:

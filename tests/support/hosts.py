@@ -52,7 +52,7 @@ class Hosts:
         """Start Python on `host`. Its output and errors are text on the result's `stdout`."""
         process = subprocess.Popen(
             ["ip", "netns", "exec", self.names[host], sys.executable, *map(str, arguments)],
-            env=os.environ | {"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "1"} | dict(env),
+            env=os.environ | {"OMP_NUM_THREADS": "1"} | dict(env),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
