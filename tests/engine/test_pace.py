@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from parallel.mesh import Mesh
+from tests.client.test_trace import spans_in
 from tests.engine.test_scheduler import make_limits, numbered
 from tests.engine.test_speculation import assert_same_outputs
 from tests.support import checks
@@ -63,6 +64,16 @@ def test_a_slow_link_gets_as_many_more_steps_as_pay(delay, sequences, expected):
     for waited in 0, 0.05:
         pace.time_decode_step(16, 2 * 0.001 * (COSTS.fixed + 16) + delay + waited)
     assert pace.microbatch_count(sequences) == expected
+
+
+def test_sequences_that_start_at_different_times_settle_into_one_step_for_each_stage(load, tmp_path):
+    model = load(tiny("llama").folder, 1, 2, chunk_tokens=16)
+    with model.trace(tmp_path / "trace.json"):
+        model.generate(random_prompts(*[9] * 12), max_tokens=40, ignore_eos=True)
+    rows = [
+        span["args"]["tokens"] for span in spans_in(tmp_path / "trace.json", 0) if span["name"] == "decode"
+    ]
+    assert set(rows[10:40]) == {6}
 
 
 @pytest.mark.parametrize("case", ["gemma3_text", "lfm2"])

@@ -140,15 +140,11 @@ class Engine:
     def _step_until(self, deadline: float, messages: SimpleQueue[Message]) -> None:
         """Take at least one step. Stop at the deadline, when a request ends, or when a message comes."""
         scheduler = self.scheduler
-        limits = self.limits
-        overlaps_steps = limits.stages > 1 or limits.lookahead
         # Several replicas report together, so one that stopped early would only wait for the others.
         may_stop_early = self.mesh.dp.size == 1
 
         while scheduler.unfinished:
-            # The next step is planned while others run, so one step more than there are micro-batches.
-            max_in_flight = scheduler.microbatch_count + 1 if overlaps_steps else 1
-            while len(self._in_flight) < max_in_flight:
+            while len(self._in_flight) < scheduler.most_steps_in_flight:
                 step = scheduler.next_step()
                 if step is None:
                     break

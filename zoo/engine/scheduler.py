@@ -77,6 +77,17 @@ class Scheduler:
         """How many steps the running sequences are spread over, so that every stage has work."""
         return self.pace.microbatch_count(len(self.running))
 
+    @property
+    def most_steps_in_flight(self) -> int:
+        """With one step more than there are micro-batches, a stage never waits while the next is planned.
+
+        Decoding alone does without that step. It would stay as one more micro-batch, and each of those reads
+        all the weights.
+        """
+        has_prompts = bool(self.prefilling or (self.waiting and self.slots.free))
+        has_spare_step = self.limits.lookahead or (self.limits.stages > 1 and has_prompts)
+        return self.microbatch_count + has_spare_step
+
     def _add_waiting(self, sequence: Sequence, at_front: bool = False) -> None:
         self.waiting.add(sequence, at_front)
         self.pace.add_prompt(len(sequence.tokens))

@@ -4,6 +4,7 @@ torch offers a schedule's order only through private names, and all of zoo's use
 tests/training/test_pipeline_order.py checks the orders of the installed torch.
 """
 
+import math
 from collections import Counter
 from functools import lru_cache
 from types import SimpleNamespace
@@ -32,14 +33,11 @@ class Action(NamedTuple):
 def stage_orders(pipeline: Pipeline, pp: int, microbatch_count: int) -> list[list[Action]]:
     """Each stage's actions.
 
-    torch refuses some counts of micro-batches, so this takes the order for the next count that it accepts,
-    and leaves out the surplus. No stage then waits for anything that it did not wait for before.
+    If pp does not divide the count of micro-batches, torch may refuse it, or hold more of them at once. So
+    this takes the order for the next multiple of pp, and leaves out the surplus. No stage then waits for
+    anything that it did not wait for before.
     """
-    accepted_count = max(microbatch_count, pp)
-    if pipeline != "1f1b":
-        while accepted_count % (accepted_count // pp):
-            accepted_count += 1
-    torch_orders = _torch_orders(pipeline, pp, accepted_count)
+    torch_orders = _torch_orders(pipeline, pp, math.ceil(microbatch_count / pp) * pp)
 
     orders = []
     for stage in range(pp):
