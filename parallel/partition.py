@@ -1,11 +1,8 @@
-"""Which heads, columns and layers a rank owns. These are pure functions of integers."""
+"""Which heads and columns a rank owns. These are pure functions of integers."""
 
 import math
-from bisect import bisect_right
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import accumulate, pairwise
 
 _LARGEST_BLOCK = 128
 # With this many blocks for each part, the one block more that some parts get costs little balance.
@@ -84,54 +81,3 @@ class Heads:
 
 def shifted(span: range, offset: int) -> range:
     return range(span.start + offset, span.stop + offset)
-
-
-def split_layers(costs: Sequence[int], pp: int, first: int = 0, last: int = 0) -> list[range]:
-    """Each stage's layers, at least one, such that the most costly stage costs as little as it can.
-
-    `costs` has each layer's cost. `first` and `last` are what the end stages bear besides their layers.
-    """
-    if pp > len(costs):
-        raise ValueError(f"pp={pp} is more than the model's {len(costs)} layers")
-    costs_with_ends = list(costs)
-    costs_with_ends[0] += first
-    costs_with_ends[-1] += last
-    cost_before = [0, *accumulate(costs_with_ends)]
-
-    # A binary search finds the least limit on a stage's cost for which there is a split.
-    low = max(costs_with_ends)
-    high = cost_before[-1]
-    while low < high:
-        middle = (low + high) // 2
-        if _stage_boundaries(cost_before, pp, limit=middle):
-            high = middle
-        else:
-            low = middle + 1
-    return [range(start, stop) for start, stop in pairwise(_stage_boundaries(cost_before, pp, limit=low))]
-
-
-def _stage_boundaries(cost_before: Sequence[int], pp: int, limit: int) -> list[int]:
-    """Each stage's first layer and then the number of layers, or [] if some stage must cost over `limit`.
-
-    `cost_before[i]` is the cost of all layers before layer i.
-    """
-    # A stage can start no later than where the stages before it end if each of them is filled to the limit.
-    latest_starts = [0]
-    for _ in range(pp - 1):
-        budget = cost_before[latest_starts[-1]] + limit
-        latest_starts.append(bisect_right(cost_before, budget) - 1)
-
-    # From the last stage backwards, each takes as near to an even share of the rest as the limit allows.
-    end = len(cost_before) - 1
-    boundaries = [end]
-    for stage in range(pp - 1, 0, -1):
-        # This stage needs a layer, and so does each stage before it.
-        starts = range(stage, min(end - 1, latest_starts[stage]) + 1)
-        allowed_starts = [start for start in starts if cost_before[end] - cost_before[start] <= limit]
-        if not allowed_starts:
-            return []
-        even_cost_before = cost_before[end] * stage / (stage + 1)
-        # Of two starts that are equally near, the later one wins.
-        end = min(reversed(allowed_starts), key=lambda start: abs(cost_before[start] - even_cost_before))
-        boundaries.append(end)
-    return [0, *reversed(boundaries)]

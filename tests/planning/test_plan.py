@@ -37,11 +37,6 @@ def test_layers_that_are_counted_together_are_alike(name):
     assert [rank.weight_bytes for rank in planned] == sizes
 
 
-def test_a_large_head_takes_layers_from_the_last_stage():
-    stages = zoo.plan("llama", pp=2, config={"num_hidden_layers": 12, "vocab_size": 10_000}).ranks
-    assert [rank.layers for rank in stages] == [range(8), range(8, 12)]
-
-
 def test_a_layout_that_cannot_fit_is_refused_and_one_that_can_is_named(load):
     folder = tiny("llama").folder
     memory = int(zoo.plan(folder, device="cpu").ranks[0].weight_bytes * 0.8)

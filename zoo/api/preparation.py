@@ -1,15 +1,14 @@
 """The steps that `load` and `plan` share: from the caller's options to a checked model without weights."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from parallel.mesh import PIPELINES, Layout
+from zoo.api.rank_lists import rank_devices, rank_sizes, with_listed_layers
 from zoo.checkpoint.checkpoint import Checkpoint
 from zoo.checkpoint.drafts import draft_kind
 from zoo.checkpoint.quantization import multiplies_integers
 from zoo.core.checks import number, one_of, whole_number
+from zoo.core.devices import require_compatible_devices
 from zoo.core.load_options import LoadOptions
 from zoo.core.rank_options import RankOptions
 from zoo.definition.blueprint import Blueprint
@@ -69,7 +68,7 @@ def open_checkpoint(options: LoadOptions, config_only: bool = False) -> Checkpoi
 
 def make_blueprint(options: LoadOptions, checkpoint: Checkpoint, layout: Layout) -> Blueprint:
     return checkpoint.blueprint(
-        layout,
+        with_listed_layers(layout, options.layers, checkpoint.family.depth),
         task=options.task,
         dtype=options.dtype,
         new_head=options.new_head,
@@ -87,45 +86,31 @@ def make_rank_options(options: LoadOptions, blueprint: Blueprint) -> RankOptions
     if options.max_length is not None:
         max_length = whole_number("max_length", options.max_length, 1, family.length_limit)
     rank_options = RankOptions(
-        devices=_devices(options.device, blueprint.layout.size),
+        devices=rank_devices(options.device, blueprint.layout),
         max_length=max_length,
         width=family.width,
         stages=blueprint.layout.pp,
         kernels=options.kernels,
         trainable=bool(options.trainable),
-        cache_sizes=(optional_count("cache_bytes", options.cache_bytes),) * blueprint.layout.size,
-        chunk_tokens=optional_count("chunk_tokens", options.chunk_tokens),
+        memory_sizes=rank_sizes("memory", options.memory, blueprint.layout),
+        cache_sizes=rank_sizes("cache_bytes", options.cache_bytes, blueprint.layout),
+        chunk_tokens=_optional_count("chunk_tokens", options.chunk_tokens),
         prefix_cache=bool(options.prefix_cache),
         fp8_cache=options.kv_cache_dtype == "fp8",
-        max_sequences=optional_count("max_sequences", options.max_sequences),
+        max_sequences=_optional_count("max_sequences", options.max_sequences),
         max_requests=whole_number("max_requests", options.max_requests),
         draft=draft_kind(options.draft),
         activations=options.activations,
     )
+    require_compatible_devices(
+        rank_options.devices, blueprint.layout, trainable=rank_options.trainable, exact=bool(options.exact)
+    )
     # Called for its refusal of activations that these weights or kernels cannot take.
-    multiplies_integers(blueprint, options.activations, rank_options.on_gpu, options.kernels)
+    multiplies_integers(blueprint, options.activations, rank_options.any_on_gpu, options.kernels)
     if options.exact:
         require_stable_positions(blueprint.rotaries, max_length)
     return rank_options
 
 
-def optional_count(name: str, value: Any) -> int | None:
+def _optional_count(name: str, value: Any) -> int | None:
     return None if value is None else whole_number(name, value)
-
-
-def _devices(device: Any, rank_count: int) -> tuple[str, ...]:
-    """A device for each rank. The ranks find out for themselves which GPU a bare "cuda" is."""
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    is_list = isinstance(device, Sequence) and not isinstance(device, str)
-    names = device if is_list else [device] * rank_count
-    if len(names) != rank_count:
-        raise ValueError(f"device lists {len(names)} devices, but the layout has {rank_count} ranks")
-    try:
-        devices = [torch.device(name) for name in names]
-    except (RuntimeError, TypeError):
-        message = f"device must be 'auto', 'cpu', 'cuda' or a list of devices, not {device!r}"
-        raise ValueError(message) from None
-    for parsed in devices:
-        one_of("a device's type", parsed.type, ("cpu", "cuda"))
-    return tuple(map(str, devices))

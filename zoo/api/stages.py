@@ -1,14 +1,17 @@
 """Settles which layers each stage of a load holds."""
 
 from collections.abc import Callable
-from itertools import accumulate, pairwise
 
-from parallel.launch import Ranks
-from zoo.api.preparation import optional_count
+from parallel.launch import Ranks, launched_size
+from parallel.layer_cut import ranges_of
+from zoo.api.rank_lists import is_listed, is_measured
 from zoo.core.load_options import LoadOptions
 from zoo.core.rank_options import RankOptions
 from zoo.definition.blueprint import Blueprint
-from zoo.planning.fit import require_fit
+from zoo.planning.fit import fitting_cut
+from zoo.planning.memories import local_hardware, memories_of
+from zoo.planning.planner import Planner
+from zoo.rank.cutting.choice import ModelToCut, choose_cut
 
 
 def with_stages(
@@ -22,8 +25,15 @@ def with_stages(
 
     `get_ranks` starts the ranks if they are not running yet.
     """
-    if options.layers is not None:
-        starts = [0, *accumulate(options.layers)]
-        blueprint = blueprint.with_ranges([range(start, stop) for start, stop in pairwise(starts)])
-    require_fit(blueprint, rank_options, optional_count("memory", options.memory), draft)
-    return blueprint
+    layout = blueprint.layout
+    needs_timing = is_measured(options.layers) and layout.pp > 1
+    # Launched ranks may be on other hosts, so only they know what memory they have.
+    is_launched = layout.size > 1 and launched_size(options.group) is not None and options._workers is None
+    if not is_launched:
+        memories = memories_of(rank_options, local_hardware(rank_options.devices))
+        layout = fitting_cut(Planner(blueprint, rank_options, draft), memories, is_listed(options.layers))
+        if not needs_timing:
+            return blueprint.with_ranges(layout.layers)
+
+    model = ModelToCut(blueprint, rank_options, draft, is_listed(options.layers), needs_timing)
+    return blueprint.with_ranges(ranges_of(get_ranks().call(choose_cut, model)))

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import Field, fields
 from functools import wraps
@@ -10,7 +9,8 @@ from typing import Annotated, Any, NamedTuple
 
 from typer import Option
 
-from zoo.core.load_options import LoadOptions
+from zoo.core.load_options import MEASURED, LoadOptions
+from zoo.core.sizes import parse_size
 
 HELP_SECTION = "Loading"
 DEFAULT_LORA_RANK = 16
@@ -31,22 +31,33 @@ def parse_json(flag: str, text: str) -> Any:
         raise ValueError(f"{flag} is not JSON: {error}") from None
 
 
-def parse_size(flag: str, text: str) -> int:
-    """The bytes in a text such as "80GB" or "24GiB"."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt])(i?)b?", text.strip().lower())
-    if not match or not float(match[1]):
-        raise ValueError(f"{flag} must be a size with a unit, such as 80GB or 24GiB, not {text!r}")
-    amount, prefix, is_binary = match.groups()
-    base = 1024 if is_binary else 1000
-    return int(float(amount) * base ** ("kmgt".index(prefix) + 1))
+def parse_sizes(flag: str, text: str) -> int | list[int | None]:
+    """One size, or a list in which "auto" leaves a rank's size to zoo."""
+    entries = _entries(text)
+    if len(entries) == 1:
+        return parse_size(flag, entries[0])
+    return [None if entry == "auto" else parse_size(flag, entry) for entry in entries]
 
 
-def _parse_bytes(flag: str, text: str) -> int:
-    return int(text) if text.isdecimal() else parse_size(flag, text)
+def parse_devices(flag: str, text: str) -> str | list[str]:
+    entries = _entries(text)
+    return entries[0] if len(entries) == 1 else entries
 
 
-def _parse_devices(flag: str, text: str) -> str | list[str]:
-    return [name.strip() for name in text.split(",")] if "," in text else text
+def _parse_layers(flag: str, text: str) -> str | list[int]:
+    if text == MEASURED:
+        return text
+    try:
+        return [int(count) for entry in _entries(text) for count in entry.split() or [entry]]
+    except ValueError:
+        raise ValueError(
+            f"{flag} must be numbers of layers, such as 4,12,14, or {MEASURED}, not {text!r}"
+        ) from None
+
+
+def _entries(text: str) -> list[str]:
+    """The entries of a list with commas, which may have the brackets and quotes that Python would give it."""
+    return [entry.strip(" '\"") for entry in text.strip(" []()").split(",")]
 
 
 def _parse_adapter(flag: str, text: str) -> str | bool:
@@ -75,9 +86,10 @@ _KINDS = {
     "integer": _Kind(int),
     "number": _Kind(float),
     "switch": _Kind(bool),
-    "size": _Kind(str, "SIZE", _parse_bytes),
+    "sizes": _Kind(str, "SIZE", parse_sizes),
+    "layers": _Kind(str, "[COUNTS|measured]", _parse_layers),
     "json": _Kind(str, "JSON", parse_json),
-    "devices": _Kind(str, "DEVICE", _parse_devices),
+    "devices": _Kind(str, "DEVICE", parse_devices),
     "adapter": _Kind(str, "FOLDER", _parse_adapter),
     "lora": _Kind(str, "[RANK|JSON|FOLDER]", _parse_lora),
 }

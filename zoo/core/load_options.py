@@ -7,17 +7,23 @@ To add an option, add a field here and use it in `zoo/api/`. This module imports
 import difflib
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import wraps
 from typing import Any, Literal, ParamSpec, TypeVar
 
 Name = str | os.PathLike[str]
+# Bytes or a text such as "24GB": one for all ranks, or one for each. None leaves the size to zoo.
+Sizes = int | str | Sequence[int | str | None] | None
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
+MEASURED = "measured"  # the value of `layers` that has the ranks time their work
+
 # How an option's value is written on the command line. `zoo/cli/load_flags.py` reads each kind.
-FlagKind = Literal["text", "integer", "number", "switch", "size", "json", "devices", "adapter", "lora"]
+FlagKind = Literal[
+    "text", "integer", "number", "switch", "sizes", "json", "layers", "devices", "adapter", "lora"
+]
 
 
 def _option(default: Any, flag: FlagKind, summary: str) -> Any:
@@ -35,11 +41,13 @@ class LoadOptions:
     pp: int = _option(1, "integer", "Stages that split the layers.")
     _: KW_ONLY
     dp: int | None = _option(None, "integer", "Replicas of the model, which share the work.")
-    layers: Any = _option(None, "json", "How many layers each stage has.")
+    layers: Sequence[int] | str | None = _option(
+        None, "layers", "How many layers each stage has, as in 4,12,14; or measured, for equal times."
+    )
     pipeline: str = _option("1f1b", "text", "The schedule of training: 1f1b, interleaved or zero-bubble.")
     expert_parallel: bool = _option(False, "switch", "Give each tp rank whole experts, not parts of each.")
     device: Any = _option("auto", "devices", "auto, cpu, cuda, or one device for each rank: cuda:0,cuda:1.")
-    memory: int | None = _option(None, "size", "Each rank's memory, for the check that the layout fits.")
+    memory: Sizes = _option(None, "sizes", "The memory that a rank may use, or each rank's: 8GB,64GB.")
     timeout: float = _option(600.0, "number", "Seconds for which a rank may give no sign of life.")
     group: Any = None  # a process group, which no flag can express
 
@@ -84,7 +92,7 @@ class LoadOptions:
     max_sequences: int | None = _option(None, "integer", "The most sequences that a replica runs at once.")
     max_requests: int = _option(65536, "integer", "The most submitted requests that may be unfinished.")
     chunk_tokens: int | None = _option(None, "integer", "The most tokens in one forward pass.")
-    cache_bytes: int | None = _option(None, "size", "The size of each rank's KV cache.")
+    cache_bytes: Sizes = _option(None, "sizes", "The size of a rank's KV cache, or of each rank's: 1GB,4GB.")
     prefix_cache: bool = _option(True, "switch", "Whether prompts with one beginning share its keys.")
     kv_cache_dtype: str | None = _option(None, "text", "fp8 halves the KV cache.")
     kv_scales: Name | None = _option(None, "text", "A JSON file of scales for the FP8 cache.")

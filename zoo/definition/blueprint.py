@@ -12,9 +12,9 @@ from torch import nn
 from loaders.formats.peft.lora import Lora
 from loaders.names import Inventory
 from loaders.quantized.layer import Scheme
+from parallel.layer_cut import Costs, cut_layers, least_counts
 from parallel.layers import VocabularyTable
 from parallel.mesh import Layout, Mesh
-from parallel.partition import split_layers
 from parallel.placement import placed_weights
 from zoo.blocks import ComposedExperts, Rotary, Router, Scope
 from zoo.blocks.attention.cached import CachedAttention, cached_attentions
@@ -32,6 +32,8 @@ from zoo.kernels.interface import Kernels
 
 # These are large, so a worker builds them again if it needs them.
 _NOT_PICKLED = ("whole", "inventory", "held_inventory")
+# Generation runs the head for every token of a decode step, but for only one token of a prompt.
+_HEAD_SHARE_IN_GENERATION = 1 / 4
 
 
 class Blueprint:
@@ -81,8 +83,10 @@ class Blueprint:
         self.specs = _attention_specs(whole)
         self.rotaries = _rotaries(whole)
 
-        self._layer_costs = [_weight_count(layer) for layer in whole.layers]
-        self._end_costs = _end_costs(whole)
+        self._layer_weights = [_weight_count(layer) for layer in whole.layers]
+        self._embedding_weights = _multiplied_weight_count(whole.embedding)
+        self._final_weights = _weight_count(whole.final)
+        self._head_weights = _weight_count(whole.head)
         family.heads.shard(layout.tp, 0)  # refuses a tp that the heads do not allow
         self.layout = layout if layout.layers else self.with_layers(layout)
         if layout.tp > 1:
@@ -154,13 +158,17 @@ class Blueprint:
         """How the paged states of every range of layers share page tables."""
         return PageGroups.arrange([self._paged_states(layers) for layers in self.layout.layers])
 
+    def costs(self, trains: bool = False) -> Costs:
+        """How many weights a token is multiplied by in each part. In training every token has logits."""
+        head_share = 1 if trains else _HEAD_SHARE_IN_GENERATION
+        last_cost = self._final_weights + self._head_weights * head_share
+        return Costs(self._layer_weights, self._embedding_weights, last_cost)
+
     def with_layers(self, layout: Layout) -> Layout:
-        """`layout`, which need not be this blueprint's, with the model's layers cut into balanced stages."""
-        self.family.heads.shard(layout.tp, 0)  # refuses a tp that the heads do not allow
-        count = min(layout.range_count, max(self.family.depth, layout.pp))
-        ranges = split_layers(self._layer_costs, count, *self._end_costs)
-        empty = range(self.family.depth, self.family.depth)
-        return layout.with_layers([*ranges, *[empty] * (layout.range_count - count)])
+        """`layout` with the layers cut for equal ranks that generate, and whose memory is no limit."""
+        ranges = cut_layers([self.costs()] * layout.pp, least_counts(layout, self.family.depth))
+        assert ranges is not None
+        return layout.with_layers(ranges)
 
     def keys_layer(self, name: str) -> int | None:
         """The layer that makes the keys which the block `name` attends to."""
@@ -177,12 +185,19 @@ class Blueprint:
 
     def build(self, mesh: Mesh, kernels: Kernels, trainable: bool = False) -> Network:
         """One rank's part, with no memory behind its weights."""
-        spans: Mapping[str, Span] = {}
-        if self.has_bundle and mesh.pp.size > 1:
-            # An entry may only pass through this stage, so its width comes from all of this tp rank's layers.
-            spans = bundle_spans(self._sketch_all_layers(mesh.tp.size, mesh.tp.rank))
-        ranges = self._layer_ranges(mesh.pp.rank, spans)
+        # An entry may only pass through this stage, so its width comes from all of this tp rank's layers.
+        spans = self.spans(mesh.tp.size, mesh.tp.rank) if mesh.pp.size > 1 else {}
+        return self.build_ranges(mesh, kernels, self._layer_ranges(mesh.pp.rank, spans), trainable)
+
+    def build_ranges(
+        self, mesh: Mesh, kernels: Kernels, ranges: Sequence[LayerRange], trainable: bool = False
+    ) -> Network:
+        """A tp rank's part of any `ranges`, whatever this blueprint's layout is."""
         return Network(self.family, self._scope(mesh, kernels, trainable), ranges, self.task)
+
+    def spans(self, tp: int, rank: int) -> Mapping[str, Span]:
+        """The entries of a tp rank's bundle, and the layers that each must reach."""
+        return bundle_spans(self._sketch_all_layers(tp, rank)) if self.has_bundle else {}
 
     def sketch_rank(self, rank: int) -> Network:
         """What `rank` of this blueprint's layout holds, to be checked or measured but never run."""
@@ -269,14 +284,11 @@ def _rotaries(whole: Network) -> set[Rotary]:
     return rotaries
 
 
-def _end_costs(whole: Network) -> tuple[int, int]:
-    """How many weights the first stage and the last stage multiply by, besides those of their layers."""
-    tables = [module for module in whole.embedding.modules() if isinstance(module, VocabularyTable)]
+def _multiplied_weight_count(embedding: nn.Module) -> int:
+    """The weights of the embedding that are not merely looked up, such as those of a vision tower."""
+    tables = [module for module in embedding.modules() if isinstance(module, VocabularyTable)]
     looked_up = sum(map(_weight_count, tables))
-    first_cost = max(_weight_count(whole.embedding) - looked_up, 0)
-    # The head counts half, since it runs for every token of a decode step but for only one of a prompt.
-    last_cost = _weight_count(whole.final) + _weight_count(whole.head) // 2
-    return first_cost, last_cost
+    return max(_weight_count(embedding) - looked_up, 0)
 
 
 def _idle_expert_weight_count(whole: Network) -> int:

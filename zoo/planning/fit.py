@@ -1,97 +1,95 @@
 """The check, before a load allocates anything, that the model fits in the memory at hand."""
 
-import os
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
-from parallel.launch import launched_size
-from parallel.resources import total_memory
-from zoo.core.rank_options import RankOptions
-from zoo.definition.blueprint import Blueprint
+from parallel.layer_cut import Costs
+from parallel.mesh import Layout
+from zoo.planning.cut import automatic_cut
+from zoo.planning.memories import Memory
 from zoo.planning.plan import size_text
 from zoo.planning.planner import Planner
 from zoo.planning.recommend import smallest_fitting
 
-_MOST_BYTES_PER_WEIGHT = 32  # with every copy, gradient and moment that training keeps
+_MOST_BYTES_PER_WEIGHT = 48  # with every copy, gradient and moment that training keeps
 
 
-class _Memories(NamedTuple):
-    """The memories that the ranks draw on. Several ranks may share one."""
-
-    holder: str  # what has such a memory: a rank, a GPU or a host
-    size: int
-    by_rank: Sequence[Hashable]  # a label of each rank's memory
+class _Shortage(NamedTuple):
+    memory: Memory
+    need: int
 
 
-def require_fit(
-    blueprint: Blueprint, options: RankOptions, memory: int | None, draft: Blueprint | None
-) -> None:
-    """Refuse a layout whose weights, training state and cache exceed `memory`, by default the device's."""
-    layout = blueprint.layout
-    memories = _memories(options, layout.size, memory)
-    cache_bytes = options.cache_bytes or 0
-    draft_weights = draft.weight_count if draft else 0
-    most_for_a_rank = (blueprint.weight_count + draft_weights) * _MOST_BYTES_PER_WEIGHT + cache_bytes
-    if most_for_a_rank * layout.size < memories.size:
-        return  # most loads are so far from the limit that they need no plan
+def fitting_cut(
+    planner: Planner, memories: Sequence[Memory], is_listed: bool, timings: Sequence[Costs] | None = None
+) -> Layout:
+    """The blueprint's layout, with its own cut if the caller listed that, and else with the automatic one.
 
-    planner = Planner(blueprint, options, draft)
-    needs: Counter[Hashable] = Counter()
-    for label, rank in zip(memories.by_rank, planner.plan(layout).ranks, strict=True):
-        # The rest of the working memory depends on the calls, and so is no reason to refuse.
-        needs[label] += rank.held_bytes + rank.working.gathered + cache_bytes
-    need = max(needs.values())
-    if need <= memories.size:
-        return
+    Refuses it if the weights, the training state and the given caches exceed one of the `memories`.
+    """
+    layout = planner.blueprint.layout
+    if not is_listed:
+        layout = automatic_cut(planner, layout, memories, timings)
+    if shortage := _worst_shortage(planner, layout, memories):
+        raise ValueError(_refusal(planner, layout, memories, shortage))
+    return layout
 
-    room = memories.size - cache_bytes
-    fitting = smallest_fitting(planner, room) if room > 0 else None
-    advice = f"tp={fitting.tp}, pp={fitting.pp} would fit" if fitting else "no layout would fit"
-    if not memory:
-        advice += f" with a {memories.holder} for each rank"
-    if cache_bytes:
-        advice += f", at cache_bytes={cache_bytes}"
-    raise ValueError(
-        f"tp={layout.tp}, pp={layout.pp} needs {size_text(need)} of memory on one {memories.holder}, "
-        f"which has {size_text(memories.size)}; {advice}"
+
+def _refusal(planner: Planner, layout: Layout, memories: Sequence[Memory], shortage: _Shortage) -> str:
+    memory, need = shortage
+    subject = f"tp={layout.tp}, pp={layout.pp}"
+    if layout.pp > 1:
+        subject += f" with layers={_counts(layout)}"
+    needed, present = size_text(need), size_text(memory.size)
+    if needed == present:
+        needed, present = f"{need:,} bytes", f"{memory.size:,}"
+    problem = f"{subject} needs {needed} of memory on one {memory.holder}, which has {present}"
+    if layout.size > 1:
+        problem += f" (rank{'s' * (len(memory.ranks) > 1)} {', '.join(map(str, memory.ranks))})"
+
+    if layout.pp <= planner.blueprint.family.depth:
+        other = automatic_cut(planner, layout, memories)
+        if not _worst_shortage(planner, other, memories):
+            return f"{problem}; layers={_counts(other)} would fit"
+        if layout.pp > 1:
+            problem += ", and no other cut was found that fits"
+    return f"{problem}; {_advice(planner, layout, memories)}"
+
+
+def _worst_shortage(planner: Planner, layout: Layout, memories: Sequence[Memory]) -> _Shortage | None:
+    weight_count = planner.blueprint.weight_count + (planner.draft.weight_count if planner.draft else 0)
+    most_for_a_rank = weight_count * _MOST_BYTES_PER_WEIGHT + max(
+        size or 0 for size in planner.options.cache_sizes
     )
+    if all(most_for_a_rank * len(memory.ranks) < memory.size for memory in memories):
+        return None  # most loads are so far from the limit that they need no plan
+
+    plan = planner.plan(layout)
+    needs = [
+        _Shortage(memory, sum(plan.ranks[rank].least_bytes for rank in memory.ranks)) for memory in memories
+    ]
+    worst = max(needs, key=lambda shortage: shortage.need - shortage.memory.size)
+    return worst if worst.need > worst.memory.size else None
 
 
-def _memories(options: RankOptions, rank_count: int, memory: int | None) -> _Memories:
-    ranks = range(rank_count)
-    is_launched = launched_size() is not None and rank_count > 1
-    if options.on_gpu:
-        # A bare "cuda" gives each rank its own GPU. Launched ranks may see different GPUs under one name.
-        gpus = [rank if name == "cuda" or is_launched else name for rank, name in enumerate(options.devices)]
-        if memory:
-            return _Memories("rank", memory, gpus)
-        return _Memories("GPU", _smallest_gpu_bytes(options, is_launched), gpus)
-    if memory:
-        return _Memories("rank", memory, ranks)
-    ranks_on_a_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if is_launched else rank_count
-    return _Memories("host", total_memory(), [rank // ranks_on_a_host for rank in ranks])
+def _advice(planner: Planner, layout: Layout, memories: Sequence[Memory]) -> str:
+    """Names a layout that would fit on ranks that are all alike. For unlike ones, gives the totals."""
+    options = planner.options
+    sorts = {(memory.holder, memory.size) for memory in memories}
+    if len(sorts) > 1 or len(set(options.cache_sizes)) > 1 or options.any_on_gpu != options.all_on_gpus:
+        plan = planner.plan(layout)
+        needed = sum(plan.ranks[rank].least_bytes for memory in memories for rank in memory.ranks)
+        present = sum(memory.size for memory in memories)
+        return f"together the ranks need {size_text(needed)} and have {size_text(present)}"
+
+    [(holder, size)] = sorts
+    fitting = smallest_fitting(planner, size) or smallest_fitting(planner, size, at_rest=True)
+    advice = f"tp={fitting.tp}, pp={fitting.pp} would fit" if fitting else "no layout would fit"
+    if holder != "rank":
+        advice += f" with a {holder} for each rank"
+    if cache_bytes := options.cache_sizes[0]:
+        advice += f", at cache_bytes={cache_bytes}"
+    return advice
 
 
-def _smallest_gpu_bytes(options: RankOptions, is_launched: bool) -> int:
-    # Only launched ranks themselves know which GPUs they have, and they refuse too few.
-    if is_launched:
-        return _gpu_bytes(torch.cuda.current_device())
-    indices = set()
-    for rank, name in enumerate(options.devices):
-        index = torch.device(name).index
-        indices.add(rank if index is None else index)
-    needed = max(indices) + 1
-    if needed > torch.cuda.device_count():
-        raise ValueError(
-            f"the layout needs {needed} GPUs on this host, which has {torch.cuda.device_count()}"
-        )
-    if options.devices == ("cuda",):  # a lone rank takes the program's current GPU
-        return _gpu_bytes(torch.cuda.current_device())
-    return min(map(_gpu_bytes, indices))
-
-
-def _gpu_bytes(index: int) -> int:
-    return torch.cuda.get_device_properties(index).total_memory
+def _counts(layout: Layout) -> list[int]:
+    return [len(layers) for layers in layout.layers]

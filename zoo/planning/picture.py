@@ -42,6 +42,11 @@ def span_text(span: range) -> str:
     return f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0])
 
 
+def ranges_text(ranges: Sequence[range]) -> str:
+    """A stage's layers, such as "0-3, 8-11"."""
+    return ", ".join(span_text(layers) for layers in ranges if layers) or "none"
+
+
 def _abridged(count: int, most: int) -> Sequence[int | None]:
     """The numbers below `count`. If they are more than `most`, None stands for those before the last."""
     if count <= most:
@@ -52,10 +57,11 @@ def _abridged(count: int, most: int) -> Sequence[int | None]:
 def _stage_label(plan: Plan, stage: int | None) -> list[str]:
     if stage is None:
         return ["…"]
-    layers = plan.ranks[plan.layout.rank_at(Coordinates(pp=stage))].layers
+    ranges = plan.layout.stage_ranges(stage)
+    layers = f"layers {ranges_text(ranges)}" if any(ranges) else "no layers"
     before = "embedding" if stage == 0 else "↓"
     after = "output" if stage == plan.pp - 1 else "↓"
-    return [before, f"layers {span_text(layers)}", after]
+    return [before, layers, after]
 
 
 def _cell(plan: Plan, tp_rank: int | None, stage: int | None) -> list[str]:
