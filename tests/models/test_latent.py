@@ -108,7 +108,7 @@ def test_the_triton_kernels_run_the_model(target, case):
     kernels, reference = TritonKernels(), tiny(case)
     kernels.captured_rows = lambda rows: None
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("zoo.rank.gpus.choose_kernels", lambda *_: kernels)
+        patch.setattr("zoo.rank.kernels.cpu_kernels", lambda *_: kernels)
         with zoo.load(reference.folder, device="cpu", chunk_tokens=12) as model:
             generate(model, reference, [LONG[:24]], max_tokens=2)
 

@@ -99,3 +99,16 @@ def variable(runtime, name):
 
 def set_variables(rank, variables):
     os.environ.update(variables)
+
+
+def show_gpus(rank, names_by_rank):
+    """On the stand-in: the GPUs that each rank sees. With none, whatever it asks of a GPU raises."""
+    if names_by_rank is None:
+        os.environ.pop("STAND_IN_VISIBLE_DEVICES", None)
+    else:
+        os.environ["STAND_IN_VISIBLE_DEVICES"] = names_by_rank[rank.index]
+
+
+def name_gpus(rank, names):
+    """On the stand-in: the model of each rank's GPU."""
+    machine.name = names[rank.index]

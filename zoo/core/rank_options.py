@@ -46,6 +46,12 @@ class RankOptions:
         return self.cache_sizes[self.rank]
 
     @property
+    def sizes_gpu_cache(self) -> bool:
+        """Whether the cache of any rank is sized by what a GPU has left."""
+        sizes = zip(self.devices, self.cache_sizes, strict=True)
+        return any(is_gpu(device) and not cache_bytes for device, cache_bytes in sizes)
+
+    @property
     def memory_bytes(self) -> int | None:
         return self.memory_sizes[self.rank] if self.memory_sizes else None
 

@@ -1,15 +1,9 @@
 """How many sequences, pages and snapshots a model's engine has room for."""
 
 import math
-import os
-from typing import NamedTuple
+from collections.abc import Sequence
 
-import torch
-
-from parallel.communicator import Refusal
 from parallel.mesh import Mesh
-from parallel.resources import available_memory
-from parallel.transport.cuda import gpu_identity
 from zoo.core.batch import PAGE
 from zoo.core.groups import PageGroups
 from zoo.core.rank_options import RankOptions
@@ -17,59 +11,47 @@ from zoo.core.state import Slot
 from zoo.definition.blueprint import Blueprint
 from zoo.engine.limits import SchedulerLimits
 from zoo.engine.state.storage import Cache
-from zoo.planning.memory import CACHE_SHARE
 from zoo.planning.plan import size_text
+from zoo.rank.cache_memory import Allowance, MemoryReservation, own_allowance, shared_memory
 
-# A CPU's cache has this size by default, unless one sequence of the longest length needs more.
-_CPU_CACHE_BYTES = 2**31
 # With spare state slots, a sequence gets its own, one for a snapshot of its prompt, and one for its output.
 _STATE_SLOTS_PER_SEQUENCE = 3
-# If working memory would leave too little for one sequence, the cache takes up to this share of a GPU's room.
-_FALLBACK_SHARE = 1 / 8
-
-
-class MemoryReservation(NamedTuple):
-    """The bytes that models will take of a GPU, beyond what they have now."""
-
-    lasting: int = 0  # gradients, optimizer state, other copies of weights, and a draft model's cache
-    working: int = 0  # what a call needs only while it runs
-
-
-class _RankMemory(NamedTuple):
-    gpu: object  # equal for ranks that share one
-    free_bytes: int
-    reservation: MemoryReservation
 
 
 def agree_on_limits(
-    blueprint: Blueprint, options: RankOptions, mesh: Mesh, cache: Cache, reservation: MemoryReservation
+    blueprint: Blueprint,
+    options: RankOptions,
+    mesh: Mesh,
+    cache: Cache,
+    reservation: MemoryReservation,
+    left_bytes: int | None,
 ) -> SchedulerLimits:
-    """The limits that the rank with the least room can hold. Every rank must call this at once."""
+    """The limits that every rank of this replica has room for. Every rank must call this at once.
+
+    `reservation` is for this rank's GPU, and `left_bytes` is what its `memory` leaves for the cache.
+    """
     groups = cache.groups
     chunk_tokens = _chunk_tokens(options, groups)
-    longest_sequence_pages = groups.pages_for(options.max_length, chunk_tokens)
-    least_bytes = longest_sequence_pages * cache.page_bytes + 2 * cache.state_slot_bytes
-    if options.cache_bytes:
-        cache_bytes = options.cache_bytes
-    elif options.on_gpu:
-        cache_bytes = _gpu_cache_bytes(mesh, reservation, least_bytes)
-    else:
-        cache_bytes = _cpu_cache_bytes(mesh, least_bytes)
+    least_bytes = least_cache_bytes(options, cache)
+    allowances = []
+    if own := own_allowance(options, cache, least_bytes, left_bytes):
+        allowances.append(own)
+    if shared := shared_memory(options, mesh, cache, reservation, least_bytes):
+        allowances.append(shared.allowance)
 
-    sequence_slots, spare_slots = _agree_on_slots(options, mesh, cache, cache_bytes)
+    sequence_slots, spare_slots = _agree_on_slots(options, mesh, cache, allowances)
     pages = cache.max_pages
     if cache.page_bytes:
         state_slots = sequence_slots + spare_slots + 1  # with one for a captured step's padding
-        bytes_for_pages = max(cache_bytes - state_slots * cache.state_slot_bytes, 0)
-        pages = min(pages, bytes_for_pages // cache.page_bytes)
+        pages = min(pages, *(allowance.pages_beside(state_slots) for allowance in allowances))
         # By default the cache is no larger than all sequences could fill. Images have no such bound.
         if not options.cache_bytes and not groups.image_groups:
-            pages = min(pages, sequence_slots * longest_sequence_pages)
+            pages = min(pages, sequence_slots * groups.pages_for(options.max_length, chunk_tokens))
 
     length_dependent = [rotary for rotary in blueprint.rotaries if rotary.stable_length]
     return SchedulerLimits(
         groups=groups,
-        pages=min(mesh.world.all_gather_objects(pages)),
+        pages=min(mesh.replica.all_gather_objects(pages)),
         chunk_tokens=chunk_tokens,
         sequence_slots=sequence_slots,
         snapshots=spare_slots if has_recurrent_state(blueprint) else None,
@@ -84,37 +66,44 @@ def agree_on_limits(
     )
 
 
+def least_cache_bytes(options: RankOptions, cache: Cache) -> int:
+    """What this rank's cache takes for one sequence of the longest length."""
+    pages = cache.groups.pages_for(options.max_length, _chunk_tokens(options, cache.groups))
+    return pages * cache.page_bytes + 2 * cache.state_slot_bytes
+
+
 def has_recurrent_state(blueprint: Blueprint) -> bool:
     """Whether any stage of the model has, even if this rank's has none."""
     return any(isinstance(state, Slot) for state in blueprint.states.values())
 
 
 def pages_that_fit_now(
-    limits: SchedulerLimits, max_length: int, mesh: Mesh, cache: Cache, reservation: MemoryReservation
+    limits: SchedulerLimits, options: RankOptions, mesh: Mesh, cache: Cache, reservation: MemoryReservation
 ) -> int:
-    """The pages that every rank's GPU has room for. Every rank must call this at once.
+    """The pages that every GPU of this replica has room for. Every rank must call this at once.
 
     That may be less than `limits.pages`, since other models may have taken memory since the load.
     """
     # Requests were checked against `limits`, and none may become impossible.
     least_pages = limits.pages
     if not limits.groups.image_groups:  # otherwise a request's images may need any number of pages
-        least_pages = min(least_pages, limits.groups.pages_for(max_length, max_length))
+        least_pages = min(least_pages, limits.groups.pages_for(options.max_length, options.max_length))
 
-    state_bytes = limits.state_slots * cache.state_slot_bytes
-    bytes_for_pages = _gpu_cache_bytes(mesh, reservation, least_bytes=0) - state_bytes
-    fitting_pages = bytes_for_pages // max(cache.page_bytes, 1)
-    pages = min(limits.pages, max(fitting_pages, least_pages))
-
-    needed_bytes = least_pages * cache.page_bytes + state_bytes
-    free_bytes, _ = torch.cuda.mem_get_info(mesh.device)
-    by_rank = mesh.world.all_gather_objects((pages, needed_bytes, free_bytes))
-    for rank, (_, needed, free) in enumerate(by_rank):
-        if needed > free:
-            problem = f"rank {rank}'s cache needs {size_text(needed)}; its GPU has {size_text(free)} left"
-            advice = "call release_cache() on another model, or load with cache_bytes or a lower max_length"
-            raise Refusal(ValueError(f"{problem}; {advice}"))
-    return min(rank_pages for rank_pages, _, _ in by_rank)
+    pages = limits.pages
+    shared = shared_memory(options, mesh, cache, reservation, least_bytes=0)
+    with mesh.world.together():
+        if shared and options.on_gpu:
+            allowance = shared.allowance
+            needed = least_pages * allowance.page_bytes + limits.state_slots * allowance.state_slot_bytes
+            if needed > shared.free_bytes:
+                raise ValueError(
+                    f"the cache needs {size_text(needed)} on the GPU of rank {mesh.world.rank}, which has "
+                    f"{size_text(shared.free_bytes)} left; call release_cache() on another model, or load "
+                    "with cache_bytes or a lower max_length"
+                )
+            if cache.page_bytes:
+                pages = min(pages, max(allowance.pages_beside(limits.state_slots), least_pages))
+    return min(mesh.replica.all_gather_objects(pages))
 
 
 def _chunk_tokens(options: RankOptions, groups: PageGroups) -> int:
@@ -125,40 +114,19 @@ def _chunk_tokens(options: RankOptions, groups: PageGroups) -> int:
     return min(options.step_tokens, max(PAGE, *windows))
 
 
-def _agree_on_slots(options: RankOptions, mesh: Mesh, cache: Cache, cache_bytes: int) -> tuple[int, int]:
+def _agree_on_slots(
+    options: RankOptions, mesh: Mesh, cache: Cache, allowances: Sequence[Allowance]
+) -> tuple[int, int]:
     """The number of sequence slots, and the number of spare state slots."""
     needs_spares = options.prefix_cache or options.draft
     state_slots = options.sequence_slots * (_STATE_SLOTS_PER_SEQUENCE if needs_spares else 1)
-    if cache.state_slot_bytes:
+    for allowance in allowances if cache.state_slot_bytes else ():
         # State slots leave half of the cache to any pages, and one of them goes to a captured step's padding.
-        state_bytes = cache_bytes // 2 if cache.page_bytes else cache_bytes
-        state_slots = min(state_slots, max(state_bytes // cache.state_slot_bytes - 1, 1))
+        state_bytes = allowance.size // 2 if allowance.page_bytes else allowance.size
+        state_slots = min(state_slots, max(state_bytes // allowance.state_slot_bytes - 1, 1))
     state_slots = min(mesh.world.all_gather_objects(state_slots))
 
     # If state slots are scarce, a third of them stay spare.
     least_spares = state_slots // 3 if needs_spares else 0
     sequence_slots = min(options.sequence_slots, state_slots - least_spares)
     return sequence_slots, state_slots - sequence_slots
-
-
-def _gpu_cache_bytes(mesh: Mesh, reservation: MemoryReservation, least_bytes: int) -> int:
-    """An equal part of what is left on this rank's GPU, for each rank that uses it."""
-    torch.cuda.empty_cache()
-    mesh.world.all_gather_objects(None)  # a barrier, so that all ranks have given back what they can
-    gpu = gpu_identity(mesh.device)
-    free_bytes, _ = torch.cuda.mem_get_info(mesh.device)
-    ranks = mesh.world.all_gather_objects(_RankMemory(gpu, free_bytes, reservation))
-    sharing = [rank for rank in ranks if rank.gpu == gpu]
-
-    room = min(rank.free_bytes for rank in sharing) - sum(rank.reservation.lasting for rank in sharing)
-    room_while_working = room - sum(rank.reservation.working for rank in sharing)
-    usual_bytes = room_while_working * CACHE_SHARE / len(sharing)
-    # The working memory is that of the default sizes. Calls can lower those, so the cache may take some.
-    fallback_bytes = min(least_bytes, room * _FALLBACK_SHARE / len(sharing))
-    return int(max(usual_bytes, fallback_bytes, 0))
-
-
-def _cpu_cache_bytes(mesh: Mesh, least_bytes: int) -> int:
-    """The ranks on one host together take at most half of its available memory."""
-    ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", mesh.world.size))
-    return min(max(_CPU_CACHE_BYTES, least_bytes), available_memory() // (2 * ranks_on_host))

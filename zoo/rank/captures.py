@@ -26,6 +26,12 @@ def capture_steps(runtime: Runtime) -> bool:
     """
     assert runtime.engine is not None
     prepare_engine(runtime)
+    if not runtime.options.on_gpu:
+        # A CPU records its steps as they recur. Its cache is allocated now, because the ranks take the state
+        # of their own cache for that of all.
+        for runner in runtime.engine.runners:
+            runner.allocate()
+        return runtime.engine.runner.graphs.enabled
     for runner in runtime.engine.runners:
         runner.capture_steps(has_adapters=bool(runtime.adapter_slots))
     drafter = runtime.engine.runner.drafter
@@ -40,7 +46,7 @@ def recapture_steps(runtime: Runtime) -> None:
         return
     for runner in runtime.engine.runners:
         runner.graphs.steps.clear()
-    if runtime.options.on_gpu and runtime.engine.cache.is_allocated:
+    if runtime.options.any_on_gpu and runtime.engine.cache.is_allocated:
         # The change itself has succeeded. If the capture is refused, the next generation gives the cause.
         with suppress(Refusal):
             capture_steps(runtime)

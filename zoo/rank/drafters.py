@@ -19,7 +19,7 @@ from zoo.rank.budget import has_recurrent_state
 from zoo.rank.loading import load_stage
 
 # A draft model's cache comes on top of the target's. It has this share of that size, but at least the bytes.
-_CACHE_SHARE = 0.125
+DRAFT_CACHE_SHARE = 0.125
 _LEAST_CACHE_BYTES = 2**28
 
 # These make up the `DraftCosts`.
@@ -47,9 +47,16 @@ def load_draft_model(draft: DraftModel, options: RankOptions, target: Stage) -> 
 
 
 def new_drafter(
-    target_runner: Runner, target: Blueprint, options: RankOptions, draft: LoadedDraft | None
+    target_runner: Runner,
+    target: Blueprint,
+    options: RankOptions,
+    draft: LoadedDraft | None,
+    left_bytes: int | None,
 ) -> Drafter:
-    """A drafter that runs `draft`, or without one a drafter that repeats n-grams."""
+    """A drafter that runs `draft`, or without one a drafter that repeats n-grams.
+
+    `left_bytes` is what the rank's `memory`, if it has one, leaves for the draft model's cache.
+    """
     costs = _verification_costs(target_runner, target)
     slot_count = target_runner.limits.sequence_slots
     if draft is None:
@@ -60,7 +67,12 @@ def new_drafter(
     (all_layers,) = network.ranges
     storage = Storage(network, all_layers.layers, blueprint.groups, blueprint.dtype, fp8=False)
     max_length = min(options.max_length, blueprint.family.max_length)
-    limits = _draft_limits(target_runner, blueprint, storage, max_length, max_sequences=costs.knee)
+    cache_bytes = max(int(DRAFT_CACHE_SHARE * target_runner.cache_bytes), _LEAST_CACHE_BYTES)
+    if left_bytes is not None:
+        cache_bytes = min(cache_bytes, left_bytes)
+    limits = _draft_limits(
+        target_runner, blueprint, storage, cache_bytes, max_length, max_sequences=costs.knee
+    )
     runner = Runner(draft.stage, all_layers, storage, limits, max_length, blueprint.family.vocabulary)
     takes_target_states = options.draft == "mtp"
     if takes_target_states:
@@ -92,9 +104,13 @@ def _verification_costs(target_runner: Runner, target: Blueprint) -> DraftCosts:
 
 
 def _draft_limits(
-    target_runner: Runner, blueprint: Blueprint, storage: Storage, max_length: int, max_sequences: int
+    target_runner: Runner,
+    blueprint: Blueprint,
+    storage: Storage,
+    cache_bytes: int,
+    max_length: int,
+    max_sequences: int,
 ) -> SchedulerLimits:
-    cache_bytes = max(int(_CACHE_SHARE * target_runner.cache_bytes), _LEAST_CACHE_BYTES)
     sequence_slots = min(target_runner.limits.sequence_slots, max_sequences)
     if storage.state_slot_bytes:
         # Each sequence has a state slot and a backup of it, and these take at most half of the cache.

@@ -1,5 +1,7 @@
 """The calls that reach a model's engine."""
 
+from dataclasses import replace
+
 import torch
 
 from zoo.core.interrupts import HeldSignals
@@ -11,8 +13,10 @@ from zoo.text.grammars.token_table import TokenTable
 
 
 def scheduler_limits(runtime: Runtime) -> SchedulerLimits:
+    """The limits of the replica with the fewest pages, since a request may go to any replica."""
     assert runtime.engine is not None
-    return runtime.limits
+    pages = min(runtime.mesh.dp.all_gather_objects(runtime.limits.pages))
+    return replace(runtime.limits, pages=pages)
 
 
 def run_engine(runtime: Runtime, queue_key: int) -> None:

@@ -22,16 +22,18 @@ from zoo.definition.blueprint import Blueprint
 from zoo.definition.network import Network
 from zoo.engine.engine import Engine
 from zoo.engine.limits import SchedulerLimits
+from zoo.engine.pace import StepCosts
 from zoo.engine.runner import Runner
 from zoo.engine.speculation.model import ModelDrafter
 from zoo.engine.stage import Stage
 from zoo.engine.state.storage import Cache, Storage
 from zoo.planning.plan import RankPlan
 from zoo.planning.planner import Planner
-from zoo.rank.budget import MemoryReservation, agree_on_limits, pages_that_fit_now
-from zoo.rank.drafters import LoadedDraft, load_draft_model, new_drafter
+from zoo.rank.budget import agree_on_limits, least_cache_bytes, pages_that_fit_now
+from zoo.rank.cache_memory import MemoryReservation, left_for_cache
+from zoo.rank.drafters import DRAFT_CACHE_SHARE, LoadedDraft, load_draft_model, new_drafter
 from zoo.rank.edits import ModuleWatch
-from zoo.rank.gpus import agree_on_kernels
+from zoo.rank.kernels import agree_on_kernels
 from zoo.rank.loading import load_stage
 
 # The models that this process has on GPUs, which must leave room for each other.
@@ -106,17 +108,20 @@ class Runtime(Resident):
             Storage(network, layer_range.layers, groups, blueprint.dtype, options.fp8_cache)
             for layer_range in network.ranges
         ]
-        reservation = self._reservation_on_gpu()
-        self.limits = agree_on_limits(blueprint, options, self.mesh, Cache(storages), reservation)
+        cache = Cache(storages)
+        left_bytes, draft_bytes = self._left_for_caches(cache)
+        self.limits = agree_on_limits(
+            blueprint, options, self.mesh, cache, self._reservation_on_gpu(), left_bytes
+        )
 
         runners = []
         vocab_size = blueprint.family.vocabulary
         for layer_range, storage in zip(network.ranges, storages, strict=True):
             runner = Runner(self.stage, layer_range, storage, self.limits, options.max_length, vocab_size)
             if options.draft and runner.sampler:
-                runner.drafter = new_drafter(runner, blueprint, options, self._draft)
+                runner.drafter = new_drafter(runner, blueprint, options, self._draft, draft_bytes)
             runners.append(runner)
-        self.engine = Engine(self.rank, runners)
+        self.engine = Engine(self.rank, runners, StepCosts.of(blueprint, self.mesh, options.all_on_gpus))
 
     def release_graphs(self) -> None:
         self.stage.kernels.release_graphs()
@@ -127,12 +132,27 @@ class Runtime(Resident):
         if self.engine and self.options.on_gpu:
             self.engine.release_memory()  # the program may still hold the module, and through it the cache
 
-    # A GPU's memory
+    # Memory
 
     @cached_property
     def plan(self) -> RankPlan:
         planner = Planner(self.blueprint, self.options)
         return planner.rank(self.blueprint.layout, self.mesh.world.rank)
+
+    def _left_for_caches(self, cache: Cache) -> tuple[int | None, int | None]:
+        """What this rank's `memory`, if it has one, leaves for its cache and for a draft model's."""
+        memory = self.options.memory_bytes
+        if memory is None:
+            return None, None
+        draft = self._draft.blueprint if self._draft else None
+        draft_weight_bytes = draft.weight_count * draft.dtype.itemsize if draft else 0
+        reservation = MemoryReservation(self.plan.held_bytes + draft_weight_bytes, self.plan.working.total)
+        left_bytes = left_for_cache(memory, reservation, least_cache_bytes(self.options, cache))
+        if draft is None:
+            return left_bytes, None
+        is_empty = not (cache.page_bytes or cache.state_slot_bytes)
+        cache_bytes = 0 if is_empty else self.options.cache_bytes or int(left_bytes / (1 + DRAFT_CACHE_SHARE))
+        return cache_bytes, max(left_bytes - cache_bytes, 0)
 
     def memory_reservation(self) -> MemoryReservation:
         """What this model will yet take of its GPU, apart from its own cache."""
@@ -149,16 +169,16 @@ class Runtime(Resident):
         assert self.engine is not None
         options = self.options
         cache = self.engine.cache
-        if options.on_gpu and not options.cache_bytes and not cache.is_allocated:
+        if options.sizes_gpu_cache and not cache.is_allocated:
             reservation = self._reservation_on_gpu()
-            pages = pages_that_fit_now(self.limits, options.max_length, self.mesh, cache, reservation)
+            pages = pages_that_fit_now(self.limits, options, self.mesh, cache, reservation)
             self.engine.resize(pages)
 
     def _reservation_on_gpu(self) -> MemoryReservation:
         """What all of this process's models will yet take of this model's GPU."""
         lasting = 0
         working = 0
-        if not self.options.cache_bytes:  # a size that the user gave takes no account of the others
+        if self.options.sizes_gpu_cache:  # a size that the user gave takes no account of the others
             for runtime in list(_gpu_runtimes):
                 if runtime.mesh.device == self.mesh.device:
                     reservation = runtime.memory_reservation()

@@ -17,7 +17,7 @@ from zoo.definition.blueprint import Blueprint
 from zoo.definition.network import Network
 from zoo.engine.stage import Stage
 from zoo.kernels.autograd import Differentiable
-from zoo.rank.budget import MemoryReservation
+from zoo.rank.cache_memory import MemoryReservation
 from zoo.rank.loading import load_stage
 from zoo.rank.runtime import Runtime
 from zoo.training.fsdp import all_rows, own_rows, replica_rows, unsharded
@@ -50,7 +50,7 @@ class TrainableRuntime(Runtime):
         load_stage(replace(self.stage, network=self.module), self.blueprint, source, self.options)
 
     def start(self) -> None:
-        for group in self.mesh.pp, self.mesh.dp, self.mesh.world:
+        for group in self.mesh.dp, self.mesh.world:
             group.connect()
         self.trainer = Trainer(self.master, self.blueprint.family, self.blueprint.layout.pipeline)
         super().start()
@@ -80,7 +80,8 @@ class TrainableRuntime(Runtime):
     def serving(self) -> Stage:
         super().serving()
         if self._is_copy_stale:
-            with HeldSignals():  # even a call that Ctrl-C may end must not leave the copy half built
+            # Even a call that Ctrl-C may end must not leave the copy half built.
+            with HeldSignals(), self.stage.timeline.work("copy weights"):
                 self.refresh()
                 self._is_copy_stale = False
                 self._is_copy_allocated = True

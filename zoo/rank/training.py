@@ -59,7 +59,8 @@ def optimizer_step(runtime: TrainableRuntime, max_norm: float) -> tuple[float, S
     optimizer.prepare_step()
     # The step sums and clips the gradients in place, so they are spoiled if it does not reach its end.
     trainer.spoiled_by = "a step that failed"
-    norm = optimizer.step(max_norm, trainer.idle_keys())
+    with runtime.stage.timeline.work("optimizer"):
+        norm = optimizer.step(max_norm, trainer.idle_keys())
     if math.isfinite(norm):
         runtime.weights_changed()
     trainer.clear_gradients()

@@ -80,7 +80,7 @@ def _device(device):
 
 def _properties(device=None):
     return SimpleNamespace(
-        name="a stand-in",
+        name=machine.name,
         uuid=f"GPU-{machine.visible[_index(device)]}",
         total_memory=machine.memory,
         major=machine.capability[0],
@@ -116,7 +116,7 @@ def _open(values, place):
 
 def install(patch):
     functions = {
-        "is_available": lambda: True,
+        "is_available": lambda: bool(machine.visible),
         "is_initialized": lambda: True,
         "is_bf16_supported": lambda *args, **options: True,
         "init": lambda: None,

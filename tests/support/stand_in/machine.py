@@ -26,6 +26,7 @@ class Machine:
 
     def reset(self):
         self.allocated, self.reserved, self.peak = Counter(), Counter(), Counter()
+        self.name = "a stand-in"
         self.capability = (9, 0)
         self.graphs = []  # weak references
         self.capture = None  # the graph that any thread is capturing
@@ -37,7 +38,8 @@ class Machine:
     @property
     def visible(self):
         """The names of the GPUs that this process sees."""
-        return os.environ.get("STAND_IN_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",")
+        names = os.environ.get("STAND_IN_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7")
+        return names.split(",") if names else []
 
     @contextmanager
     def log(self):

@@ -25,16 +25,19 @@ from zoo.rank.edits import ModuleWatch
 
 class Weights:
     def __init__(
-        self, client: Client, blueprint: Blueprint, stored: StoredWeights, kv_scales: KvScales, options: Any
+        self,
+        client: Client,
+        blueprint: Blueprint,
+        stored: StoredWeights,
+        kv_scales: KvScales,
+        options: RankOptions,
     ) -> None:
         self.stored = stored
         self.kv_scales = kv_scales
         self.updated_keys: set[str] = set()  # of the weights that `update` has replaced
         self._client = client
         self._blueprint = blueprint
-        self._options: RankOptions = options
-        if isinstance(options, bool):  # until Model passes its options
-            self._options = RankOptions(("cuda" if options else "cpu",) * blueprint.layout.size, (), 0, 0, 0)
+        self._options = options
         if runtime := client.local_runtime:
             has_copy = runtime.module is not runtime.stage.network
             runtime.watch = ModuleWatch(runtime.module, has_copy=has_copy)

@@ -1,22 +1,25 @@
 """Vector kernels in C, built on first use for the instructions that this processor has."""
 
 import warnings
+from collections.abc import Sequence
 from functools import cache
 
 from parallel.native import BuildError
 from zoo.kernels.cpu.kernels import CpuKernels
-from zoo.kernels.cpu.library import chosen_level, supported_levels
+from zoo.kernels.cpu.library import chosen_level, levels_up_to
 from zoo.kernels.interface import Kernels
 
 
-def cpu_kernels(exact: bool = False) -> Kernels:
-    """The best C kernels that build and agree with the portable ones, or else the plain torch ones."""
+def cpu_kernels(exact: bool = False, among: Sequence[str] | None = None) -> Kernels:
+    """The best C kernels that build and agree with the portable ones, or else the plain torch ones.
+
+    `among` has the levels to choose from, the best last. By default those are all that the user allows.
+    """
     # The check imports the quantised matrices, which import this folder.
     from zoo.kernels.cpu.checking import disagreement
 
-    levels = supported_levels()
     faults = []
-    for level in reversed(levels[: levels.index(chosen_level()) + 1]):
+    for level in reversed(among or levels_up_to(chosen_level())):
         try:
             kernels = CpuKernels(level, exact)
             fault = "" if level == "portable" else disagreement(kernels)

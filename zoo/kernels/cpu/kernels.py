@@ -28,6 +28,7 @@ class CpuKernels(CpuRecurrentKernels, ExpertKernels, Kernels):
     """C kernels for one of `library.LEVELS`. Arguments go in the order of each entry point's struct."""
 
     def __init__(self, level: str, exact: bool = False) -> None:
+        self.level = level
         self.library = Library(level, exact)
         self.exact = exact
         self._run = self.library.run

@@ -47,6 +47,12 @@ def supported_levels() -> list[str]:
     return [name for name, level in LEVELS.items() if features.issuperset(level.features)]
 
 
+def levels_up_to(level: str) -> list[str]:
+    """The levels that this processor runs, with `level` as the last and best."""
+    levels = supported_levels()
+    return levels[: levels.index(level) + 1]
+
+
 def chosen_level() -> str:
     supported = supported_levels()
     name = os.environ.get("ZOO_CPU_ISA") or supported[-1]
