@@ -6,12 +6,13 @@ A tensor's *name* is what a checkpoint calls it. Its *key* is what the model cal
 import difflib
 import re
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
-from loaders.errors import CheckpointError, listing
+from loaders.errors import CheckpointError, HeldElsewhereError, listing
 from loaders.tensors.sources import Place, Source
 from loaders.tensors.views import Joined, Transposed
 from parallel.placement import Placement, Region, as_index, placed_weights
@@ -165,8 +166,9 @@ class Inventory:
         for forms in self.needs:
             present = [form for form in forms if form.key in source.tensors]
             for other in present[1:]:
-                if not _have_equal_values(source, present[0], other):
-                    return f"{present[0].key} and {other.key} are one weight, but their values differ"
+                with suppress(HeldElsewhereError):
+                    if not _have_equal_values(source, present[0], other):
+                        return f"{present[0].key} and {other.key} are one weight, but their values differ"
         return None
 
     def _names_by_key(self, source: Source, unused: Iterable[str]) -> dict[str, str]:
@@ -201,8 +203,9 @@ class Inventory:
                 f"{name} has shape {list(stored.shape)}, but the config gives {list(self.shapes[key])}"
             )
         if key in self.index_bounds:
-            if fault := self.index_fault(name, matched.read(key)):
-                raise CheckpointError(fault)
+            with suppress(HeldElsewhereError):
+                if fault := self.index_fault(name, matched.read(key)):
+                    raise CheckpointError(fault)
         elif not stored.is_plain:
             raise CheckpointError(f"{name} is {stored.dtype}, but the config names no quantisation")
 

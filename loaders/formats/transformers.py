@@ -7,7 +7,8 @@ from loaders.errors import CheckpointError
 from loaders.files.folder import Folder
 from loaders.files.listed_names import inside
 from loaders.quantized import describes_weights
-from loaders.tensors.folders import WEIGHT_ENTRY_FILES, listed_shards, open_entry_file, weights_file
+from loaders.tensors.folders import WEIGHT_ENTRY_FILES, open_entry_file, weights_file
+from loaders.tensors.shards import Shards, listed_shards
 from loaders.tensors.sources import Source
 
 CONFIG = "config.json"
@@ -42,6 +43,12 @@ def stored_config(config: dict[str, Any]) -> dict[str, Any]:
 
 def open_weights(folder: Folder, config: dict[str, Any]) -> Source:
     return open_entry_file(folder, _named_weights(folder, config) or weights_file(folder))
+
+
+def find_shards(folder: Folder, config: dict[str, Any]) -> Shards | None:
+    """The shards that `open_weights` would open, or None if the weights are in one file."""
+    start = _named_weights(folder, config) or weights_file(folder)
+    return Shards(folder, start) if start.endswith(".json") else None
 
 
 def has_weights(folder: Folder) -> bool:

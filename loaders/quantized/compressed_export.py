@@ -82,6 +82,11 @@ class CompressedLayers(Source):
         }
         return Compression(self.keys, config, self._widened)
 
+    def key_of(self, name: str) -> str:
+        """The key of the tensor in `source` from which the part `name` is made."""
+        layer_name, _, _ = name.rpartition(".")
+        return self._layers[layer_name].region.key
+
     def read(self, name: str, index: Index = ()) -> Tensor:
         layer_name, _, part = name.rpartition(".")
         if layer_name != self._cached_layer:

@@ -1,6 +1,7 @@
 """Chooses the format that a quantization_config describes."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from loaders.quantized.awq import Awq
@@ -34,6 +35,8 @@ _METHOD_BY_KEY = {
     "quant_algo": "modelopt",
 }
 _ONNX_KEYS = ("per_channel", "reduce_range", "per_model_config")
+# The endings of the names by which the formats mark a quantised layer or stack.
+_MARKER = re.compile(r"(\.qweight|\.weight_scale|\.SCB|\.quant_state\.\w+|_scale_inv|_blocks)$")
 
 
 def format_of(quantization_config: Any) -> Format:
@@ -52,6 +55,13 @@ def describes_weights(fields: Mapping[str, Any]) -> bool:
     if "quant_method" not in fields and any(key in fields for key in _ONNX_KEYS):
         return False
     return any(key in fields for key in (*_METHOD_KEYS, *_METHOD_BY_KEY))
+
+
+def has_quantized_names(names: Collection[str]) -> bool:
+    """Whether the names of a checkpoint's tensors show a quantised layer of any format."""
+    # Some models have plain weights called `scale`. A quantised layer's `scale` lies beside its `weight`.
+    layers_with_scale = [name.removesuffix(".scale") for name in names if name.endswith(".scale")]
+    return any(map(_MARKER.search, names)) or any(f"{layer}.weight" in names for layer in layers_with_scale)
 
 
 def _read_format(config: Settings) -> Format:

@@ -4,7 +4,7 @@ import warnings
 from collections import defaultdict
 from typing import Any
 
-from loaders.errors import CheckpointError
+from loaders.errors import CheckpointError, HeldElsewhereError
 from loaders.names import Inventory, duplicate_weight_error, unwrapped
 from loaders.quantized.format import Format
 from loaders.quantized.layer import QuantizedLayer
@@ -78,7 +78,12 @@ def _is_weight_called_scale(source: Source, name: str) -> bool:
 
 def _is_stray_bias(source: Source, name: str, inventory: Inventory) -> bool:
     """AutoGPTQ gives a bias of zeros to layers that have none."""
-    return name in source.tensors and inventory.key(name) is None and not source.read(name).any()
+    if name not in source.tensors or inventory.key(name) is not None:
+        return False
+    try:
+        return not source.read(name).any()
+    except HeldElsewhereError:
+        return True
 
 
 def _open_layer(format: Format, source: Source, layer: str, region: Region) -> QuantizedLayer | None:

@@ -25,6 +25,8 @@ from loaders.formats import peft, transformers
 from loaders.saving.model_files import entry_files, model_files, optimizer_states, saved_weights
 from loaders.tensors.files import SafetensorsFile
 from loaders.tensors.folders import weights_file
+from loaders.tensors.samples import SHARD_DIGESTS_FIELD, shard_digest
+from loaders.tensors.sources import InMemory
 
 SHARD_BYTES = 2**30
 _SINGLE_FILE = "model.safetensors"
@@ -42,6 +44,7 @@ class ShardWriter:
         self.shard_bytes = shard_bytes
         self.metadata = {"format": "pt", **(metadata or {})}
         self.shards: list[list[str]] = []  # the names of the tensors in each shard that has been written
+        self.digests: list[str] = []  # of each of those shards
         self.total_bytes = 0
         self.pending: dict[str, Tensor] = {}
         self.pending_bytes = 0
@@ -58,11 +61,15 @@ class ShardWriter:
         if len(self.shards) == 1:
             return self._unnamed_shard(0).replace(self.folder / _SINGLE_FILE)
         weight_map: dict[str, str] = {}
+        digests = {}
         for number, names in enumerate(self.shards):
             file = f"model-{number + 1:05}-of-{len(self.shards):05}{suffix}.safetensors"
             self._unnamed_shard(number).replace(self.folder / file)
             weight_map |= dict.fromkeys(names, file)
-        index = {"metadata": {"total_size": self.total_bytes, **self.metadata}, "weight_map": weight_map}
+            digests[file] = self.digests[number]
+        # The digests let hosts that each have only some shards tell that those are of one save.
+        metadata = {"total_size": self.total_bytes, **self.metadata, SHARD_DIGESTS_FIELD: digests}
+        index = {"metadata": metadata, "weight_map": weight_map}
         (self.folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
         return self.folder / _INDEX
 
@@ -72,6 +79,7 @@ class ShardWriter:
         except SafetensorError as error:
             raise OSError(f"cannot write weights in {self.folder}: {error}") from None
         self.shards.append(list(self.pending))
+        self.digests.append(shard_digest(InMemory(self.pending)))
         self.total_bytes += self.pending_bytes
         self.pending = {}
         self.pending_bytes = 0

@@ -4,10 +4,9 @@ from pathlib import Path
 
 from loaders.errors import CheckpointError
 from loaders.files.folder import Folder
-from loaders.files.listed_names import inside
 from loaders.tensors.files import open_file
+from loaders.tensors.shards import Shards, listed_shards
 from loaders.tensors.sources import Source
-from loaders.tensors.views import Joined
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 # The files that a reader of weights may start from, in order of preference.
@@ -27,7 +26,11 @@ def open_folder(path: Path) -> Source:
 
 def open_entry_file(folder: Folder, start: str) -> Source:
     """The tensors that the file `start` holds or, if it is an index of shards, lists."""
-    return _open_shards(folder, start) if start.endswith(".json") else open_file(folder, start)
+    if not start.endswith(".json"):
+        return open_file(folder, start)
+    shards = Shards(folder, start)
+    shards.open(shards.files)
+    return shards.at_hand
 
 
 def weights_file(folder: Folder) -> str:
@@ -60,27 +63,3 @@ def single_file_or_index(folder: Folder, single_file: str) -> str | None:
         f"{folder.path} has both {single_file} and {index} with all its shards, which may be two models; "
         "move the one that you do not mean out of the folder"
     )
-
-
-def listed_shards(folder: Folder, index: str) -> dict[str, str]:
-    """The file of each tensor, as the index of shards gives it."""
-    index_path = folder.path / index
-    weight_map = folder.object(index).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise CheckpointError(f"{index_path} has no weight_map")
-    return {name: inside(file, index_path) for name, file in weight_map.items()}
-
-
-def _open_shards(folder: Folder, index: str) -> Source:
-    index_path = folder.path / index
-    weight_map = listed_shards(folder, index)
-    files = sorted(set(weight_map.values()))
-    for file in files:
-        if not folder.has(file):
-            raise CheckpointError(f"{index_path} names {file!r}, which is absent")
-    folder.fetch(files)
-    shards = {file: open_file(folder, file) for file in files}
-    for name, file in weight_map.items():
-        if name not in shards[file].tensors:
-            raise CheckpointError(f"{index_path} places {name} in {file}, which does not hold it")
-    return Joined({name: (shards[file], name) for name, file in weight_map.items()})

@@ -3,7 +3,8 @@
 import json
 import os
 import warnings
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,10 +15,11 @@ from loaders.files import companions
 from loaders.files.companions import TextFiles
 from loaders.files.folder import FileSnapshot, InMemoryFiles
 from loaders.formats import gguf, meta, sentence_transformers, transformers
-from loaders.formats.peft.trained_base import TrainedBase, weights_digest
+from loaders.formats.peft.trained_base import TrainedBase
 from loaders.names import unwrapped
 from loaders.tensors.kv_scales import SCALE_NAME, Scales, read_scale_file, stored_scales
 from loaders.tensors.random_source import RandomSource
+from loaders.tensors.shards import Shards
 from loaders.tensors.sources import Source, Stored
 from loaders.tensors.views import Joined
 from parallel.mesh import Layout
@@ -27,7 +29,11 @@ from zoo.checkpoint.config.generation import checked_generation_changes, generat
 from zoo.checkpoint.config.model_code import ModelCode, read_model_code
 from zoo.checkpoint.config.optional_fields import FOLLOWS_FIELD, without_ignored_fields
 from zoo.checkpoint.config.overrides import as_overrides, with_overrides
-from zoo.checkpoint.config.quantization_section import QUANTIZATION, with_quantization_in_place
+from zoo.checkpoint.config.quantization_section import (
+    QUANTIZATION,
+    are_weights_plain,
+    with_quantization_in_place,
+)
 from zoo.checkpoint.config.review import ConfigSources, review_config
 from zoo.checkpoint.lora.adaptation import Adaptation
 from zoo.checkpoint.lora.checks import checked_lora
@@ -36,6 +42,7 @@ from zoo.checkpoint.lora.options import AdapterOptions
 from zoo.checkpoint.lora.trained_base import is_unrecorded_run, require_same_weights
 from zoo.checkpoint.prompt_files import PromptFiles
 from zoo.checkpoint.quantization import rounding_schemes
+from zoo.checkpoint.reader import TensorReader
 from zoo.checkpoint.tensors import SaveOnlyTensors, split_tensors
 from zoo.core.checks import DTYPES, as_dtype
 from zoo.core.load_options import Name
@@ -91,8 +98,11 @@ class Checkpoint:
 
         self.base_architecture = self.architecture
         self._adaptation = self._adapt_config()
-        if self.adapter and self._is_named_by_adapter and not config_only:
-            require_same_weights(self.adapter, self.stored)
+
+        open_all: Callable[[], Source] = partial(Joined, {})
+        if self.format and not config_only:
+            open_all = partial(self.format.open_weights, self._backbone, self.fields)
+        self.reader = TensorReader(open_all)
 
     # The steps of `__init__`.
 
@@ -147,15 +157,15 @@ class Checkpoint:
             return {}
         stored = self.format.read_config(self._backbone, self.config_only)
         detection.require_known_version(stored, self.folder)
-        return with_quantization_in_place(stored, open_weights=lambda: self._weights_at_hand(stored))
+        return with_quantization_in_place(stored, has_plain_weights=lambda: self._has_plain_weights(stored))
 
-    def _weights_at_hand(self, stored_config: dict[str, Any]) -> Source | None:
-        """The stored tensors, unless there are none, or only the config is wanted and they are on the Hub."""
+    def _has_plain_weights(self, stored_config: dict[str, Any]) -> bool:
+        """False too if there are no weights, or if only the config is wanted and they are on the Hub."""
         if not (self.address and self._backbone and transformers.has_weights(self._backbone)):
-            return None
+            return False
         if self.config_only and not self.address.is_local:
-            return None
-        return transformers.open_weights(self._backbone, stored_config)
+            return False
+        return are_weights_plain(self._backbone, stored_config)
 
     def _adapt_config(self) -> Adaptation | None:
         """Make `fields` describe the model with its adapter, and return how the adapter changes the base."""
@@ -198,6 +208,11 @@ class Checkpoint:
     def has_merged_adapter(self) -> bool:
         return self.adapter is not None and not self._adapter_options.resumes_lora
 
+    @property
+    def untied_keys(self) -> list[str]:
+        """The keys of the embedding and the head, if they are one weight on disk that the adapter parts."""
+        return self._adaptation.untied_keys if self._adaptation else []
+
     def as_base(self) -> TrainedBase:
         """What an adapter that is trained on this checkpoint records of it, besides its address."""
         if self.address is None:
@@ -207,7 +222,7 @@ class Checkpoint:
         changes = {name: value for name, value in overrides.items() if stored.get(name, ...) != value}
         if FOLLOWS_FIELD in self.fields:  # naming an optional field with its stored value is a change too
             changes[FOLLOWS_FIELD] = self.fields[FOLLOWS_FIELD]
-        digest = weights_digest(self.stored) if self.address.is_local else None  # a Hub commit never changes
+        digest = self.reader.digest() if self.address.is_local else None  # a Hub commit never changes
         return TrainedBase(digest=digest, family=self._forced_family, config=changes)
 
     # The files that go with the weights.
@@ -300,7 +315,7 @@ class Checkpoint:
         elif overridden in DTYPES:
             dtype = DTYPES[overridden]
         else:
-            dtype = precision.usual_dtype(self.fields, self.stored)
+            dtype = precision.usual_dtype(self.fields, self.reader.headers_for_dtype)
         if trainable and dtype == torch.float16:
             return torch.bfloat16  # small gradients vanish in float16, and bfloat16 has the range of float32
         return dtype
@@ -311,15 +326,17 @@ class Checkpoint:
         elif name == "auto":
             is_sentence_model = self._root is not None and sentence_transformers.detect(self._root)
             name = tasks.usual_task(self.family, self.architecture, is_sentence_model)
-        return tasks.checked_task(self.family, name, new_head, self._value_head_candidates())
+        has_stored_head = name == "value" and new_head is None
+        candidates = self._value_head_candidates() if has_stored_head else None
+        return tasks.checked_task(self.family, name, new_head, candidates)
 
-    def _value_head_candidates(self) -> dict[str, Stored] | None:
+    def _value_head_candidates(self) -> Mapping[str, Stored] | None:
         """The tensors among which a value head would be, or None if the tensors are not known."""
         if self._adaptation and self._adaptation.has_value_head:
             return self._adaptation.adapter.whole
         if self.folder is None or self.config_only:
             return None
-        return self.stored.tensors
+        return self.reader.headers_for_value_head()
 
     def _with_quantization(self, blueprint: Blueprint, quantize: str | None) -> Blueprint:
         if isinstance(self._backbone, gguf.GgufFolder):
@@ -353,16 +370,22 @@ class Checkpoint:
 
     # The tensors.
 
-    @cached_property
+    @property
     def stored(self) -> Source:
         """The tensors under the names that they have on disk."""
-        if self.format is None or self.config_only:
-            return Joined({})
-        return self.format.open_weights(self._backbone, self.fields)
+        return self.reader.source
+
+    def find_shards(self) -> Shards | None:
+        """The shards that an index lists, all unopened. None for any other form of checkpoint."""
+        if self._backbone is None or self.format is not transformers:
+            return None
+        return transformers.find_shards(self._backbone, self.fields)
 
     def tensors(self, blueprint: Blueprint, seed: int = 0) -> tuple[Source, SaveOnlyTensors]:
         """The tensors to load, under the model's keys and checked against it, and those that a save adds."""
         stored = self.stored
+        if self.adapter and self._is_named_by_adapter:
+            require_same_weights(self.adapter, self.reader.digest)
         if self.folder is None:
             warnings.warn(f"{self.name!r} names no checkpoint, so the weights are random", stacklevel=4)
             stored = RandomSource(blueprint.inventory.usual_shapes, seed, blueprint.inventory.index_bounds)

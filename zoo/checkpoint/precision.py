@@ -1,13 +1,13 @@
 """The dtype and the activations that a saved model computed with, which its tensors do not always tell."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from loaders.files.fields import Fields
-from loaders.tensors.sources import Source
+from loaders.tensors.sources import Stored
 from zoo.core.checks import DTYPES
 
 FIELD = "zoo_compute"  # the section of config.json in which a save records them
@@ -22,14 +22,14 @@ def configured_dtype_name(fields: Mapping[str, Any]) -> str:
     return dtype_name(fields.get("dtype") or fields.get("torch_dtype"))
 
 
-def usual_dtype(fields: Mapping[str, Any], stored: Source) -> torch.dtype:
-    """What `dtype="auto"` means for a config and its tensors."""
+def usual_dtype(fields: Mapping[str, Any], headers: Callable[[], Mapping[str, Stored]]) -> torch.dtype:
+    """What `dtype="auto"` means for a config. It calls `headers` only if the config does not tell."""
     configured = configured_dtype_name(fields)
     recorded = _record(fields).choice("dtype", [None, *DTYPES])
     # Training saves its float32 master weights. If they have another dtype now, the record is out of date.
     if recorded and configured == "float32":
         return DTYPES[recorded]
-    return DTYPES.get(configured) or _commonest_dtype(stored)
+    return DTYPES.get(configured) or commonest_dtype(headers())
 
 
 def recorded_activations(fields: Mapping[str, Any]) -> str | None:
@@ -40,8 +40,8 @@ def _record(fields: Mapping[str, Any]) -> Fields:
     return Fields(fields).section(FIELD)
 
 
-def _commonest_dtype(stored: Source) -> torch.dtype:
+def commonest_dtype(headers: Mapping[str, Stored]) -> torch.dtype:
     """The dtype of most stored matrices, among those that a model can compute in."""
-    matrices = [tensor for tensor in stored.tensors.values() if len(tensor.shape) > 1]
+    matrices = [tensor for tensor in headers.values() if len(tensor.shape) > 1]
     counts = Counter(matrix.dtype for matrix in matrices if matrix.dtype in DTYPES.values())
     return max(counts, key=counts.__getitem__, default=torch.float32)

@@ -57,7 +57,7 @@ def multiplies_integers(blueprint: Blueprint, activations: Any, on_gpu: bool, ke
     if not blueprint.is_quantized:
         raise ValueError("activations='int8' is for quantised weights; pass quantize= too")
     if not has_integer_kernels:
-        raise ValueError("activations='int8' needs a CPU, and kernels='auto'")
+        raise ValueError("activations='int8' needs all ranks on CPUs, and kernels='auto'")
     return True
 
 

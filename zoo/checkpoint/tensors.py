@@ -2,8 +2,8 @@
 
 import copy
 import re
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Container, Iterable
+from dataclasses import dataclass, replace
 from math import prod
 
 from loaders.files.stored_file import StoredFile
@@ -33,6 +33,25 @@ class SaveOnlyTensors:
     files: list[StoredFile]
     compressed: CompressedLayers | None = None  # the part of `source` that `quantize=` has made
     unused: Collection[str] = ()  # the names of the tensors that the ranks hold in no form
+    keeper: int = 0  # the rank that keeps them
+    unopened: Source | None = None  # more tensors, whose shards are downloaded only if a save needs them
+
+    def readable_names(self, out_of_reach: Container[str], held_keys: Container[str]) -> list[str]:
+        """What a rank can read, if it lacks the tensors `out_of_reach` and holds parts of `held_keys`."""
+        compressed = self.compressed
+
+        def is_readable(name: str) -> bool:
+            if compressed and name in compressed.tensors:
+                return compressed.key_of(name) in held_keys
+            return name not in out_of_reach
+
+        return list(filter(is_readable, self.source.tensors))
+
+    def kept_by(self, keeper: int, names: Iterable[str], unopened: Source | None) -> "SaveOnlyTensors":
+        """The part `names`, for one of several ranks that divide the tensors between them."""
+        source = Joined({name: (self.source, name) for name in names})
+        unused = [name for name in self.unused if name in source.tensors]
+        return replace(self, source=source, unused=unused, keeper=keeper, unopened=unopened)
 
     def secured(self, trains_whole: bool) -> Source:
         """The tensors, in a source that this process can still read when the folder is gone.
@@ -41,6 +60,12 @@ class SaveOnlyTensors:
         model that trains all its weights takes far more memory than its unused tensors, and must stay whole
         whatever happens to those files, so it always gets a copy of them.
         """
+        opened = self._secured_opened(trains_whole)
+        if self.unopened is None:
+            return opened
+        return Joined({name: (part, name) for part in (opened, self.unopened) for name in part.tensors})
+
+    def _secured_opened(self, trains_whole: bool) -> Source:
         names = list(self.source.tensors)
         copy_limit = _ROUNDED_BYTES if self.compressed else _COPIED_BYTES
         if self._bytes(names) <= copy_limit:

@@ -100,7 +100,7 @@ class Saver:
         blueprint = self._blueprint
         stored = self._weights.stored
         packed_keys, quantization_config = self._packed_weights() if keeps_codes else (set(), None)
-        # Packed weights are among the tensors that rank 0 keeps only for a save, so then it writes them all.
+        # Packed weights are among the tensors that are kept only for a save, so then it writes them all.
         unused = re.compile("|".join(tasks.unused(blueprint.family, blueprint.task.name)))
         return {
             "dtype": dtype,

@@ -17,6 +17,6 @@ def load_stage(stage: Stage, blueprint: Blueprint, source: Source, options: Rank
         return
     from zoo.kernels.quantized import quantized_matrix  # only quantised models pay for this import
 
-    integers = multiplies_integers(blueprint, options.activations, options.on_gpu, options.kernels)
+    integers = multiplies_integers(blueprint, options.activations, options.any_on_gpu, options.kernels)
     keep = partial(quantized_matrix, kernels=stage.kernels, dtype=blueprint.dtype, integers=integers)
     load_weights(stage.network, source, stage.mesh.device, keep=keep)

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from loaders.files.folder import FileSnapshot
 from loaders.tensors.sources import Source
+from loaders.tensors.views import Joined
 from parallel.launch import Rank
 from zoo.checkpoint.drafts import DraftModel
 from zoo.checkpoint.tensors import SaveOnlyTensors
@@ -30,36 +29,25 @@ class ModelToLoad:
     save_only: SaveOnlyTensors
     snapshot: FileSnapshot  # of the files that all this came from
     draft: DraftModel | None = None
+    seed: int | None = None  # if any weights are random
 
     def fingerprint(self) -> tuple:
-        """What launched ranks must agree on. Their folders may differ, so a few weights stand for those."""
+        """What launched ranks must agree on. Their programs have compared the checkpoints already."""
         blueprint = self.blueprint
         model = (type(blueprint.family), blueprint.task, str(blueprint.dtype), blueprint.layout)
         choices = (blueprint.exact, blueprint.expert_parallel, blueprint.lora, blueprint.schemes)
-        config = dict(blueprint.family.config.fields)
-        config.pop("_name_or_path", None)
-        return model, choices, repr(sorted(config.items())), self.options, _sample_weights(self.source)
-
-
-def _sample_weights(source: Source) -> list[Tensor]:
-    """The first rows of the last two tensors, and up to four whole vectors. These are cheap to read."""
-    names = sorted(source.tensors)
-    first_rows = [source.read(name, (slice(0, 1),)).float() for name in names[-2:]]
-    vector_names = [name for name in names if len(source.tensors[name].shape) == 1]
-    step = len(vector_names) // 4 + 1
-    vectors = [source.read(name).float() for name in vector_names[::step]]
-    return first_rows + vectors
+        return model, choices, self.options, self.seed
 
 
 def start(rank: Rank, model: ModelToLoad) -> int:
     """Load this rank's part. Returns the key under which it is kept."""
     runtime = _runtime_class(model)(rank, model.blueprint, model.options)
-    save_only = None
+    save_only: Source = Joined({})
     with runtime.on_device(), runtime.mesh.world.together():
         runtime.load(model.source)
         if model.draft:
             runtime.load_draft(model.draft)
-        if runtime.mesh.world.rank == 0:
+        if runtime.mesh.world.rank == model.save_only.keeper:
             trains_all_weights = model.options.trainable and not model.blueprint.lora
             save_only = model.save_only.secured(trains_all_weights)
         # Launched ranks each opened the folder, and all have done so by now. If no file has changed since,
@@ -88,7 +76,7 @@ def _runtime_class(model: ModelToLoad) -> type[Runtime]:
 
 
 def save_only_tensors(rank: Rank, key: int) -> Source:
-    """The checkpoint's tensors that are not loaded, but that a save writes. Only rank 0 has them."""
+    """This rank's part of the checkpoint's tensors that are not loaded, but that a save writes."""
     return rank.state[key, _SAVE_ONLY]
 
 

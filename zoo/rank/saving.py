@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain
 from math import prod
 from pathlib import Path
 
@@ -17,7 +18,8 @@ from loaders.names import unwrapped
 from loaders.saving.export import Export, saving_to
 from loaders.saving.overwrite_checks import NewAdapter, NewModel, require_replaceable
 from loaders.tensors.load import Gatherer
-from loaders.tensors.sources import Source
+from loaders.tensors.sources import Source, Stored
+from parallel.communicator import Communicator
 from zoo.checkpoint import tasks
 from zoo.rank import models
 from zoo.rank.runtime import Runtime
@@ -50,31 +52,38 @@ class Save:
     source_fault: str | None = None  # why save-only tensors are lost, if the save is to go on without those
 
     def fingerprint(self) -> tuple:
-        """Only rank 0 touches files, so launched ranks need agree on no more than this."""
+        """Only rank 0 writes files, so launched ranks need agree on no more than this."""
         return self.gathered, self.write_optimizer
 
 
 def write(runtime: Runtime, save: Save) -> None:
     """Every rank must call this at once. If writing fails, all of them raise."""
     world = runtime.mesh.world
+    source = models.save_only_tensors(runtime.rank, save.key)
+    with world.together():
+        own_names, own_lost_names = _save_only_names(source, save)
+    names_by_rank = world.all_gather_objects(own_names)
+    lost_names = sorted(chain.from_iterable(world.gather_objects(own_lost_names)))
+
     export = None  # only rank 0 has one
     with ExitStack() as stack:
         with world.together():
             if world.rank == 0:
-                source = models.save_only_tensors(runtime.rank, save.key)
-                save_only_names, lost_names = _save_only_names(source, save)
                 stack.enter_context(saving_to(save.folder))
-                _check_folder(runtime, save, save_only_names)
+                _check_folder(runtime, save, list(chain.from_iterable(names_by_rank)))
                 with_optimizer = save.write_optimizer is not None
                 export = Export(save.folder, save.shard_bytes, with_optimizer, save.is_adapter)
 
         _write_weights(runtime, save, export)
         if save.write_optimizer:
             save.write_optimizer(runtime, export.optimizer if export else save.folder)
+        for keeper in range(1, world.size):
+            for name in names_by_rank[keeper]:
+                _write_from_keeper(world, keeper, name, source, save, export)
 
         with world.together():
             if export:
-                _write_rest_and_commit(export, save, source, save_only_names)
+                _write_rest_and_commit(export, save, source, own_names)
                 if lost_names:
                     raise CheckpointError(
                         f"{save.source_fault}, so {save.folder} lacks {listing(lost_names)}, which this "
@@ -96,14 +105,16 @@ def _save_only_names(source: Source, save: Save) -> tuple[list[str], list[str]]:
         quantized_names = [name for name in names if not source.tensors[name].is_plain]
     if save.source_fault is None:
         if quantized_names:
-            raise ValueError(
-                f"{quantized_names[0]} is quantised and was not loaded, so it cannot be saved dequantised"
-            )
+            raise _not_dequantizable_error(quantized_names[0])
         return names, []
 
     quantized_layers = set(map(_layer_of, quantized_names))
     lost = {name for name in names if _layer_of(name) in quantized_layers or not _is_readable(source, name)}
     return [name for name in names if name not in lost], sorted(lost)
+
+
+def _not_dequantizable_error(name: str) -> ValueError:
+    return ValueError(f"{name} is quantised and was not loaded, so it cannot be saved dequantised")
 
 
 def _layer_of(tensor_name: str) -> str:
@@ -170,15 +181,36 @@ def _cast(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     return cast
 
 
+def _write_from_keeper(
+    world: Communicator, keeper: int, name: str, source: Source, save: Save, export: Export | None
+) -> None:
+    """Write a save-only tensor whose shard rank 0 lacks. The rank `keeper` has it in its `source`."""
+    with world.together():
+        tensor = _read_save_only(source, name, save) if world.rank == keeper else None
+    if world.rank == keeper:
+        world.post(tensor, 0)
+    if world.rank == 0:
+        tensor = world.fetch(keeper)
+    with world.together():
+        if export and tensor is not None:
+            export.weights.add(name, tensor)
+
+
+def _read_save_only(source: Source, name: str, save: Save) -> Tensor:
+    try:
+        tensor = source.read(name).clone()
+    except OSError as error:
+        raise SourceLostError(str(error)) from None
+    if save.dequantizes and not Stored.like(tensor).is_plain:  # only now known, if its shard was unopened
+        raise _not_dequantizable_error(name)
+    return tensor
+
+
 def _write_rest_and_commit(
     export: Export, save: Save, source: Source, save_only_names: Collection[str]
 ) -> None:
     for name in save_only_names:
-        try:
-            tensor = source.read(name).clone()
-        except OSError as error:
-            raise SourceLostError(str(error)) from None
-        export.weights.add(name, tensor)
+        export.weights.add(name, _read_save_only(source, name, save))
     for name, tensor in save.others.items():
         export.weights.add(name, tensor.clone())
     save.files.write(export.scratch)

@@ -2,9 +2,14 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from loaders.files.folder import Files
+from loaders.tensors.samples import spread
 from loaders.tensors.sources import Source
 
 FILE = "zoo_base.json"
@@ -48,12 +53,22 @@ class TrainedBase:
 
 def weights_digest(source: Source) -> str:
     """Tells one checkpoint from another by the first row of many tensors, however they are sharded."""
-    # An order by hash spreads the sample over all kinds of tensors, where a stride could miss a kind.
-    names = sorted(source.tensors, key=lambda name: hashlib.sha256(name.encode()).digest())
+    return rows_digest(source, {name: first_row(source, name) for name in sampled_names(source)})
+
+
+def sampled_names(source: Source) -> list[str]:
+    return spread(source.tensors, _SAMPLED_TENSORS)
+
+
+def first_row(source: Source, name: str) -> Tensor:
+    axis_count = len(source.tensors[name].shape)
+    return source.read(name, (slice(0, 1),) * (axis_count - 1)).to(torch.float64, copy=True)
+
+
+def rows_digest(source: Source, first_rows: Mapping[str, Tensor]) -> str:
+    """`weights_digest`, given the `first_row` of each of the `sampled_names`."""
     digest = hashlib.sha256()
-    for name in sorted(names[:_SAMPLED_TENSORS]):
-        shape = source.tensors[name].shape
-        first_row = source.read(name, (slice(0, 1),) * (len(shape) - 1))
-        digest.update(f"{name} {shape}".encode())
-        digest.update(first_row.double().numpy().tobytes())
+    for name in sorted(sampled_names(source)):
+        digest.update(f"{name} {source.tensors[name].shape}".encode())
+        digest.update(first_rows[name].numpy().tobytes())
     return f"sha256:{digest.hexdigest()[:32]}"

@@ -128,7 +128,7 @@ def test_a_lora_trains_on_the_codes(load):
     [
         ({"quantize": "int3"}, "quantize.*int8"),
         ({"activations": "int8"}, "pass quantize="),
-        ({"quantize": "int8", "activations": "int8", "kernels": "torch"}, "needs a CPU"),
+        ({"quantize": "int8", "activations": "int8", "kernels": "torch"}, "needs all ranks on CPUs"),
         ({"quantize": "int8", "trainable": True}, "lora"),
     ],
 )

@@ -5,25 +5,25 @@ from typing import Any
 
 import torch
 
-from loaders.tensors.sources import Source
+from loaders.files.folder import Folder
+from loaders.formats import transformers
+from loaders.quantized import has_quantized_names
 from zoo.checkpoint.config.paths import ConfigDict
 
 QUANTIZATION = "quantization_config"
 _BUFFER_DTYPES = (torch.int64, torch.bool)  # of stored positions, tables of ids and masks, but of no codes
 
 
-def with_quantization_in_place(
-    stored: ConfigDict, open_weights: Callable[[], Source | None]
-) -> dict[str, Any]:
+def with_quantization_in_place(stored: ConfigDict, has_plain_weights: Callable[[], bool]) -> dict[str, Any]:
     """The `stored` config with at most one `quantization_config`, at its top.
 
-    `open_weights` gives the checkpoint's tensors, or None if they are not at hand.
+    `has_plain_weights` tells whether the checkpoint's tensors are known to be unquantised.
     """
     fields = dict(stored)
     nested_section = _take_nested_section(fields)
     older_section = _take_compression_config(fields)
     misplaced = nested_section or older_section
-    if misplaced and not fields.get(QUANTIZATION) and not _was_dequantized(fields, open_weights):
+    if misplaced and not fields.get(QUANTIZATION) and not _was_dequantized(fields, has_plain_weights):
         fields[QUANTIZATION] = misplaced
 
     # DeepSeek V4 has this setting beside the section.
@@ -54,15 +54,18 @@ def _take_compression_config(fields: dict[str, Any]) -> dict[str, Any] | None:
     return section | {"quant_method": "compressed-tensors"}
 
 
-def _was_dequantized(fields: ConfigDict, open_weights: Callable[[], Source | None]) -> bool:
+def _was_dequantized(fields: ConfigDict, has_plain_weights: Callable[[], bool]) -> bool:
     """Whether the tensors show that a misplaced section is a leftover, beside weights that are all plain.
 
     A folder that zoo saved may have such a leftover. Every save of zoo's spells the dtype in both ways, so no
     other checkpoint's weights are opened, or downloaded, this early.
     """
-    if not {"dtype", "torch_dtype"} <= fields.keys():
-        return False
-    weights = open_weights()
-    if weights is None:
-        return False
-    return all(tensor.is_plain or tensor.dtype in _BUFFER_DTYPES for tensor in weights.tensors.values())
+    return {"dtype", "torch_dtype"} <= fields.keys() and has_plain_weights()
+
+
+def are_weights_plain(folder: Folder, config: dict[str, Any]) -> bool:
+    """Shards are judged by the names in their index, since a host may have only some of them."""
+    if shards := transformers.find_shards(folder, config):
+        return not has_quantized_names(shards.file_of)
+    tensors = transformers.open_weights(folder, config).tensors
+    return all(tensor.is_plain or tensor.dtype in _BUFFER_DTYPES for tensor in tensors.values())

@@ -43,7 +43,7 @@ class Adaptation:
 
         base = build_family(base_fields)
         self.has_value_head = tasks.stored_value_task(base, adapter.whole) is not None
-        self._untied_keys = self._untie_embeddings(base)
+        self.untied_keys = self._untie_embeddings(base)
         self._resize_vocabulary(base)
         self._new_bias_keys = self._add_biases()
 
@@ -61,7 +61,7 @@ class Adaptation:
             self.adapter,
             blueprint.inventory,
             unused=tasks.unused_in_adapter(blueprint.family, blueprint.task.name),
-            tied=self._untied_keys,
+            tied=self.untied_keys,
             new_biases=self._new_bias_keys,
             loras=not self._keeps_loras_apart,
             base_schemes=schemes_by_key(blueprint, self._quantize) if self._quantize else None,

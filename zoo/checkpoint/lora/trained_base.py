@@ -1,5 +1,6 @@
 """Checks a base model against what an adapter recorded of the base that it was trained on."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,6 @@ from loaders.files.folder import Files
 from loaders.files.json_files import parse_json
 from loaders.formats import sentence_transformers
 from loaders.formats.peft import Adapter, trained_base
-from loaders.formats.peft.trained_base import weights_digest
-from loaders.tensors.sources import Source
 from zoo.checkpoint.config.overrides import with_overrides
 from zoo.checkpoint.config.paths import ConfigDict, FieldPath, leaves
 
@@ -30,10 +29,10 @@ def is_unrecorded_run(adapter: Adapter) -> bool:
         return False
 
 
-def require_same_weights(adapter: Adapter, stored: Source) -> None:
+def require_same_weights(adapter: Adapter, base_digest: Callable[[], str]) -> None:
     """Refuse a base that only the adapter names, if its folder has been given other weights since."""
     digest = adapter.trained_base.digest
-    if digest and digest != weights_digest(stored):
+    if digest and digest != base_digest():
         raise CheckpointError(
             f"the adapter in {adapter.folder.path} was trained on other weights than {adapter.config.base} "
             "has now; load the base that it is to go on, with adapter= or lora="

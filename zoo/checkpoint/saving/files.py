@@ -119,7 +119,7 @@ class SavedFiles:
             return None
         options = self._options
         is_integer = multiplies_integers(
-            self._blueprint, options.activations, options.on_gpu, options.kernels
+            self._blueprint, options.activations, options.any_on_gpu, options.kernels
         )
         return "int8" if is_integer else "float"
 
