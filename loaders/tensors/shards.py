@@ -1,7 +1,6 @@
 """A checkpoint in shards, of which this machine may have only some."""
 
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -53,6 +52,9 @@ class Shards:
     def files_of(self, names: Iterable[str]) -> list[str]:
         return sorted({self.file_of[name] for name in names})
 
+    def names_of(self, files: Iterable[str]) -> list[str]:
+        return [name for file in files for name in self.names_in[file]]
+
     def is_on_disk(self, file: str) -> bool:
         """Unlike `Folder.has`, this leaves the snapshot alone: another process may yet download the file."""
         return self.folder.place(file).is_file()
@@ -67,17 +69,16 @@ class Shards:
             if file not in self.opened:
                 self.opened[file] = self._checked(open_file(self.folder, file), file)
 
-    def open_spares(self) -> None:
-        """Read the headers of the other shards that are on disk. One that is damaged counts as absent."""
-        for file in self.files:
-            if file in self.opened or not self.is_on_disk(file):
-                continue
-            # The file may be a copy that is still growing, so the load's snapshot must not watch it.
-            place = self.folder.place(file)
-            unwatched = Folder(place.parent)
-            with suppress(OSError):
-                self.opened[file] = self._checked(open_file(unwatched, place.name), file)
-                self.folder.snapshot.weight_files += unwatched.snapshot.weight_files
+    def spare(self, file: str) -> Source | None:
+        """A shard that this rank does not load, if it is on disk anyway and is not damaged."""
+        if not self.is_on_disk(file):
+            return None
+        # The file may be a copy that is still growing, so the load's snapshot must not watch it.
+        place = self.folder.place(file)
+        try:
+            return self._checked(open_file(Folder(place.parent), place.name), file)
+        except OSError:
+            return None
 
     def require_saved_together(self, files: Iterable[str]) -> None:
         """Refuse any of these open shards that is not the one that zoo saved with the index."""

@@ -6,9 +6,11 @@ import torch
 from loaders.tensors.load import load_weights
 from loaders.tensors.sources import InMemory
 from parallel.mesh import Layout, Mesh
+from tests.loaders.quantized import test_experts
+from tests.loaders.quantized.support import checkpoint
 from tests.support.families import CASES, sampled, tiny
 from tests.support.matrix import run
-from tests.support.quantized import RECIPES, quantized
+from tests.support.quantized import RECIPES
 from tests.support.stored import stored_tensors
 from zoo.checkpoint.checkpoint import Checkpoint
 from zoo.checkpoint.needs import needed_names
@@ -28,8 +30,7 @@ class Recording(InMemory):
 
 def needed_and_read(folder, layout):
     """For each rank, the names that it is said to need and those that it reads."""
-    checkpoint = Checkpoint(folder)
-    blueprint = checkpoint.blueprint(layout, "auto", torch.float32)
+    blueprint = Checkpoint(folder).blueprint(layout, "auto", torch.float32)
     stored = Recording(stored_tensors(folder))
     source, _ = split_tensors(stored, blueprint, None, 0, [])
     for rank in range(layout.size):
@@ -41,18 +42,23 @@ def needed_and_read(folder, layout):
 
 @pytest.mark.parametrize("case", sampled(CASES))
 def test_a_rank_needs_exactly_what_it_reads(case):
-    empty_ends = Layout(pp=3, layers=(range(0), range(Checkpoint(tiny(case).folder).family.depth)))
-    depth = empty_ends.layers[1].stop
-    empty_ends = empty_ends.with_layers([*empty_ends.layers, range(depth, depth)])
+    depth = Checkpoint(tiny(case).folder).family.depth
+    empty_ends = Layout(pp=3).with_layers([range(0), range(depth), range(depth, depth)])
     for layout in empty_ends, Layout(pp=2, pipeline="interleaved"):
         for needed, read in needed_and_read(tiny(case).folder, layout):
             assert needed == read
 
 
 @pytest.mark.filterwarnings("ignore:the checkpoint asks for quantised activations")
-@pytest.mark.parametrize("recipe", [run(name, quick=name in ("gptq", "fp8/block")) for name in RECIPES])
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        run(name, quick=name in ("gptq", "mxfp4"))
+        for name in (*RECIPES, *test_experts.SINGLE, *test_experts.STACKED)
+    ],
+)
 def test_a_rank_needs_every_part_of_its_quantised_layers_and_no_other(recipe):
-    folder = quantized(tiny("llama"), RECIPES[recipe]).folder
+    folder = (checkpoint if recipe in RECIPES else test_experts.checkpoint)(recipe).folder
     (first, first_read), (last, last_read) = needed_and_read(folder, Layout(pp=2))
     assert first >= first_read and last >= last_read
     assert first.isdisjoint(last) and first | last == set(stored_tensors(folder))

@@ -5,6 +5,7 @@ import shutil
 import threading
 import time
 from contextlib import ExitStack
+from functools import cache
 
 import huggingface_hub
 import pytest
@@ -16,10 +17,11 @@ import zoo
 from parallel.launch import ByRank, Workers
 from parallel.mesh import Layout
 from tests.engine.test_draft_layers import with_draft_layers
+from tests.loaders.formats import test_meta
 from tests.models.vision import support as vision
 from tests.support.adapters import adapted
 from tests.support.families import LLAMA, tiny
-from tests.support.matrix import run
+from tests.support.gguf_files import family_model, write_gguf
 from tests.support.mock_hub import mock_hub
 from tests.support.on_ranks import always_draft
 from tests.support.quantized import RECIPES, quantized
@@ -125,6 +127,12 @@ def assert_same_tensors(folder, tensors):
     assert found.keys() == tensors.keys()
     for name, tensor in tensors.items():
         assert found[name].dtype == tensor.dtype and found[name].tolist() == tensor.tolist(), name
+
+
+@cache
+def wide_llama():
+    """Its sizes suit every format, and its stray biases are too large to be sent to the other hosts."""
+    return saved(random_model("llama", **LLAMA | {"intermediate_size": 264}))
 
 
 def fine_tune(folder):
@@ -269,6 +277,16 @@ def test_different_weights_are_caught(on_hosts, hubs):
 
 
 @pytest.mark.ci
+def test_a_save_is_right_when_the_hosts_list_the_tensors_in_different_orders(on_hosts, tmp_path):
+    first, last = parted(sharded(tiny("llama").folder))
+    file = last / "model.safetensors.index.json"
+    index = json.loads(file.read_text())
+    file.write_text(json.dumps(index | {"weight_map": dict(reversed(index["weight_map"].items()))}))
+    assert_all_close(on_hosts([first, last], saving_to(tmp_path)), tiny("llama").logits(IDS))
+    assert_same_tensors(tmp_path, stored_tensors(tiny("llama").folder))
+
+
+@pytest.mark.ci
 def test_disjoint_shards_of_different_weights_are_caught_by_what_else_the_folders_have(on_hosts, hubs, load):
     tied = tiny("llama/tied-biased").folder
     other = sharded(tied, {name: value + 0.01 for name, value in stored_tensors(tied).items()})
@@ -312,7 +330,7 @@ def test_disjoint_shards_of_different_weights_are_caught_by_what_else_the_folder
     ],
 )
 def test_a_quantised_checkpoint_with_scales_in_other_shards_loads_and_saves(on_hosts, hubs, tmp_path, recipe):
-    made = quantized(tiny("llama"), RECIPES[recipe])
+    made = quantized(wide_llama(), RECIPES[recipe])
 
     def shard_of(name):
         is_codes = name.endswith(("weight", "weight_packed"))
@@ -440,7 +458,7 @@ def test_the_dtype_the_value_head_and_kv_scales_come_from_the_hosts_that_have_th
     assert_all_refuse(on_hosts(parted(folder)), "the config names no dtype", "pass dtype=")
 
 
-@pytest.mark.parametrize("case", ["qwen3_vl", run("gemma4", quick=False)])
+@pytest.mark.parametrize("case", ["qwen3_vl", "gemma4"])
 def test_only_the_first_host_needs_the_tower_and_none_does_without_vision(on_hosts, hubs, tmp_path, case):
     made = vision.tiny(case)
     inputs = vision.mixed(case)[2]
@@ -470,3 +488,39 @@ def test_shards_of_pickles_are_divided_too(on_hosts):
         )
         index.unlink()
     assert_all_close(on_hosts(folders), llama.logits(IDS))
+
+
+def test_only_the_host_with_a_stray_bias_looks_at_it_and_all_hear_of_one_that_is_not_zero(on_hosts):
+    made = quantized(wide_llama(), RECIPES["gptq"])
+    name = "model.layers.2.mlp.up_proj.bias"
+    zeros, ones = (
+        parted(sharded(made.folder, stored_tensors(made.folder) | {name: torch.full([264], value)}))
+        for value in (0.0, 1.0)
+    )
+    assert_all_close(on_hosts(zeros), made.logits(IDS))
+    assert_all_refuse(on_hosts(ones), f"has {name}")
+
+
+def test_a_misplaced_quantization_config_is_judged_without_the_shards(on_hosts):
+    made = quantized(wide_llama(), RECIPES["compressed/packed"])
+    section = RECIPES["compressed/packed"].config
+    for reference in made, wide_llama():
+        folder = sharded(reference.folder)
+        edit_config(folder, quantization_config=None, compression_config=section, torch_dtype="float32")
+        assert_all_close(on_hosts(parted(folder)), reference.logits(IDS))
+
+
+@pytest.mark.ci
+@pytest.mark.filterwarnings("ignore:.*the weights are random")
+def test_checkpoints_without_an_index_are_opened_whole_and_compared(on_hosts, tmp_path):
+    gguf, other_gguf = (write_gguf(family_model("llama", seed=seed)) for seed in (0, 1))
+    floats = {"dtype": "float32", "layers": None}
+    assert_all_close(on_hosts([gguf.folder] * 2, activations="float", **floats), gguf.logits(IDS))
+    assert_all_refuse(on_hosts([gguf.folder, other_gguf.folder], **floats), "other values")
+
+    test_meta.write_meta(tmp_path, files=3)
+    assert_all_close(on_hosts([tmp_path] * 2, **floats), test_meta.llama().logits(IDS))
+
+    first, last = on_hosts(["llama"] * 2, layers=None)
+    assert_close(first, last)
+    assert_all_refuse(on_hosts(["llama", "gpt_neox"], layers=None), "different options: family is")

@@ -39,7 +39,7 @@ def sharded(folder, tensors=None, shard_of=shard_by_layer):
     tensors = stored_tensors(folder) if tensors is None else tensors
     copy = new_folder()
     shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("model*.safetensors*"), dirs_exist_ok=True)
-    weight_map = {name: f"{shard_of(name)}.safetensors" for name in tensors}
+    weight_map = {name: f"{shard_of(name)}.safetensors" for name in sorted(tensors)}
     for file in set(weight_map.values()):
         shard = {name: value.clone() for name, value in tensors.items() if weight_map[name] == file}
         save_file(shard, copy / file)

@@ -11,12 +11,26 @@ from zoo.definition.blueprint import Blueprint
 
 
 def needed_names(
-    names: Collection[str], blueprint: Blueprint, rank: int, untied_keys: Collection[str] = ()
+    names: Collection[str],
+    blueprint: Blueprint,
+    rank: int,
+    untied_keys: Collection[str] = (),
+    draft_layers: Blueprint | None = None,
 ) -> set[str]:
     """Those of the checkpoint's `names` that `rank` reads, or checks for all ranks.
 
     `untied_keys` are the embedding and the head, if they are one weight on disk and an adapter parts them.
+    `draft_layers` is given if the rank holds the checkpoint's own.
     """
+    needed = _weight_names(names, blueprint, rank, untied_keys) | _scale_names(names, blueprint, rank)
+    if draft_layers:
+        needed |= _weight_names(names, draft_layers, 0, untied_keys)
+    return needed
+
+
+def _weight_names(
+    names: Collection[str], blueprint: Blueprint, rank: int, untied_keys: Collection[str]
+) -> set[str]:
     network = blueprint.sketch_rank(rank)
     format = format_of(blueprint.quantization) if blueprint.quantization else None
     key_by_name = {name: _key_served_by(name, blueprint.inventory, format) for name in names}
@@ -31,9 +45,7 @@ def needed_names(
         # A weight that is stored twice is compared with its copy. For a tied head, the last stage does that.
         keys.update(piece_keys[:1])
         keys.update(key for key in piece_keys[1:] if network.last or key != head_key)
-
-    needed = {name for name, key in key_by_name.items() if key in keys}
-    return needed | _scale_names(names, blueprint, rank)
+    return {name for name, key in key_by_name.items() if key in keys}
 
 
 def _key_served_by(name: str, inventory: Inventory, format: Format | None) -> str | None:

@@ -24,7 +24,7 @@ def pool(rank: Rank, layout: Layout, message: Own, combine: Own) -> Any:
     return combine.value(messages) if messages else None
 
 
-def run(rank: Rank, work: Own, agreed: Any) -> None:
-    """Call this rank's own function. `agreed` is there only to be compared between the ranks."""
+def run(rank: Rank, work: Own) -> None:
+    """Call this rank's own function."""
     function: Callable[[], object] = work.value
     function()

@@ -152,9 +152,11 @@ def _write_weights(runtime: Runtime, save: Save, export: Export | None) -> None:
     mesh = runtime.mesh
     # A whole model is saved with the adapter of `lora=` merged into it.
     lora_change = None if save.is_adapter else runtime.lora_change
+    # The folders of launched ranks may list the same tensors in different orders.
+    names_by_key = mesh.world.broadcast(dict(save.gathered))
     with runtime.weights() as module:
         gatherer = Gatherer(module, mesh.replica, lora_change)
-        for key, name in save.gathered.items():
+        for key, name in names_by_key.items():
             tensor = gatherer.gather(key) if mesh.dp.rank == 0 else None
             # Waiting for rank 0 here also keeps the other ranks from sending faster than the disk takes.
             with mesh.world.together():

@@ -6,6 +6,7 @@ Each `require_` and `merged_` function takes the ranks' messages by the names of
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
+from math import prod
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,11 +14,17 @@ from torch import Tensor
 from loaders.errors import CheckpointError, listing
 from loaders.files.downloads import downloaded_commit
 from loaders.formats.peft.trained_base import weights_digest
+from loaders.tensors.samples import sample_digest, spread
 from loaders.tensors.shards import Shards
-from loaders.tensors.sources import Stored
+from loaders.tensors.sources import Source, Stored
 from zoo.checkpoint.checkpoint import Checkpoint
+from zoo.definition.blueprint import Blueprint
 
 _DIGITS = 16
+# Tensors up to this size, such as a quantised layer's settings and the KV scales, are sent to every rank.
+_SMALL_BYTES = 1024
+_SAMPLED_TENSORS = 1024  # in all, with the same number from each shard
+_LEAST_SAMPLED_IN_A_SHARD = 16
 
 
 class Identity(NamedTuple):
@@ -56,6 +63,24 @@ class Contents(NamedTuple):
     samples: dict[str, str]  # digests of a few values of some tensors
     copies: dict[str, Tensor]  # the small tensors, whose values every rank needs for its checks
 
+    @classmethod
+    def of(cls, at_hand: Source, shards: Shards | None, with_copies: bool) -> "Contents":
+        """`at_hand` are the tensors of the open `shards`, or all those of a checkpoint without an index."""
+        copies = {}
+        if with_copies:
+            small_names = [name for name, stored in at_hand.tensors.items() if _is_small(stored)]
+            copies = {name: at_hand.read(name).clone() for name in small_names}
+        if shards is None:
+            samples = _samples(at_hand, at_hand.tensors, _SAMPLED_TENSORS)
+            return cls(_digest(sorted(at_hand.tensors)), at_hand.tensors, samples, copies)
+
+        samples = {}
+        count = max(_SAMPLED_TENSORS // max(len(shards.files), 1), _LEAST_SAMPLED_IN_A_SHARD)
+        for file, names in shards.names_in.items():
+            if shard := shards.opened.get(file) or shards.spare(file):
+                samples |= _samples(shard, names, count)
+        return cls(_digest(sorted(shards.file_of)), at_hand.tensors, samples, copies)
+
 
 def require_same_identity(identities: Mapping[str, Identity]) -> bool:
     """Returns whether any rank has only a part of the checkpoint."""
@@ -77,6 +102,22 @@ def require_same_identity(identities: Mapping[str, Identity]) -> bool:
     return True
 
 
+def choices(checkpoint: Checkpoint, blueprint: Blueprint) -> dict[str, str]:
+    """What decides which tensors each rank reads, besides the checkpoint."""
+    return {
+        "family": checkpoint.kind.__name__,
+        "task": str(blueprint.task),
+        "layers": str([len(layers) for layers in blueprint.layout.layers]),
+        "vision": str(checkpoint.vision),
+        "expert_parallel": str(blueprint.expert_parallel),
+    }
+
+
+def require_same_choices(by_sender: Mapping[str, dict[str, str]]) -> None:
+    for name in next(iter(by_sender.values())):
+        _require_same(name, {sender: own[name] for sender, own in by_sender.items()}, kind="options")
+
+
 def merged_contents(contents: Mapping[str, Contents]) -> tuple[dict[str, Stored], dict[str, Tensor]]:
     """The headers and the small tensors that any rank has. Refuses a tensor on which two ranks differ."""
     _require_same("the digest of the tensors' names", {sender: own.names for sender, own in contents.items()})
@@ -88,8 +129,14 @@ def merged_contents(contents: Mapping[str, Contents]) -> tuple[dict[str, Stored]
     return headers, copies
 
 
-def names_digest(names: Iterable[str]) -> str:
-    return _digest(sorted(names))
+def _is_small(stored: Stored) -> bool:
+    return prod(stored.shape) * stored.dtype.itemsize <= _SMALL_BYTES
+
+
+def _samples(source: Source, names: Iterable[str], count: int) -> dict[str, str]:
+    samples = {name: sample_digest(source, name) for name in spread(names, count)}
+    source.release()
+    return samples
 
 
 def _merged(aspect: str, by_sender: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
@@ -105,13 +152,15 @@ def _merged(aspect: str, by_sender: Mapping[str, dict[str, Any]]) -> dict[str, A
     return merged
 
 
-def _require_same(subject: str, by_sender: Mapping[str, str], advice: str = "") -> None:
+def _require_same(
+    subject: str, by_sender: Mapping[str, str], kind: str = "checkpoints", advice: str = ""
+) -> None:
     senders_by_value: dict[str, str] = {}
     for sender, value in by_sender.items():
         senders_by_value.setdefault(value, sender)
     if len(senders_by_value) > 1:
         findings = ", but ".join(f"{value:.200} for {sender}" for value, sender in senders_by_value.items())
-        raise CheckpointError(f"the ranks have different checkpoints: {subject} is {findings}{advice}")
+        raise CheckpointError(f"the ranks have different {kind}: {subject} is {findings}{advice}")
 
 
 def _text(value: Any) -> str:

@@ -41,13 +41,11 @@ class Callers:
         """
         return self._exchange(None, message, combine)
 
-    def wait_for_all(self) -> None:
-        """Raise if another program has failed. This must come before any other kind of call on the ranks."""
-        self.pool(None, _nothing)
+    def run(self, work: Callable[[], object]) -> None:
+        """Do each program's long `work`. If one fails, the others stop waiting for their own at once.
 
-    def run(self, work: Callable[[], object], agreed: Any) -> None:
-        """Do each program's long `work`. If one fails, the others stop waiting for their own at once."""
-        self.wait_for_all()
+        It must come straight after a `pool`, which shows that no program has failed so far.
+        """
         own_errors = []
 
         def noting_errors() -> None:
@@ -58,7 +56,7 @@ class Callers:
                 raise
 
         try:
-            self._ranks.call(on_ranks.run, Own(noting_errors), agreed)
+            self._ranks.call(on_ranks.run, Own(noting_errors))
         except RuntimeError:
             if own_errors:
                 raise own_errors[0] from own_errors[0].__cause__
@@ -74,7 +72,7 @@ class Callers:
                 with suppress(Exception):  # this program's own error says more than any from the exchange
                     self._exchange(f"{self.name} could not load the model: {error}", None, _nothing)
             raise
-        self.wait_for_all()
+        self.pool(None, _nothing)
 
     def _exchange(self, failure: str | None, message: Any, combine: Callable[[dict[str, Any]], T]) -> T:
         report = Own(_Report(self.name, failure, combine.__name__, message))

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from functools import partial
-from math import prod
+from typing import NamedTuple
 
 import torch
 
@@ -10,7 +10,6 @@ from loaders.errors import CheckpointError, listing
 from loaders.formats.peft import trained_base
 from loaders.names import unwrapped
 from loaders.tensors.load import pieces_of
-from loaders.tensors.samples import sample_digest, spread
 from loaders.tensors.shards import UNOPENED, PartlyAtHand, Unopened
 from loaders.tensors.sources import Source, Stored
 from loaders.tensors.views import Joined
@@ -23,11 +22,6 @@ from zoo.client.hosts import agreement
 from zoo.client.hosts.agreement import Contents, Identity
 from zoo.client.hosts.callers import Callers
 from zoo.definition.blueprint import Blueprint
-
-# Tensors up to this size, such as a quantised layer's settings and the KV scales, are sent to every rank.
-_SMALL_BYTES = 1024
-_SAMPLED_TENSORS = 1024  # in all, with the same number from each shard
-_LEAST_SAMPLED_IN_A_SHARD = 16
 
 
 class SharedReader(TensorReader):
@@ -84,38 +78,26 @@ class SharedReader(TensorReader):
         files = self._needed_files(blueprint, draft_layers)
         purpose = _holdings(blueprint, self._callers.rank)
         self._require_listed(files, purpose)
-        if needs_all:
-            files += self._leftover_files(files)
-        agreed = (
-            blueprint.layout,
-            blueprint.task,
-            blueprint.expert_parallel,
-            list(blueprint.inventory.shapes),
-        )
-        self._callers.run(partial(self._download, files, purpose), agreed)
+        leftover_files, is_divided = self._divide_leftovers(files, needs_all)
+        files += leftover_files
+        self._callers.pool(agreement.choices(self._checkpoint, blueprint), agreement.require_same_choices)
+        self._callers.run(partial(self._download, files, purpose))
 
-        if self._shards:
-            self._shards.open(files)
+        shards = self._shards
+        if shards:
+            shards.open(files)
             if self._is_partial:
-                self._shards.require_saved_together(files)
-            self._shards.open_spares()
-        at_hand = self._shards.at_hand if self._shards else self.whole
-        is_any_lacking = self._callers.pool(len(at_hand.tensors) < len(self._all_names()), _is_any)
-        contents = self._contents(at_hand, with_copies=is_any_lacking)
+                shards.require_saved_together(files)
+        at_hand = shards.at_hand if shards else self.whole
+        contents = Contents.of(at_hand, shards, with_copies=is_divided)
         headers, copies = self._callers.pool(contents, agreement.merged_contents)
-        if self._presumed_dtype not in (None, commonest_dtype(headers)):
-            raise CheckpointError(
-                f"the config names no dtype, and the embedding's shard is mostly {self._presumed_dtype} "
-                f"while the checkpoint is mostly {commonest_dtype(headers)}; pass dtype="
-            )
+        self._require_presumed_dtype(headers)
 
         self._source = at_hand
-        if self._shards:
-            names = self._shards.file_of
-            self._unopened_names = [name for name in names if name not in headers]
-            self._source = PartlyAtHand(
-                {name: headers.get(name, UNOPENED) for name in names}, at_hand, copies
-            )
+        if shards:
+            self._unopened_names = [name for name in shards.file_of if name not in headers]
+            tensors = {name: headers.get(name, UNOPENED) for name in shards.file_of}
+            self._source = PartlyAtHand(tensors, at_hand, copies)
 
     def kept_part(self, save_only: SaveOnlyTensors, blueprint: Blueprint) -> SaveOnlyTensors:
         """The save-only tensors that this rank keeps. Each goes to the first rank that can read it."""
@@ -153,10 +135,8 @@ class SharedReader(TensorReader):
     def _needed_files(self, blueprint: Blueprint, draft_layers: Blueprint | None) -> list[str]:
         if self._shards is None:
             return []
-        names = self._shards.file_of
-        needed = needed_names(names, blueprint, self._callers.rank, self._checkpoint.untied_keys)
-        if draft_layers:
-            needed |= needed_names(names, draft_layers, rank=0)
+        untied_keys = self._checkpoint.untied_keys
+        needed = needed_names(self._shards.file_of, blueprint, self._callers.rank, untied_keys, draft_layers)
         return self._shards.files_of(needed)
 
     def _require_listed(self, files: Collection[str], purpose: str) -> None:
@@ -170,17 +150,28 @@ class SharedReader(TensorReader):
                 f"{folder.path} lacks {listing(absent)}, which {self._callers.name} needs for {purpose}"
             )
 
-    def _leftover_files(self, needed_files: list[str]) -> list[str]:
-        """This rank's part of the shards that no rank needs. Rank 0 takes those that none has on disk."""
+    def _divide_leftovers(self, needed_files: list[str], needs_all: bool) -> tuple[list[str], bool]:
+        """This rank's part of the shards that no rank needs, and whether any rank does without any shard.
+
+        Such a shard goes to the first rank that has it on disk, or else with `needs_all` to rank 0.
+        """
         shards = self._shards
+        if shards is None:
+            _, is_divided = self._callers.pool(_Reach(self._callers.rank, [], []), _leftover_holders)
+            return [], is_divided
         rank = self._callers.rank
-        on_disk = filter(shards.is_on_disk, shards.files) if shards else []
-        needed_by_any = self._callers.pool(dict.fromkeys(needed_files), _union)
-        holders = self._callers.pool(dict.fromkeys(on_disk, rank), _union)
-        leftovers = [file for file in shards.files if file not in needed_by_any] if shards else []
-        own_leftovers = [file for file in leftovers if holders.get(file, 0) == rank]
-        self._require_listed(own_leftovers, "training or an adapter, unless another host has it")
-        return own_leftovers
+        other_files = [file for file in shards.files if file not in needed_files]
+        reach = _Reach(
+            rank, shards.names_of(other_files), shards.names_of(filter(shards.is_on_disk, other_files))
+        )
+        holders, is_divided = self._callers.pool(reach, _leftover_holders)
+        takes_homeless = needs_all and rank == 0
+        names = [
+            name for name, holder in holders.items() if holder == rank or (holder is None and takes_homeless)
+        ]
+        files = shards.files_of(names)
+        self._require_listed(files, "training or an adapter, unless another host has it")
+        return files, is_divided
 
     def _download(self, files: list[str], purpose: str) -> None:
         if self._shards is None:
@@ -194,27 +185,27 @@ class SharedReader(TensorReader):
                 f"{self._callers.name} could not download {listing(absent)} for {purpose}: {error}"
             ) from error.__cause__
 
-    def _contents(self, at_hand: Source, with_copies: bool) -> Contents:
-        shards = self._shards
-        names_by_file = (
-            [shards.names_in[file] for file in shards.opened] if shards else [list(at_hand.tensors)]
-        )
-        count = max(_SAMPLED_TENSORS // max(len(shards.files) if shards else 1, 1), _LEAST_SAMPLED_IN_A_SHARD)
-        sampled_names = [name for names in names_by_file for name in spread(names, count)]
-        samples = {name: sample_digest(at_hand, name) for name in sampled_names}
-        copies = {}
-        if with_copies:
-            small_names = [name for name, stored in at_hand.tensors.items() if _is_small(stored)]
-            copies = {name: at_hand.read(name).clone() for name in small_names}
-        return Contents(agreement.names_digest(self._all_names()), at_hand.tensors, samples, copies)
+    def _require_presumed_dtype(self, headers: Mapping[str, Stored]) -> None:
+        dtype = commonest_dtype(headers)
+        if self._presumed_dtype not in (None, dtype):
+            raise CheckpointError(
+                f"the config names no dtype, and the embedding's shard is mostly {self._presumed_dtype} "
+                f"while the checkpoint is mostly {dtype}; pass dtype="
+            )
 
 
-def _is_small(stored: Stored) -> bool:
-    return prod(stored.shape) * stored.dtype.itemsize <= _SMALL_BYTES
+class _Reach(NamedTuple):
+    rank: int
+    unneeded: list[str]  # the names of the tensors in shards that the rank does not need
+    on_disk: list[str]  # those of them that it has anyway
 
 
-def _is_any(by_sender: Mapping[str, bool]) -> bool:
-    return any(by_sender.values())
+def _leftover_holders(reaches: Mapping[str, _Reach]) -> tuple[dict[str, int | None], bool]:
+    """For each tensor that no rank needs, the first that has it. Also whether any rank does without any."""
+    leftovers = set.intersection(*(set(reach.unneeded) for reach in reaches.values()))
+    holders = _union({sender: dict.fromkeys(own.on_disk, own.rank) for sender, own in reaches.items()})
+    is_divided = any(reach.unneeded for reach in reaches.values())
+    return {name: holders.get(name) for name in leftovers}, is_divided
 
 
 def _union(by_sender: Mapping[str, dict]) -> dict:
