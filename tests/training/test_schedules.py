@@ -1,6 +1,5 @@
 """Every schedule and every cut gives transformers' gradients, and the same model still generates."""
 
-import json
 import weakref
 from collections import Counter
 
@@ -9,6 +8,7 @@ import torch
 from peft import get_peft_model_state_dict
 from safetensors.torch import load_file
 
+import zoo
 from parallel.mesh import PIPELINES
 from tests.models import test_encoders as encoders
 from tests.models.vision import support as vision
@@ -53,9 +53,7 @@ def cases(names, quick=(), in_ci=()):
 def load_as(load, folder, shape, **options):
     if shape != "bare ends":
         return load(folder, 1, 2, trainable=True, pipeline=shape, **options)
-    config = json.loads((folder / "config.json").read_text())
-    config = config.get("text_config", config)
-    depth = config.get("num_hidden_layers") or config.get("n_layer") or len(config["layers_block_type"])
+    depth = len(zoo.plan(folder).ranks[0].layers)
     return load(folder, 1, 3, trainable=True, layers=[0, depth, 0], **options)
 
 
