@@ -100,6 +100,7 @@ def load(options: LoadOptions) -> Model:
             kv_scales=kv_scales,
             saved_files=saved_files,
             pooling=options.pooling,
+            draft=planned_draft,
         )
         on_failure.pop_all()
     return model

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack
 
 import torch
 from torch import Tensor, nn, optim
 
 from loaders.saving.export import SHARD_BYTES
+from zoo.api.plan import plan_of
 from zoo.checkpoint.checkpoint import Checkpoint
 from zoo.checkpoint.saving.files import SavedFiles
 from zoo.checkpoint.saving.stored_weights import StoredWeights
@@ -34,6 +36,7 @@ from zoo.core.load_options import Name
 from zoo.core.rank_options import RankOptions
 from zoo.data.labels.marked_text import marked_text
 from zoo.definition.blueprint import Blueprint
+from zoo.planning.plan import Plan
 from zoo.rank import training
 from zoo.text.messages import Messages
 from zoo.text.prompts import Prompts, listed
@@ -59,6 +62,7 @@ class Model:
         kv_scales: KvScales,
         saved_files: SavedFiles,
         pooling: str | None,
+        draft: Blueprint | None,
     ) -> None:
         # What the model was made from. zoo's own tools read these three, which are not part of the interface.
         self.checkpoint = checkpoint
@@ -68,6 +72,7 @@ class Model:
         if options.fp8_cache:
             kv_scales.send_to_ranks(client, options.max_length)
         self._client = client
+        self._make_plan = cache(partial(plan_of, blueprint, options, draft))
         self._adapters = Adapters(client, checkpoint, blueprint, formats, options.trainable)
         self._passes = Passes(client, self._adapters, blueprint.layout, options.pass_tokens)
         self._embedder = Embedder(self._passes, self._adapters, checkpoint, blueprint, pooling)
@@ -92,6 +97,11 @@ class Model:
     @property
     def max_length(self) -> int:
         return self.prompt_reader.max_length
+
+    @property
+    def plan(self) -> Plan:
+        """What each rank holds, as `zoo.plan` gives it, with the layers as they were loaded."""
+        return self._make_plan()
 
     @property
     def pids(self) -> list[int]:
