@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import ExitStack
 from functools import cache
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -22,6 +23,7 @@ from tests.models.vision import support as vision
 from tests.support.adapters import adapted
 from tests.support.families import LLAMA, tiny
 from tests.support.gguf_files import family_model, write_gguf
+from tests.support.hosts import hosts as two_hosts  # noqa: F401
 from tests.support.mock_hub import mock_hub
 from tests.support.on_ranks import always_draft
 from tests.support.quantized import RECIPES, quantized
@@ -524,3 +526,26 @@ def test_checkpoints_without_an_index_are_opened_whole_and_compared(on_hosts, tm
     first, last = on_hosts(["llama"] * 2, layers=None)
     assert_close(first, last)
     assert_all_refuse(on_hosts(["llama", "gpt_neox"], layers=None), "different options: family is")
+
+
+@pytest.mark.ci
+def test_two_hosts_under_torchrun_divide_the_shards_by_a_measured_cut(two_hosts, load, tmp_path):  # noqa: F811
+    plain = sharded(tiny("llama").folder)
+    made = quantized(wide_llama(), RECIPES["bitsandbytes/fp4"])
+    parts = new_folder()
+    for rank, folder in enumerate(parted(sharded(made.folder))):
+        folder.rename(parts / str(rank))
+    program = Path(__file__).with_name("shards_program.py")
+    for process in two_hosts.torchrun(program, plain, parts, fine_tune(plain), tmp_path):
+        printed = process.stdout.read()
+        assert process.wait() == 0, printed
+
+    for rank, ends in enumerate([["embedding"], ["head", "norm"]]):
+        found = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert found["tokens"] == tiny("llama").greedy(IDS, 5)
+        assert found["fetched"] == [*map(str, found["layers"]), *ends]
+        assert "lacks 1.safetensors" in found["lacking"] and "other values" in found["different"]
+    assert_same_tensors(tmp_path / "quantized", stored_tensors(made.folder))
+    load(made.folder, lora={"r": 2}).save(tmp_path / "alone")
+    records = [(tmp_path / name / "zoo_base.json").read_text() for name in ("adapter", "alone")]
+    assert records[0] == records[1]
