@@ -7,6 +7,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+# In a group of up to this size, each rank sends its part of an all-gather to every other. That is one trip of
+# a slow link, where the way through rank 0 is two.
+_MOST_RANKS_TO_EXCHANGE = 4
+
 
 class Refusal(Exception):
     """All ranks raise this together for an `error` that has left them in step, so that they can live on."""
@@ -14,6 +18,10 @@ class Refusal(Exception):
     def __init__(self, error: Exception) -> None:
         super().__init__(error)
         self.error = error
+
+
+class Unsendable(ValueError):
+    """A message cannot be pickled, or is code that another host would not accept. Nothing has been sent."""
 
 
 class Communicator:
@@ -72,9 +80,7 @@ class Communicator:
         """Return the message of the rank `source` on every rank."""
         if self.rank != source:
             return self.fetch(source)
-        for rank in range(self.size):
-            if rank != source:
-                self.post(message, rank)
+        self._post_to_others(message)
         return message
 
     def gather_objects(self, message: Any) -> list[Any]:
@@ -87,7 +93,15 @@ class Communicator:
 
     def all_gather_objects(self, message: Any) -> list[Any]:
         """Every rank's message on every rank."""
-        return self.broadcast(self.gather_objects(message))
+        if self.size > _MOST_RANKS_TO_EXCHANGE:
+            return self.broadcast(self.gather_objects(message))
+        self._post_to_others(message)
+        return [message if rank == self.rank else self.fetch(rank) for rank in range(self.size)]
+
+    def _post_to_others(self, message: Any) -> None:
+        for rank in range(self.size):
+            if rank != self.rank:
+                self.post(message, rank)
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -2,32 +2,38 @@
 
 Usually every rank's program makes the same calls, and the ranks check that before each one. With `follow`,
 the other ranks' programs wait while rank 0 leads: it sends them each of its calls, and they run it too.
+Such a call costs one round trip: the call goes out, and each rank's `_Ending` comes back.
 """
 
 import atexit
 import os
-import pickle
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from parallel.communicator import Refusal
+from parallel.communicator import Refusal, Unsendable
 from parallel.launch.digest import digest
 from parallel.launch.faults import REFUSAL_SECONDS, START_SECONDS, Fault
 from parallel.launch.ranks import Caller, OnNote, Rank, launched_local_index
 from parallel.launch.rendezvous import make_default_group
 from parallel.launch.supervised import Call, Executor, Supervised
 from parallel.launch.watchdog import Watchdog
-from parallel.transport import wire
 from parallel.transport.groups import run_with_deadline
 from parallel.transport.network import LOOPBACK
 from parallel.transport.transport import Transport
+from parallel.transport.vocabulary import vocabulary
 
 _executors: "weakref.WeakSet[_LaunchedExecutor]" = weakref.WeakSet()  # of all models in this process
+
+# What a leader may send in the place of a call.
+_LEADER_FOLLOWS = "the leader follows too"
+_CALL_WITHDRAWN = "the call could not be sent"
+
+vocabulary.allow_packages(__name__)
 
 
 class Launched(Supervised):
@@ -127,15 +133,29 @@ class _CallSummary(NamedTuple):
         return self.digests is None
 
 
+class _Ending(NamedTuple):
+    """What a rank tells the others once its part of a call is done."""
+
+    refusal: Exception | None = None
+    # These are rank 0's, if the other ranks' programs have made the call too.
+    result: Any = None
+    notes: Sequence[Any] = ()
+    why_unsent: str | None = None  # if those two could not be sent
+
+
 class _LaunchedExecutor(Executor):
     """Runs this rank's part of each call, in step with the other ranks."""
 
     def __init__(self, transport: Transport, rank: Rank, timeout: float) -> None:
         super().__init__()
-        self.is_leading = False  # whether this is rank 0, and the other ranks followed its last call
+        self._has_leader = False  # whether the other ranks follow rank 0, as they do until it follows too
         self._transport = transport
         self._rank = rank
         self._watchdog = Watchdog(transport, timeout, on_fault=self._fail_current_call)
+
+    @property
+    def is_leading(self) -> bool:
+        return self._has_leader and self._rank.index == 0
 
     def release_graphs(self) -> None:
         """This must come before the groups end. NCCL ends no group while a graph holds its collectives."""
@@ -149,6 +169,8 @@ class _LaunchedExecutor(Executor):
     def _run(self, call: Call) -> Any:
         if self._watchdog.fault is not None:
             raise self._watchdog.fault
+        if self._has_leader and not self.is_leading and call.function is not _follow_call:
+            raise ValueError(f"rank {self._rank.index} follows rank 0, so it must call follow() again")
         self._watchdog.begin_call()
         self._rank.caller = call if self._rank.index == 0 else Caller()
         try:
@@ -162,18 +184,15 @@ class _LaunchedExecutor(Executor):
             self._rank.caller = Caller()
 
     def _run_in_step(self, call: Call) -> Any:
-        summaries = self._transport.control.all_gather_objects(_CallSummary.of(call))
-        self._transport.flush()
-        first, *others = summaries
-        has_leader = not first.is_following and all(summary.is_following for summary in others)
-        self.is_leading = has_leader and self._rank.index == 0
-        if self.is_leading:
-            return self._lead(call)
-        if has_leader:
-            return self._follow_leader()
-        _require_same_calls(summaries)
-        call.shared_notes = []
-        return self._run_function(call)
+        if not self._has_leader:
+            summaries = self._transport.control.all_gather_objects(_CallSummary.of(call))
+            self._transport.flush()
+            first, *others = summaries
+            self._has_leader = not first.is_following and all(summary.is_following for summary in others)
+            if not self._has_leader:
+                _require_same_calls(summaries)
+                return self._run_on_all_callers(call)
+        return self._lead(call) if self.is_leading else self._follow_leader(call)
 
     def _first_cause(self, call: Call, error: BaseException) -> Fault:
         """The fault that all ranks agree on, which `error` may only be a consequence of."""
@@ -186,21 +205,32 @@ class _LaunchedExecutor(Executor):
 
     def _lead(self, call: Call) -> Any:
         control = self._transport.control
+        if call.function is _follow_call:
+            control.broadcast(_LEADER_FOLLOWS)
+            return self._end_following(call)
         try:
-            pickled_call = bytes(wire.dumps((call.function, call.args)))
-        except Exception as error:
-            control.broadcast(None)
+            control.broadcast((call.function, call.args))
+        except Unsendable as error:
+            control.broadcast(_CALL_WITHDRAWN)
             raise Refusal(ValueError(f"the call cannot be sent to the ranks that follow: {error}")) from error
-        control.broadcast(pickled_call)
         return self._run_function(call)
 
-    def _follow_leader(self) -> None:
-        pickled_call = self._transport.control.broadcast()
-        if pickled_call is None:
-            return
-        with suppress(Refusal):  # rank 0's program handles a refusal, since it made the call
-            function, args = pickle.loads(pickled_call)
-            self._run_function(Call(function, args))
+    def _follow_leader(self, call: Call) -> Any:
+        order = self._transport.control.broadcast()
+        if order == _LEADER_FOLLOWS:
+            return self._end_following(call)
+        if order != _CALL_WITHDRAWN:
+            with suppress(Refusal):  # rank 0's program handles a refusal, since it made the call
+                self._run_function(Call(*order))
+        return None
+
+    def _end_following(self, call: Call) -> Any:
+        self._has_leader = False
+        return self._run_on_all_callers(call)
+
+    def _run_on_all_callers(self, call: Call) -> Any:
+        call.shared_notes = []
+        return self._run_function(call)
 
     def _run_function(self, call: Call) -> Any:
         """Run the function, and learn whether other ranks refused. All callers get rank 0's result."""
@@ -215,20 +245,33 @@ class _LaunchedExecutor(Executor):
             fault = Fault.refused_alone(control.rank, local_refusal)
             self._watchdog.expect_call_to_end(REFUSAL_SECONDS, otherwise=fault)
 
-        errors = control.all_gather_objects(local_refusal)
-        refusing_ranks = [rank for rank, error in enumerate(errors) if error is not None]
-        if not refusing_ranks and call.shared_notes is not None:
-            result, notes = control.broadcast((result, call.shared_notes))
-            if control.rank != 0:  # rank 0's caller got the notes as they came
-                for note in notes:
-                    call.notify(note)
+        ending = _Ending(local_refusal)
+        if control.rank == 0 and local_refusal is None and call.shared_notes is not None:
+            ending = self._ending_with(result, call.shared_notes)
+        endings = control.all_gather_objects(ending)
         self._transport.flush()
 
-        if not refusing_ranks:
+        refusing_ranks = [rank for rank, each in enumerate(endings) if each.refusal is not None]
+        if local_refusal is not None and len(refusing_ranks) == control.size:
+            raise Refusal(local_refusal)
+        if refusing_ranks:
+            raise Fault.refused_alone(refusing_ranks[0], endings[refusing_ranks[0]].refusal)
+        shared = endings[0]
+        if shared.why_unsent is not None:
+            raise Refusal(ValueError(f"the result cannot be sent to the other ranks: {shared.why_unsent}"))
+        if control.rank == 0:  # whose caller got the notes as they came
             return result
-        if local_refusal is None or len(refusing_ranks) < control.size:
-            raise Fault.refused_alone(refusing_ranks[0], errors[refusing_ranks[0]])
-        raise Refusal(local_refusal)
+        for note in shared.notes:
+            call.notify(note)
+        return shared.result
+
+    def _ending_with(self, result: Any, notes: list[Any]) -> _Ending:
+        ending = _Ending(result=result, notes=notes)
+        try:
+            self._transport.control.require_sendable(ending)
+        except Unsendable as error:
+            return _Ending(why_unsent=str(error))
+        return ending
 
     def _halt(self) -> None:
         self._watchdog.close()

@@ -1,28 +1,29 @@
 """The communicators for tensors in the host's memory."""
 
 import math
-import pickle
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from parallel.communicator import Communicator
-from parallel.transport import wire
 from parallel.transport.groups import LazyGroup
 from parallel.transport.links import Link
+from parallel.transport.messages import Mailbox, Message
 from parallel.transport.segment import Segment, library
-
-# Two ranks have one link for tensors and one for messages, so that neither kind waits behind the other.
-_TENSOR_STREAM = 0
-_MESSAGE_STREAM = 1
-STREAMS = (_TENSOR_STREAM, _MESSAGE_STREAM)
-Links = Mapping[tuple[int, int], Link]  # by stream and peer
 
 _REDUCE_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
 _NATIVE_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as collectives.c numbers them
+
+
+class Links(NamedTuple):
+    """By peer, a link for tensors and one for messages, so that neither kind waits behind the other."""
+
+    tensors: Mapping[int, Link]
+    messages: Mapping[int, Mailbox]
+    gives_calls: bool = False  # whether this rank's messages to other hosts may name functions
 
 
 class GroupCommunicator(Communicator):
@@ -65,10 +66,10 @@ class GroupCommunicator(Communicator):
         return torch.cat([padded[rank, ..., :size] for rank, size in enumerate(sizes)], -1)
 
     def send(self, tensor: Tensor, to: int) -> None:
-        self._links[_TENSOR_STREAM, to].write(tensor.detach().contiguous())
+        self._links.tensors[to].write(tensor.detach().contiguous())
 
     def receive(self, shape: Sequence[int], dtype: torch.dtype, source: int) -> Tensor:
-        link = self._links[_TENSOR_STREAM, source]
+        link = self._links.tensors[source]
         tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu")
         length = link.read_length()
         if length != tensor.nbytes:
@@ -77,14 +78,23 @@ class GroupCommunicator(Communicator):
         return tensor
 
     def post(self, message: Any, to: int) -> None:
-        record = torch.frombuffer(wire.dumps(message), dtype=torch.uint8)
-        self._links[_MESSAGE_STREAM, to].write(record)
+        self._links.messages[to].post(Message(message, self._links.gives_calls))
 
     def fetch(self, source: int) -> Any:
-        link = self._links[_MESSAGE_STREAM, source]
-        pickled_message = bytearray(link.read_length())
-        link.read(torch.frombuffer(pickled_message, dtype=torch.uint8))
-        return pickle.loads(pickled_message)
+        return self._links.messages[source].fetch()
+
+    def require_sendable(self, message: Any) -> Message:
+        """Raise `Unsendable` unless every other rank can be sent `message`."""
+        prepared = Message(message, self._links.gives_calls)
+        for mailbox in self._links.messages.values():
+            mailbox.check(prepared)
+        return prepared
+
+    def _post_to_others(self, message: Any) -> None:
+        """Either all other ranks get the message, or none does."""
+        prepared = self.require_sendable(message)
+        for mailbox in self._links.messages.values():
+            mailbox.post(prepared)
 
     def _check_sizes(self, tensor: Tensor, sizes: Sequence[int]) -> None:
         if len(sizes) != self.size or tensor.shape[-1] != sizes[self.rank]:

@@ -17,6 +17,7 @@ from parallel.transport.network import network_identity
 _ABORTED = 1
 RING_FULL = 2
 
+_MEMORY_NAME = "zoo"
 _SPIN_NS = 1_000_000  # how long a waiting rank spins before it sleeps
 
 
@@ -45,6 +46,18 @@ def host_identity() -> str:
     return f"{network_identity()} {pid_namespace}"
 
 
+def _open_memory(path: str) -> int:
+    """Open another rank's segment. The path comes in a message, so it must not lead to any other file."""
+    descriptor = os.open(path, os.O_PATH)
+    try:
+        own_path = f"/proc/self/fd/{descriptor}"
+        if os.readlink(own_path) != f"/memfd:{_MEMORY_NAME} (deleted)":
+            raise FileNotFoundError(f"{path} is no segment")
+        return os.open(own_path, os.O_RDWR)
+    finally:
+        os.close(descriptor)
+
+
 class _SegmentView(ctypes.Structure):
     """The `segment_view` of segment.h."""
 
@@ -67,7 +80,7 @@ class Segment:
     def __init__(self, rank: int, size: int, path: str | None, *, spin: bool) -> None:
         length = ctypes.c_int64()
         native.call(library().segment_bytes, size, ctypes.addressof(length))
-        self._descriptor = os.memfd_create("zoo") if path is None else os.open(path, os.O_RDWR)
+        self._descriptor = os.memfd_create(_MEMORY_NAME) if path is None else _open_memory(path)
         os.ftruncate(self._descriptor, length.value)
         self._memory = mmap.mmap(self._descriptor, length.value)
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"

@@ -141,7 +141,8 @@ class Sockets:
             readers = list(self._incoming.values())
         for reader in readers:
             reader.join()
-        for connection in self._outgoing:
+        while self._outgoing:
+            connection = self._outgoing.pop()
             # A container's network may end with this process, and take unsent bytes with it.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _LINGER)
             connection.close()

@@ -15,16 +15,22 @@ from parallel.mesh import Layout, Mesh
 from parallel.resources import quota_cores
 from parallel.transport.cuda import NcclCommunicator, StagedCommunicator, gpu_identity
 from parallel.transport.groups import LazyGroup, default_group, run_with_deadline
-from parallel.transport.host import STREAMS, GroupCommunicator, SharedCommunicator
+from parallel.transport.host import GroupCommunicator, Links, SharedCommunicator
 from parallel.transport.links import Link, RingLink
+from parallel.transport.messages import Direction, Mailbox, RemoteMailbox
 from parallel.transport.network import LOOPBACK, choose_interface
 from parallel.transport.segment import Segment, host_identity, library
+from parallel.transport.signing import ClusterKey
 from parallel.transport.sockets import Endpoint, SocketLink, Sockets
 from parallel.transport.stall import StallDetector
 from parallel.transport.store import StoreGroup
 
 # Takes this rank's message, and returns the messages of all ranks of the transport.
 AllGather = Callable[[Any], list[Any]]
+
+# The two rings that a segment has from each rank to each other.
+_TENSOR_STREAM = 0
+_MESSAGE_STREAM = 1
 
 
 class Peer(NamedTuple):
@@ -35,6 +41,7 @@ class Peer(NamedTuple):
     cores: list[int]  # that the process may run on
     has_library: bool  # whether it could compile the C code for shared memory
     endpoint: Endpoint
+    key_proof: str
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Peer":
@@ -68,6 +75,7 @@ class Transport:
         self._name_counter = itertools.count()  # for links and groups, which all ranks name in the same order
         self.interface = choose_interface(ranks)
         self._sockets = Sockets(self.rank, self.interface.address, start_timeout)
+        self._key = ClusterKey()
 
         this_peer = Peer(
             host=host_identity(),
@@ -75,6 +83,7 @@ class Transport:
             cores=sorted(os.sched_getaffinity(0)),
             has_library=library() is not None,
             endpoint=self._sockets.endpoint,
+            key_proof=self._key.proof(self._sockets.endpoint.token),
         )
         self.peers = [Peer.from_json(fields) for fields in ranks.all_gather(this_peer)]
         identities = [peer.host for peer in self.peers]
@@ -83,7 +92,7 @@ class Transport:
         self.host_ranks = [rank for rank, peer in enumerate(self.peers) if peer.host == this_peer.host]
         self.cores_per_rank = self._host_core_count() // len(self.host_ranks)
         self._sockets.start(self.host_ranks)
-        self.control = self._connect_hosts(list(range(self.size)), "gloo", ranks.all_gather)
+        self.control = self._connect_hosts(list(range(self.size)), "gloo", ranks.all_gather, caller=0)
         self._control_links = list(self._links)
 
     @property
@@ -169,36 +178,61 @@ class Transport:
             return StagedCommunicator(host, device)
         return host
 
-    def _connect_hosts(self, members: list[int], backend: str, all_gather: AllGather) -> GroupCommunicator:
+    def _connect_hosts(
+        self, members: list[int], backend: str, all_gather: AllGather, caller: int | None = None
+    ) -> GroupCommunicator:
         """The communicator of `members` for the host's memory.
 
-        All ranks of the transport call this together, each with the members of its own communicator.
+        All ranks of the transport call this together, each with the members of its own communicator. Only
+        the messages of the rank `caller` may name functions to another host.
         """
         rank = members.index(self.rank)
         size = len(members)
         group = self._new_group(members, backend)
         if size == 1:
-            return GroupCommunicator(rank, size, group, {})
+            return GroupCommunicator(rank, size, group, Links({}, {}))
 
         members_on_host = [member for member in members if member in self.host_ranks]
         segment = self._share_segment(members_on_host, all_gather)
-        links: dict[tuple[int, int], Link] = {}
-        for stream in STREAMS:
-            link_number = next(self._name_counter)
-            for peer, member in enumerate(members):
-                if peer == rank:
-                    continue
-                if segment is not None and member in members_on_host:
-                    links[stream, peer] = RingLink(segment, stream, members_on_host.index(member))
-                else:
-                    links[stream, peer] = SocketLink(
-                        self._sockets, link_number, member, self.peers[member].endpoint
-                    )
-        self._links += links.values()
+        numbers = {stream: next(self._name_counter) for stream in (_TENSOR_STREAM, _MESSAGE_STREAM)}
+
+        def link_to(member: int, stream: int) -> Link:
+            link: Link
+            if segment is not None and member in members_on_host:
+                link = RingLink(segment, stream, members_on_host.index(member))
+            else:
+                link = SocketLink(self._sockets, numbers[stream], member, self.peers[member].endpoint)
+            self._links.append(link)
+            return link
+
+        tensor_links = {}
+        mailboxes = {}
+        for peer, member in enumerate(members):
+            if member != self.rank:
+                tensor_links[peer] = link_to(member, _TENSOR_STREAM)
+                link = link_to(member, _MESSAGE_STREAM)
+                mailboxes[peer] = self._mailbox(link, numbers[_MESSAGE_STREAM], member, member == caller)
+        links = Links(tensor_links, mailboxes, gives_calls=self.rank == caller)
 
         if segment is not None and members_on_host == members:
             return SharedCommunicator(rank, size, group, links, segment)
         return GroupCommunicator(rank, size, group, links)
+
+    def _mailbox(self, link: Link, number: int, member: int, gives_calls: bool) -> Mailbox:
+        if member in self.host_ranks:
+            return Mailbox(link)
+        peer = self.peers[member]
+        # This rank's own token comes from its memory, since what the store holds could be an old job's.
+        own_token = self._sockets.endpoint.token
+        return RemoteMailbox(
+            link,
+            member,
+            outgoing=Direction(f"link {number} from {self.rank} to {peer.endpoint.token}"),
+            incoming=Direction(f"link {number} from {member} to {own_token}"),
+            key=self._key,
+            key_mismatch=self._key.mismatch(member, peer.endpoint.token, peer.key_proof),
+            gives_calls=gives_calls,
+        )
 
     def _share_segment(self, members: list[int], all_gather: AllGather) -> Segment | None:
         """A segment of shared memory for `members`, which are on this host, if all of them can map it."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from loaders.files.folder import FileSnapshot
 from loaders.formats.peft.lora import Lora, require_pairs_alone
+from loaders.tensors.sources import InMemory
 from zoo.checkpoint.address import open_adapter
 from zoo.checkpoint.checkpoint import Checkpoint
 from zoo.checkpoint.lora.checks import checked_lora
@@ -135,6 +136,9 @@ class Adapters:
             require_same_modules(adapter, self._checkpoint.root)
         lora = checked_lora(adapter, self._blueprint)
         prompt_files = self._base_prompt_files.with_adapter(adapter.folder, self._blueprint.family)
+        ranks = self._client.ranks
+        if ranks.size > 1 and ranks.local and ranks.local.index == 0:
+            lora = _with_tensors_in_memory(lora)
         snapshot.check()
         return lora, prompt_files
 
@@ -165,3 +169,9 @@ class Adapters:
             raise ValueError(
                 f"{call} needs the base model's {min(lora.copies)}, which modules_to_save trains"
             )
+
+
+def _with_tensors_in_memory(lora: Lora) -> Lora:
+    """For rank 0 to send, since ranks that follow it may be on hosts that lack the adapter's files."""
+    tensors = {name: lora.source.read(name).clone() for name in lora.source.tensors}
+    return replace(lora, source=InMemory(tensors))

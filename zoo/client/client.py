@@ -22,10 +22,12 @@ from parallel.launch import Ranks
 from parallel.launch.ranks import OnNote
 from zoo.client.generation.tracker import TrackedRequest, Tracker
 from zoo.client.progress import progress_bar
+from zoo.client.vocabulary import allow_zoo
 from zoo.core.interrupts import HeldSignals, Interruptible
 from zoo.engine.request import Abort, EngineRequest, Pause, Report, Submit
 from zoo.rank import models
 from zoo.rank.generation import run_engine
+from zoo.rank.idle import do_nothing
 from zoo.rank.runtime import Runtime
 
 _LINGER_SECONDS = 2.0  # for which the background thread waits for the next request
@@ -33,6 +35,8 @@ _TICK_SECONDS = 0.1  # between two looks for a signal
 _PRESSES_TO_INSIST = 2  # presses of Ctrl-C that end a call at once
 _CLOSE_SECONDS = 30.0  # for a step to end, after which closing ends the ranks under it
 _ENGINE_TURN = object()  # stands in the queue of turns for the call that runs the engine
+
+allow_zoo()  # already now, since the ranks exchange messages as they load, before there is a client
 
 
 class QueueFull(ValueError):
@@ -127,7 +131,7 @@ class Client:
         tracker = self.tracker
         sent = [tracked.request for tracked in requests]
         if self.ranks.has_other_callers and not background:
-            self.call(_compare_callers, [_as_asked(request) for request in sent])
+            self.call(do_nothing, [_as_asked(request) for request in sent])  # which the ranks compare
         # Under the lock, so that neither a report nor an abort of a request can overtake the request itself.
         with HeldSignals(), self._changed:
             self.require_usable()
@@ -319,7 +323,3 @@ def _run_interruptibly(runtime: Runtime, presses: int, function: Callable[..., A
 def _as_asked(request: EngineRequest) -> tuple:
     """What the caller chose of a request, without the ids that each process counts for itself."""
     return request.prompt, request.max_tokens, request.sampling, request.stop_ids, request.noise_name
-
-
-def _compare_callers(runtime: Runtime, requests: object) -> None:
-    """Does nothing. Launched ranks compare the arguments of every call, which is all that this one is for."""

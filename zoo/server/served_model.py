@@ -20,6 +20,7 @@ from zoo.client.tasks import require_task
 from zoo.core.defaults import with_usual_defaults
 from zoo.core.prompt import Prompt
 from zoo.definition.blueprint import Blueprint
+from zoo.rank.idle import do_nothing
 from zoo.text.chat.options import read_chat_options
 from zoo.text.messages import Messages
 from zoo.text.prompts import PromptReader
@@ -84,7 +85,7 @@ class ServedModel:
         """A rank that dies is noticed only within a call, so make one if no request does."""
         if self._client.ranks.size > 1 and not self._client.tracker.submitted:
             with suppress(RuntimeError):  # `failure` then tells the cause
-                self._client.call(_do_nothing)
+                self._client.call(do_nothing)
 
     def stats(self) -> dict[str, int]:
         return self._generator.stats()
@@ -225,7 +226,3 @@ class ServedModel:
     ) -> int:
         texts = TextReader(self._reader, pipeline, prompt_name=prompt_name, truncate=truncate)
         return sum(len(prompt.ids) for prompt in texts.read(inputs))
-
-
-def _do_nothing(runtime: object) -> None:
-    pass
