@@ -37,10 +37,11 @@ def llama_cpp_program(name: str = "llama-batched-bench") -> Path:
     source = llama_cpp_source()
     build = LLAMA_CPP_PROGRAMS.parent
     program = LLAMA_CPP_PROGRAMS / name
-    if not program.exists():
+    if not program.exists() or not (LLAMA_CPP_PROGRAMS / "libggml-rpc.so").exists():
         print(f"Building {name} in {build}", file=sys.stderr)
         parts = ["BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "BUILD_UI", "OPENSSL"]
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_BUILD_SERVER=ON"]
+        options += ["-DGGML_RPC=ON"]
         options += [f"-DLLAMA_{part}=OFF" for part in parts]
         run(["cmake", "-S", source, "-B", build, *options])
         run(["cmake", "--build", build, "-j", cores(), "--target", name])
