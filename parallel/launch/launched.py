@@ -250,6 +250,7 @@ class _LaunchedExecutor(Executor):
             ending = self._ending_with(result, call.shared_notes)
         endings = control.all_gather_objects(ending)
         self._transport.flush()
+        self._watchdog.require_no_missed_fault()
 
         refusing_ranks = [rank for rank, each in enumerate(endings) if each.refusal is not None]
         if local_refusal is not None and len(refusing_ranks) == control.size:

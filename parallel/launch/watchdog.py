@@ -39,6 +39,7 @@ class Watchdog:
         self._call_deadline: tuple[float, Fault] | None = (
             None  # a time, and the fault if the call outlasts it
         )
+        self._asked_at = time.monotonic()  # when the store was last asked for a fault, and had none
 
         # The watchdog has its own connection to the store, which no wait of the program's can hold up.
         self._store = transport.store.clone()  # type: ignore[attr-defined]
@@ -67,6 +68,14 @@ class Watchdog:
 
     def end_call(self) -> None:
         self.is_in_call = False
+
+    def require_no_missed_fault(self) -> None:
+        """A rank that was stopped may find all that it waited for, though the others have given up on it."""
+        deadline = time.monotonic() + 2 * _STORE_SECONDS
+        while self._asked_at + self._timeout / 2 < time.monotonic() < deadline and self.fault is None:
+            self._fault_known.wait(self._interval)
+        if self.fault is not None:
+            raise self.fault
 
     def expect_call_to_end(self, seconds: float, otherwise: Fault) -> None:
         """Report the fault `otherwise` unless the present call ends within `seconds`."""
@@ -108,12 +117,14 @@ class Watchdog:
         try:
             while not self._stopped.wait(self._interval):
                 self._check_gpu()
+                asked_at = time.monotonic()
                 fault = self._agree_on_fault()
                 if fault is not None:
                     self._accept(fault)
                     # The store may end with this process, so give the other ranks time to read the fault.
                     time.sleep(2 * self._interval)
                     return
+                self._asked_at = asked_at
                 heartbeat += 1
                 self._store.set(self._heartbeat_keys[rank], str(heartbeat))
                 self._read_heartbeats()
