@@ -49,12 +49,13 @@ class Launched(Supervised):
         transport = Transport(group, start_timeout)
         if transport.interface == LOOPBACK and transport.size == dist.get_world_size():
             os.environ.setdefault("NCCL_SOCKET_IFNAME", LOOPBACK.name)
+        core_share = None
         if "OMP_NUM_THREADS" not in os.environ:
-            thread_count = min(torch.get_num_threads(), transport.cores_per_rank)
-            torch.set_num_threads(max(1, thread_count))
+            core_share = max(1, min(torch.get_num_threads(), transport.cores_per_rank))
+            torch.set_num_threads(core_share)
         index_on_host = transport.host_ranks.index(transport.rank)
         self.size = transport.size
-        self.local = Rank(transport, launched_local_index(default=index_on_host))
+        self.local = Rank(transport, launched_local_index(default=index_on_host), core_share)
         self._pids = [peer.pid for peer in transport.peers]
         self._launched_executor = _LaunchedExecutor(transport, self.local, timeout)
         _executors.add(self._launched_executor)

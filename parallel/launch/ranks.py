@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self
 
+from parallel.resources import usable_cores
+
 if TYPE_CHECKING:
     import torch
 
@@ -65,8 +67,14 @@ class Resident:
 class Rank:
     """The first argument of a function that runs on the ranks. `state` lasts from one call to the next."""
 
-    def __init__(self, transport: "Transport | None" = None, local_index: int = 0) -> None:
-        """`transport` is None for a lone rank. `local_index` counts among the processes of this host."""
+    def __init__(
+        self, transport: "Transport | None" = None, local_index: int = 0, core_share: int | None = None
+    ) -> None:
+        """`transport` is None for a lone rank. `local_index` counts among the processes of this host.
+
+        `core_share` is this rank's number of threads, if that is an equal share of the cores and not the
+        user's own choice.
+        """
         self.index = 0 if transport is None else transport.rank
         self.size = 1 if transport is None else transport.size
         self.state: dict[Any, Any] = {}
@@ -74,48 +82,57 @@ class Rank:
         self.gpu: torch.device | None = None  # the GPU of the latest mesh that was asked for on one
         self.program_gpu_index = 0  # on a launched rank, the current GPU of the thread that made the call
         self._local_index = local_index
+        self._core_share = core_share
+        self._thread_count = core_share  # the last that this object chose
         self._transport = transport
         self._message_queues: dict[Any, SimpleQueue[Any]] = {}
         self._meshes: dict[tuple[Layout, tuple[str, ...]], Mesh] = {}  # by layout and all ranks' devices
 
-    def own_gpu(self) -> "torch.device":
-        """The GPU that a bare "cuda" stands for on this rank. Every rank must ask.
+    def own_gpu(self, is_on_gpu: bool = True) -> "torch.device | None":
+        """The GPU that a bare "cuda" stands for on this rank. Every rank must ask; one on a CPU gets None.
 
-        That is the current GPU if each rank of the host has a different one, as when each process sees only
-        one GPU, or the program has chosen. Otherwise it is the GPU with the rank's number on its host.
+        That is the current GPU if the host's ranks on GPUs each have a different one, as when each process
+        sees only one GPU, or the program has chosen. Otherwise the rank's number among them decides.
         """
         import torch
 
         from parallel.communicator import Refusal
         from parallel.transport.cuda import gpu_identity
 
-        gpu_count = torch.cuda.device_count()
         transport = self._transport
         if transport is None:
-            return torch.device("cuda", self._gpu_when_alone(torch.cuda.current_device(), gpu_count))
+            return torch.device("cuda", self._gpu_when_alone(torch.cuda.current_device(), self._local_index))
 
-        current_gpus = transport.control.all_gather_objects(gpu_identity(self.program_gpu_index))
-        current_gpus_on_host = {current_gpus[rank] for rank in transport.host_ranks}
-        if len(transport.host_ranks) == 1:
-            index = self._gpu_when_alone(self.program_gpu_index, gpu_count)
-        elif len(current_gpus_on_host) == len(transport.host_ranks):
+        gpu_count = torch.cuda.device_count() if is_on_gpu else 0
+        current_gpu = gpu_identity(self.program_gpu_index) if gpu_count else None
+        answers = transport.control.all_gather_objects((is_on_gpu, current_gpu))
+        current_gpus = {rank: answers[rank][1] for rank in transport.host_ranks if answers[rank][0]}
+        earlier_cpu_ranks = [
+            rank for rank in transport.host_ranks if rank < self.index and not answers[rank][0]
+        ]
+        number = max(self._local_index - len(earlier_cpu_ranks), 0)
+        if len(current_gpus) == 1:
+            index = self._gpu_when_alone(self.program_gpu_index, number) if is_on_gpu else 0
+        elif len(set(current_gpus.values())) == len(current_gpus):
             index = self.program_gpu_index
         else:
-            index = self._local_index
+            index = number
 
-        counts = transport.control.all_gather_objects((index + 1, gpu_count))
+        counts = transport.control.all_gather_objects((index + 1 if is_on_gpu else 0, gpu_count))
         shortages = [(needed, present) for needed, present in counts if needed > present]
         if shortages:
             needed, present = max(shortages)
             raise Refusal(ValueError(f"the layout needs {needed} GPUs on a host that has {present}"))
-        return torch.device("cuda", index)
+        return torch.device("cuda", index) if is_on_gpu else None
 
-    def _gpu_when_alone(self, current_index: int, gpu_count: int) -> int:
-        """The GPU of a model's only rank on a host, where torchrun may have started other processes."""
+    def _gpu_when_alone(self, current_index: int, number: int) -> int:
+        """The GPU of a model's only GPU rank on a host, where torchrun may have started other processes."""
+        import torch
+
         has_program_chosen = current_index != 0
-        if has_program_chosen or self._local_index >= gpu_count:
+        if has_program_chosen or number >= torch.cuda.device_count():
             return current_index
-        return self._local_index
+        return number
 
     def mesh(self, layout: "Layout", device: "torch.device | str") -> "Mesh":
         """This rank's groups in `layout`. Every rank must ask.
@@ -131,20 +148,42 @@ class Rank:
             raise Refusal(ValueError(f"{layout} needs {layout.size} ranks, but there are {self.size}"))
         layout = layout.without_layers()
         device = torch.device(device)
-        if device.type == "cuda":
-            if device.index is None:
-                device = torch.device("cuda", torch.cuda.current_device())
-            self.gpu = device
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
         if self._transport is None:
+            self.gpu = device if device.type == "cuda" else self.gpu
             return self._meshes.setdefault((layout, (str(device),)), Mesh.unconnected(layout, device=device))
 
+        control = self._transport.control
+        with control.together():
+            if device.type == "cuda" and device.index >= (gpu_count := torch.cuda.device_count()):
+                raise ValueError(
+                    f"rank {self.index} is to run on {device}, but its host has {gpu_count} GPUs"
+                )
         if device.type == "cuda":
+            self.gpu = device
             torch.cuda.set_device(device)
         # If any one rank asks for another device, all ranks need new groups.
-        devices = tuple(self._transport.control.all_gather_objects(str(device)))
+        devices = tuple(control.all_gather_objects(str(device)))
+        if device.type == "cpu":
+            self._take_spare_cores([devices[rank] for rank in self._transport.host_ranks])
         if (layout, devices) not in self._meshes:
             self._meshes[layout, devices] = self._transport.mesh(layout, device)
         return self._meshes[layout, devices]
+
+    def _take_spare_cores(self, devices_on_host: Sequence[str]) -> None:
+        """A rank on a GPU keeps only one core busy, so the host's ranks on CPUs get the rest of its share."""
+        import torch
+
+        if self._core_share is None:
+            return
+        cpu_ranks = devices_on_host.count("cpu")
+        spare_cores = (len(devices_on_host) - cpu_ranks) * (self._core_share - 1)
+        # A rank that is tied to some of the cores cannot use the others.
+        thread_count = max(min(self._core_share + spare_cores // cpu_ranks, usable_cores()), self._core_share)
+        if thread_count != self._thread_count:
+            self._thread_count = thread_count
+            torch.set_num_threads(thread_count)
 
     def notify(self, payload: Any, to_all: bool = False) -> None:
         """On rank 0, pass `payload` to the caller's `on_note` while the call goes on.

@@ -17,6 +17,7 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from parallel.communicator import Refusal
@@ -66,7 +67,7 @@ class Worker(Caller):
         store = dist.FileStore(store_path, size)
         dist.init_process_group("gloo", store=store, rank=self._index, world_size=size, timeout=FOREVER)
         transport = Transport(None, start_timeout=max(timeout, START_SECONDS))
-        rank = Rank(transport, local_index=self._index)
+        rank = Rank(transport, local_index=self._index, core_share=torch.get_num_threads())
         self._stall = transport.stall
         if self._index == 0:
             rank.caller = self

@@ -52,7 +52,7 @@ class Runtime(Resident):
         self.options = options = options.for_rank(rank.index)
         device = options.devices[rank.index]
         # A bare "cuda" stands for the GPU that the launcher gives this rank.
-        rank_gpu = rank.own_gpu() if "cuda" in options.devices else None
+        rank_gpu = rank.own_gpu(options.on_gpu) if "cuda" in options.devices else None
         self.mesh = rank.mesh(blueprint.layout, rank_gpu if rank_gpu and device == "cuda" else device)
         kernels = agree_on_kernels(self.mesh, blueprint, options)
         self.stage = Stage(blueprint.build(self.mesh, kernels), kernels, self.mesh, blueprint.dtype)
