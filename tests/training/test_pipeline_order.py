@@ -59,7 +59,7 @@ def test_what_a_stage_holds_does_not_grow_with_the_number_of_microbatches(pipeli
     for pp, count in [*SIZES, (2, 101), (4, 211)]:
         for stage, order in enumerate(stage_orders(pipeline, pp, count)):
             # Two ranges each hold half of a stage's share of a micro-batch.
-            most = {"1f1b": pp - stage, "interleaved": 3 * pp - 2 * stage - 1, "zero-bubble": 2 * pp}[
+            most = {"1f1b": pp - stage, "interleaved": 3 * pp - 2 * stage - 1, "zero-bubble": 3 * pp - 1}[
                 pipeline
             ]
             held = 0

@@ -7,6 +7,7 @@ import pytest
 import torch
 from peft import get_peft_model_state_dict
 from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import zoo
 from parallel.mesh import PIPELINES
@@ -156,37 +157,38 @@ def test_sixteen_bits_are_as_close_with_late_weight_gradients(load, dtype, dp):
     assert 0 < norm_of(errors) < 0.05 * norm_of(expected)
 
 
+class ProductCounter(TorchDispatchMode):
+    """Counts torch's matrix products, by whether they run within a backward pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
+            self.counts[torch._C._current_graph_task_id() != -1] += 1
+        return function(*args, **kwargs or {})
+
+
 def count_products(runtime):
-    """Count the backward pass's products, by whether they run in a backward pass or after it."""
-    from zoo.kernels.autograd import matrix
-
-    runtime.products = Counter()
-    runtime.matmul = matrix.matmul
-
-    def counted(*factors):
-        is_in_backward = torch._C._current_graph_task_id() != -1
-        runtime.products[is_in_backward] += 1
-        return runtime.matmul(*factors)
-
-    matrix.matmul = counted
+    runtime.counter = ProductCounter().__enter__()
 
 
 def counted_products(runtime):
-    from zoo.kernels.autograd import matrix
-
-    matrix.matmul = runtime.matmul
-    return sum(runtime.mesh.world.gather_objects(runtime.products), Counter())
+    runtime.counter.__exit__(None, None, None)
+    return sum(runtime.mesh.world.gather_objects(runtime.counter.counts), Counter())
 
 
-def test_zero_bubble_puts_off_half_of_the_products_and_repeats_none(load):
+def test_zero_bubble_puts_off_the_weights_products_and_repeats_none(load):
     counts = {}
     for pipeline in "1f1b", "zero-bubble":
         model = load(tiny("llama").folder, 1, 2, trainable=True, pipeline=pipeline)
         model._client.call(count_products)
         model.forward_backward(labelled(5, 6, 7), microbatch_tokens=1)
         counts[pipeline] = model._client.call(counted_products)
-    products = 3 * 3 * 4  # micro-batches, layers, and a layer's qkv, output, gate-up and down
-    assert counts == {"1f1b": {True: 2 * products}, "zero-bubble": {True: products, False: products}}
+    put_off = 3 * 3 * 4  # micro-batches, layers, and a layer's qkv, output, gate-up and down
+    assert counts["1f1b"][True] >= 2 * put_off
+    assert counts["zero-bubble"] == counts["1f1b"] + Counter({False: put_off}) - Counter({True: put_off})
 
 
 def watch_arrivals(runtime):
@@ -210,7 +212,8 @@ def arrivals(runtime):
     return runtime.mesh.world.gather_objects(runtime.arrivals)
 
 
-@pytest.mark.parametrize(("pipeline", "crossings", "most"), [("1f1b", 1, 1), ("zero-bubble", 3, 6)])
+# Under zero-bubble a stage has the inputs of 5 passes in flight, and the gradients of up to 3 of them.
+@pytest.mark.parametrize(("pipeline", "crossings", "most"), [("1f1b", 1, 1), ("zero-bubble", 3, 5 + 3)])
 def test_nothing_is_padded_and_only_microbatches_in_flight_are_kept(load, pipeline, crossings, most):
     lengths = [100, *[4] * 20]
     model = load(tiny("llama").folder, 1, 2, trainable=True, pipeline=pipeline)

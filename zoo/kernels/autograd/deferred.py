@@ -6,9 +6,20 @@ Nothing else in the backward pass needs them, so a pipeline can do them while it
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from zoo.kernels.products import matmul
+
+
+class DenseProduct(NamedTuple):
+    left: Tensor
+    right: Tensor
+
+    def __call__(self) -> Tensor:
+        return matmul(self.left, self.right)
 
 
 class _Current(threading.local):
@@ -38,11 +49,16 @@ class WeightGradients:
         while self._products:
             weight, product = self._products.pop()
             with torch.no_grad():
-                gradient = product().to(weight.dtype)
-                if weight.grad is None:
-                    weight.grad = gradient.contiguous()
-                else:
-                    weight.grad += gradient
+                _add_gradient(weight, product)
+
+
+def _add_gradient(weight: Tensor, product: Callable[[], Tensor]) -> None:
+    if weight.grad is None:
+        weight.grad = product().to(weight.dtype).contiguous()
+    elif isinstance(product, DenseProduct) and product.left.dtype == weight.dtype == torch.float32:
+        weight.grad.addmm_(product.left, product.right)  # which spares a temporary of the weight's size
+    else:
+        weight.grad += product()
 
 
 def weight_gradient(weight: Tensor | None) -> Callable[[Callable[[], Tensor]], Tensor | None]:

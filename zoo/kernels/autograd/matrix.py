@@ -8,7 +8,7 @@ from torch import Tensor
 
 from parallel.matrix import DenseMatrix, Matrix
 from zoo.kernels import backend
-from zoo.kernels.autograd.deferred import weight_gradient
+from zoo.kernels.autograd.deferred import DenseProduct, weight_gradient
 from zoo.kernels.autograd.operation import Inputs, unit_stride, with_backward
 from zoo.kernels.interface import Kernels
 from zoo.kernels.products import matmul
@@ -33,7 +33,7 @@ class _Differentiable(Matrix):
         def backward(grad: Tensor, x: Tensor | None, weight: Tensor | None) -> Inputs:
             grad = grad.to(dtype)
             grad_x = matmul(grad, self._values(weight).to(dtype)) if needs_grad_x else None
-            grad_weight = None if x is None else now_or_later(lambda: matmul(grad.T, x))
+            grad_weight = None if x is None else now_or_later(DenseProduct(grad.T, x))
             grad_bias = grad.sum(0, dtype=torch.float32) if needs_grad_bias else None
             return grad_x, grad_weight, grad_bias
 

@@ -5,22 +5,16 @@ tests/training/test_pipeline_order.py checks the orders of the installed torch.
 """
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 from parallel.mesh import Pipeline
 
-Kind = Literal["forward", "backward", "weights"]
-
 # Under zero-bubble, "backward" gives the gradient of the input, and "weights" later those of the weights.
-_KINDS: dict[str, Kind] = {
-    "FORWARD": "forward",
-    "FULL_BACKWARD": "backward",
-    "BACKWARD_INPUT": "backward",
-    "BACKWARD_WEIGHT": "weights",
-}
+Kind = Literal["forward", "backward", "weights"]
+_KINDS: dict[str, Kind] = {"FORWARD": "forward", "FULL_BACKWARD": "backward"}  # by torch's names
 
 
 class Action(NamedTuple):
@@ -53,8 +47,29 @@ def stage_orders(pipeline: Pipeline, pp: int, microbatch_count: int) -> list[lis
             counts[kind, torch_action.stage_index] += 1
             if microbatch < microbatch_count:
                 order.append(Action(kind, torch_action.stage_index, microbatch))
+        if pipeline == "zero-bubble":
+            order = _with_weight_actions(order, stage)
         orders.append(order)
     return orders
+
+
+def _with_weight_actions(interleaved: list[Action], stage: int) -> list[Action]:
+    """Zero-bubble's order. Each stage puts off enough weights' gradients to fill its wait at the end.
+
+    torch's own zero-bubble order is made in the same way, but starts fewer micro-batches early. It has no
+    slack for a range whose forward pass is long, as the last one's is with the loss, and then idles more
+    than the interleaved order does. With this lag no stage holds more than the first does when interleaved.
+    """
+    lag = 2 * stage
+    order = []
+    waiting: deque[Action] = deque()
+    for action in interleaved:
+        order.append(action)
+        if action.kind == "backward":
+            waiting.append(action._replace(kind="weights"))
+            if len(waiting) > lag:
+                order.append(waiting.popleft())
+    return [*order, *waiting]
 
 
 def _torch_orders(pipeline: Pipeline, pp: int, microbatch_count: int) -> dict[int, list[Any]]:
@@ -65,11 +80,7 @@ def _torch_orders(pipeline: Pipeline, pp: int, microbatch_count: int) -> dict[in
         assert order is not None
         return order
 
-    base: Any = pipelining.ScheduleInterleaved1F1B
-    if pipeline == "zero-bubble":
-        base = pipelining.ScheduleInterleavedZeroBubble
-
-    class OrderOnly(base):
+    class OrderOnly(pipelining.ScheduleInterleaved1F1B):
         def _prepare_schedule_with_comms(self, *args: Any, **options: Any) -> None:
             """zoo sends for itself, and torch takes quadratic time to place the sends."""
 
