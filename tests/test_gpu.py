@@ -93,6 +93,21 @@ def test_a_split_generates_and_trains(gpus, layout):
     check_training(model, case, microbatch_tokens=24)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [(1, 2, 1), (1, 2, 2), (2, 2, 1), (1, 3, 1)], ids=str)
+@pytest.mark.parametrize("pipeline", ["interleaved", "zero-bubble"])
+def test_two_ranges_on_each_stage_generate_and_train(gpus, layout, pipeline):
+    expected = random_model("llama", num_hidden_layers=6, tie_word_embeddings=True)
+    checkpoint = saved(copy.deepcopy(expected))
+    model = gpus.load(checkpoint.folder, *layout, pipeline=pipeline, trainable=True, chunk_tokens=16)
+    check(model, checkpoint, PROMPTS[1:])
+    optimizer = model.optimizer(torch.optim.SGD, lr=0.1)
+    loss = model.forward_backward(SAMPLES * 2, microbatch_tokens=12)
+    theirs = torch.optim.SGD(expected.parameters(), lr=0.1)
+    assert_close((loss, optimizer.step(max_grad_norm=0.5)), train(expected, theirs, SAMPLES, 0.5))
+    assert_weights(model, expected)
+
+
 @layouts()
 def test_a_run_steps_saves_and_resumes(gpus, layout, tmp_path):
     expected, options = reference("llama"), {"lr": 0.01, "eps": 1e-3}

@@ -105,4 +105,4 @@ def test_a_share_that_does_not_exist_is_refused(bare_python, share):
 def test_a_run_that_is_out_of_time_fails_with_a_summary(processes):
     status, output = run_script(sys.executable, "smoke", "--stand-in", "--seconds=0", "-n", processes)
     assert status == 1 and "INTERNALERROR" not in output, output
-    assert re.search(r"5 tests did not start within 0 s.*--share", output)
+    assert re.search(r"7 tests did not start within 0 s.*--share", output)

@@ -23,6 +23,13 @@ LAYOUTS = {
     "tp2-over-nccl": (2, 1, 1, False),
     "pp2-over-nccl": (1, 2, 1, False),
     "dp2-over-nccl": (1, 1, 2, False),
+    "zero-bubble-over-nccl": (1, 2, 1, False),
+    "pp2-beside-a-cpu": (1, 2, 1, False),
+}
+OPTIONS = {
+    "zero-bubble-over-nccl": {"pipeline": "zero-bubble", "layers": [0, 1, 1, 0]},
+    # The CPU's sizes are given, because a GPU's host may lack psutil to find them.
+    "pp2-beside-a-cpu": {"device": ["cuda", "cpu"], "layers": [1, 1], "memory": 2**33, "cache_bytes": 2**26},
 }
 
 
@@ -47,12 +54,14 @@ def assert_as_near_as_transformers(model, reference, prompts):
     assert torch.cat(ours).abs().max() < 2 * torch.cat(theirs).abs().max()
 
 
-@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-def test_a_model_generates_trains_and_saves(gpus, layout, tmp_path):
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_model_generates_trains_and_saves(gpus, name, tmp_path):
+    layout = LAYOUTS[name]
+    options = {"cache_bytes": None} | OPTIONS.get(name, {})
     is_real = gpus.machine is None
     reference = checkpoint(is_real)
     prompts = random_prompts(*((70, 300) if is_real else (5, 14)), vocabulary=TINY["vocab_size"])
-    model = gpus.load(reference.folder, *layout, dtype="bfloat16", trainable=True, cache_bytes=None)
+    model = gpus.load(reference.folder, *layout, dtype="bfloat16", trainable=True, **options)
     assert_as_near_as_transformers(model, reference, prompts)
     assert all(model._client.call(on_ranks.captured_steps)) != (layout[0] > 1 and layout[3])
 

@@ -145,6 +145,9 @@ class NcclCommunicator(StagedCommunicator):
         Every member must call this with the same pairs.
         """
         with self._stall.waiting_on_host():
+            # Making a group may take all members, though only two of them use it first.
+            self._upward.get()
+            self._downward.get()
             for first, second in pairs:
                 self._send_once(first, second)
                 self._send_once(second, first)

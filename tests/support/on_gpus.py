@@ -1,9 +1,11 @@
 """Functions that the tests of GPUs run on the ranks."""
 
 import os
+from unittest import mock
 
 import torch
 
+from parallel.mesh import Layout
 from tests.support.stand_in import machine
 from zoo.kernels import gpu
 
@@ -112,3 +114,14 @@ def show_gpus(rank, names_by_rank):
 def name_gpus(rank, names):
     """On the stand-in: the model of each rank's GPU."""
     machine.name = names[rank.index]
+
+
+def threads_with_eight_cores(rank, devices):
+    """How many threads each of two ranks would have on `devices`, if it had started with four."""
+    with (
+        mock.patch("parallel.launch.ranks.usable_cores", return_value=8),
+        mock.patch.multiple(rank, _core_share=4, _thread_count=4),
+        mock.patch("torch.set_num_threads") as set_threads,
+    ):
+        mesh = rank.mesh(Layout(pp=2), devices[rank.index])
+    return mesh.world.all_gather_objects(set_threads.call_args.args[0] if set_threads.called else 4)

@@ -5,7 +5,9 @@ They are kept out of the test files, because a worker that imported one of those
 
 import dataclasses
 import itertools
+import os
 import pkgutil
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,7 @@ from torch import optim
 from parallel.layers import Product
 from parallel.mesh import Layout
 from parallel.placement import placed_weights
+from zoo.rank import budget, cache_memory
 
 
 class Normalised(optim.Optimizer):
@@ -128,3 +131,47 @@ def always_draft(runtime):
     """Make drafts seem free, as they are not for a tiny model."""
     if drafter := runtime.engine.runner.drafter:
         drafter.costs = dataclasses.replace(drafter.costs, knee=10**6, per_draft=1e-3, per_step=0)
+
+
+def cache_sizes(runtime):
+    """The bytes of each rank's cache."""
+    return runtime.mesh.world.all_gather_objects(sum(runner.cache_bytes for runner in runtime.engine.runners))
+
+
+def cache_sizes_on(runtime, hosts, available_bytes):
+    """The bytes of each rank's pages, if the ranks were on `hosts` that each have `available_bytes`."""
+    mesh = dataclasses.replace(runtime.mesh, hosts=hosts)
+    cache = runtime.engine.cache
+    reservation = cache_memory.MemoryReservation()
+    with mock.patch.object(cache_memory, "available_memory", return_value=available_bytes):
+        limits = budget.agree_on_limits(runtime.blueprint, runtime.options, mesh, cache, reservation, None)
+    return mesh.world.all_gather_objects(limits.pages * cache.page_bytes)
+
+
+def configure_cpu(rank, levels, thread_counts):
+    """Give each rank its own `ZOO_CPU_ISA`, or with None the default, and its own number of threads."""
+    os.environ["ZOO_CPU_ISA"] = levels[rank.index] or ""
+    torch.set_num_threads(thread_counts[rank.index])
+
+
+def thread_counts(rank):
+    return rank.mesh(Layout(pp=rank.size), "cpu").world.all_gather_objects(torch.get_num_threads())
+
+
+def kernel_levels(runtime):
+    """The level of each rank's CPU kernels, or None for plain torch."""
+    return runtime.mesh.world.all_gather_objects(getattr(runtime.stage.kernels, "level", None))
+
+
+def patch_one(rank, index, target, options):
+    """On the rank `index`, put `mock.patch(target, **options)` in force until `undo_patches`."""
+    if rank.index == index:
+        mock.patch(target, **options).start()
+
+
+def undo_patches(rank):
+    mock.patch.stopall()
+
+
+def cosine_one_step_up(angles):
+    return torch.cos(angles).nextafter(torch.ones_like(angles))

@@ -24,14 +24,19 @@ class RankOptions:
     draft: str | None = None  # "ngram", "mtp" or "checkpoint"
     activations: str | None = None
     memory_sizes: tuple[int | None, ...] = ()  # each rank's `memory`, or None where the user gave none
-    rank: int = 0
+    rank: int | None = None
 
     def for_rank(self, rank: int) -> "RankOptions":
         return replace(self, rank=rank)
 
     @property
+    def _chosen_rank(self) -> int:
+        assert self.rank is not None, "ranks may differ in this option, so choose one with for_rank"
+        return self.rank
+
+    @property
     def on_gpu(self) -> bool:
-        return is_gpu(self.devices[self.rank])
+        return is_gpu(self.devices[self._chosen_rank])
 
     @property
     def any_on_gpu(self) -> bool:
@@ -43,7 +48,7 @@ class RankOptions:
 
     @property
     def cache_bytes(self) -> int | None:
-        return self.cache_sizes[self.rank]
+        return self.cache_sizes[self._chosen_rank]
 
     @property
     def sizes_gpu_cache(self) -> bool:
@@ -53,7 +58,7 @@ class RankOptions:
 
     @property
     def memory_bytes(self) -> int | None:
-        return self.memory_sizes[self.rank] if self.memory_sizes else None
+        return self.memory_sizes[self._chosen_rank] if self.memory_sizes else None
 
     @property
     def sequence_slots(self) -> int:

@@ -155,4 +155,5 @@ def install(patch):
         patch.setattr(torch.cuda, name, function)
     patch.setattr(torch, "Generator", Generator)
     patch.setattr(torch.accelerator, "current_accelerator", lambda *args, **options: None)
+    patch.setattr(torch.accelerator, "current_stream", Stream)
     patch.setattr(reductions, "reduce_tensor", _share)
