@@ -88,6 +88,16 @@ def test_flags_reach_the_load_as_its_options(options_of, command):
     }
 
 
+@pytest.mark.parametrize("text", ["4,12,14", "4, 12, 14", "[4, 12, 14]", "4 12 14"])
+def test_lists_are_read_as_people_type_them(options_of, text):
+    flags = ["--layers", text, "--memory", "8GB, 1 GiB,auto", "--cache-bytes", '["1MB", 20, "3kB"]']
+    assert options_of("generate", "m", "a", *flags) == {
+        "layers": [4, 12, 14],
+        "memory": [8 * 10**9, 2**30, None],
+        "cache_bytes": [10**6, 20, 3000],
+    }
+
+
 def test_a_commands_own_flag_takes_the_place_of_a_load_option(options_of):
     assert options_of("generate", "m", "a", "--seed", 1, "--adapter", "False") == {"adapter": False}
 
@@ -99,6 +109,8 @@ def test_a_commands_own_flag_takes_the_place_of_a_load_option(options_of):
         (["generate", "m", "a", "--cache-bytes", "lots"], "--cache-bytes must be a size"),
         (["verify", "m", "--quantize", "int8"], "zoo verify cannot take --quantize: both sides compute in"),
         (["serve", "m", "--engine", "vllm", "--dp", 2], "--dp is not an option of vLLM's engine"),
+        (["serve", "m", "--engine", "vllm", "--layers", "1,2"], "--layers is not an option of vLLM's"),
+        (["serve", "m", "--engine", "vllm", "--pipeline", "interleaved"], "--pipeline is not an option"),
     ],
 )
 def test_a_flag_that_cannot_be_followed_is_refused_by_name(arguments, cause):

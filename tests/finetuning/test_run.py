@@ -162,3 +162,26 @@ def test_the_examples_learn_under_torchrun(tmp_path, example, options, measure, 
     values = [float(value) for value in re.findall(rf"^step \d+  {measure} (\S+)", printed, re.MULTILINE)]
     assert len(values) == 10 and direction * (values[-1] - values[0]) > values[0] / 3
     assert printed.count("importance ratio 1.0 to 1.0 ") == (10 if example == "grpo" else 0)
+
+
+@pytest.mark.parametrize("lora", [[], pytest.param(["--lora", 2], marks=pytest.mark.slow)], ids=str)
+def test_a_run_resumes_at_another_cut_and_schedule(tmp_path, load, monkeypatch, lora):
+    monkeypatch.setattr("zoo.finetuning.run.load", load)
+    data = write(tmp_path / "data.jsonl", RECORDS)
+    options = ["--batch-size", 3, "--microbatch-tokens", 32, "--save-every", 1, "--steps", 3, "--resume", *lora]
+    assert train(data, tmp_path / "unbroken", *options)[0] == 0
+    real = zoo.Model.forward_backward
+    output = tmp_path / "moved"
+    depth = zoo.plan(folder()).layers[0]
+    cuts = [["--layers", f"0,{depth}"], ["--pipeline", "zero-bubble"], ["--layers", f"{depth},0"]]
+    for steps_done, cut in enumerate(cuts):
+
+        def one_step(model, *arguments, steps_done=steps_done, **keywords):
+            if len(log(output)) > steps_done:
+                raise KeyboardInterrupt
+            return real(model, *arguments, **keywords)
+
+        with mock.patch.object(zoo.Model, "forward_backward", one_step):
+            train(data, output, *options, "--pp", 2, *cut)
+        assert len(log(output)) == steps_done + 1
+    assert_close(log(output), log(tmp_path / "unbroken"))
