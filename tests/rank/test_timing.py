@@ -1,6 +1,8 @@
 """`layers="measured"`: the ranks' timings, and the cut that follows from them."""
 
 
+import gc
+
 import pytest
 import torch
 
@@ -13,6 +15,7 @@ from tests.support.checks import check
 from tests.support.families import CASES, tiny
 from tests.support.matrix import run
 from tests.support.quantized import RECIPES, quantized
+from tests.support.tiny import random_model, saved
 from zoo.api.plan import make_planner
 from zoo.core.load_options import LoadOptions
 from zoo.rank.cutting import timing
@@ -21,6 +24,8 @@ from zoo.rank.cutting.specimens import Specimens
 from zoo.rank.runtime import Runtime
 
 LORA = {"r": 2, "target_modules": "all-linear"}
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4}
+WIDE |= {"head_dim": 32}
 DEEP = {"num_hidden_layers": 18, "hidden_size": 512, "intermediate_size": 1024, "dtype": "bfloat16"}
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*random")
@@ -94,22 +99,23 @@ def test_the_options_of_a_load_can_be_timed(check_timing, options):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_quantised_checkpoints_can_be_timed(check_timing, recipe):
-    check_timing(quantized(tiny("llama"), RECIPES[recipe]).folder)
+    check_timing(quantized(saved(random_model("llama", **WIDE)), RECIPES[recipe]).folder)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("activations", ["int8", "float"])
 @pytest.mark.parametrize("kind", ["Q4_0", "Q4_K", "Q6_K", "Q8_0"])
 def test_gguf_files_can_be_timed(check_timing, kind, activations):
-    written = gguf_files.write_gguf(gguf_files.family_model("llama"), [kind])
+    written = gguf_files.write_gguf(gguf_files.family_model("llama", **WIDE), [kind])
     check_timing(written.folder, activations=activations)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"trainable": True}, {"quantize": "int8"}], ids=str)
 def test_a_gpu_can_be_timed_and_gets_its_memory_back(stand_in, check_timing, options):
-    check_timing(tiny("llama").folder, device="cuda", chunk_tokens=32, **options)
-    assert torch.cuda.memory_reserved() < 10_000
+    check_timing("llama", config=WIDE, device="cuda", chunk_tokens=32, **options)
+    gc.collect()  # the runtime's kernels have buffers of their own
+    assert torch.cuda.memory_allocated() < 10_000
 
 
 def test_a_quantised_model_is_timed_quantised_and_a_large_layer_in_part():

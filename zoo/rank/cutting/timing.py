@@ -1,5 +1,6 @@
 """Times one rank's work on each kind of layer and on the model's ends, for `layers="measured"`."""
 
+import gc
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -57,7 +58,9 @@ def time_parts(runtime: Runtime, kinds: Sequence[int]) -> Costs:
     with world.together(), working_on(runtime.mesh.device):
         timer.run(SECONDS)
     costs = timer.costs()
+    # The specimens' memory must be free before the real weights come.
     del timer
+    gc.collect()
     if runtime.options.on_gpu:
         torch.cuda.empty_cache()
     return costs
