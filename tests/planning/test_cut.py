@@ -120,9 +120,9 @@ def test_a_rank_too_small_for_any_work_does_not_cost_the_others_their_room():
 
 def test_the_one_cut_fits_every_tp_rank_of_every_replica():
     memory = [80 * GB] * 8
-    memory[5] = 2 * GB  # a rank of the second replica's first stage
+    memory[5] = 1_500_000_000  # a rank of the second replica's first stage
     found = plan(2, 2, dp=2, memory=memory)
-    assert wanted_bytes(found.ranks[5]) <= 2 * GB and found.layers[0] < plan(2, 2, dp=2).layers[0]
+    assert wanted_bytes(found.ranks[5]) <= memory[5] and found.layers[0] < plan(2, 2, dp=2).layers[0]
     assert found.ranks[1].layers == found.ranks[5].layers
 
 
