@@ -15,7 +15,8 @@ import numpy as np
 from parallel.mesh import Layout
 
 _TIE = 1e-12  # sums that differ by less than this share differ only by rounding
-_MOST_GIVERS = 16  # the ranges that are tried as the source of a move, which bounds a long pipeline's search
+# Up to this many ranges, every move is tried. Beyond, only the likeliest are, so that the search stays quick.
+_MOST_GIVERS = 16
 
 # Whether a stage can hold these consecutive layers.
 _Holds = Callable[[int, range], bool]
@@ -78,9 +79,12 @@ def cut_layers(
     is_exact = ranges_per_stage == 1 and all(len(room.stages) == 1 for room in rooms)
 
     totals = _best_totals(costs, least_by_stage, _holds_in_shares(rooms, least, pp))
-    if is_exact:
-        return None if totals is None else ranges_of(totals)
+    if totals is None and (is_exact or len(least) > _MOST_GIVERS):
+        return None
+    if totals is not None and is_exact:
+        return ranges_of(totals)
 
+    # Moves may yet find a cut where the simpler problem has none.
     totals = totals or _best_totals(costs, least_by_stage, holds=None)
     assert totals is not None
     counts = totals if ranges_per_stage == 1 else _divide_totals(totals, costs, least)
@@ -194,6 +198,7 @@ class _Moves:
         self._pp = len(costs)
         self._least = least
         self._rooms = rooms
+        self._rooms_of_stage = [[room for room in rooms if stage in room.stages] for stage in range(self._pp)]
         count = len(least)
         self._stages = np.arange(count) % self._pp
         self._cost_before = np.cumsum([[0, *stage.layers] for stage in costs], axis=1, dtype=float)
@@ -208,15 +213,25 @@ class _Moves:
         """A cut that overfills the rooms less, or else one that fits and is faster."""
         excess = self._excess(counts)
         slowness = self._slowness(counts)
-        for moved in self._neighbours(counts):
+        for taker, moved in self._neighbours(counts):
+            # Most moves fail because the taker is full, which is far quicker to check than the whole cut.
+            if not excess and self._overfills(taker, moved):
+                continue
             if excess and self._excess(moved) < excess:
                 return moved
             if not excess and self._slowness(moved) < slowness and not self._excess(moved):
                 return moved
         return None
 
-    def _neighbours(self, counts: list[int]) -> Iterator[list[int]]:
-        """The likeliest come first: from an overfull or slow stage to a fast one."""
+    def _overfills(self, number: int, counts: list[int]) -> bool:
+        """Whether the stage of the range `number` alone takes more than one of its rooms has."""
+        stage = number % self._pp
+        starts = {at: sum(counts[:at]) for at in range(stage, len(counts), self._pp)}
+        ranges = tuple(range(start, start + counts[at]) for at, start in starts.items())
+        return any(room.need(stage, ranges) > room.size for room in self._rooms_of_stage[stage])
+
+    def _neighbours(self, counts: list[int]) -> Iterator[tuple[int, list[int]]]:
+        """Each move's taker and result. The likeliest come first: from a full or slow stage to a fast one."""
         ranges = ranges_of(counts)
         full_stages = {
             stage for room in self._rooms if room.excess(ranges, self._pp) for stage in room.stages
@@ -234,7 +249,7 @@ class _Moves:
                 moved = list(counts)
                 moved[giver] -= 1
                 moved[taker] += 1
-                yield moved
+                yield taker, moved
 
     def _times(self, counts: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """Those of the ranges, and those of the stages."""

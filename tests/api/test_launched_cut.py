@@ -14,8 +14,8 @@ import zoo
 
 warnings.simplefilter("ignore")
 rank = int(os.environ["RANK"])
-config = {"num_hidden_layers": 18, "hidden_size": 512, "intermediate_size": 1024, "max_position_embeddings": 64}
-options = {"pp": 2, "config": config, "device": "cpu", "chunk_tokens": 32}
+config = {"num_hidden_layers": 18, "hidden_size": 512, "intermediate_size": 1024}
+options = {"pp": 2, "config": config, "device": "cpu", "chunk_tokens": 32, "max_length": 64}
 """
 
 # A layer has 10.5 MB.
@@ -25,10 +25,11 @@ from zoo.planning import memories
 memories.total_memory = lambda: [50_000_000, 10**10][rank]
 with zoo.load("llama", **options) as model:
     found = [model.plan.layers, model.generate([[1, 2]], max_tokens=3, temperature=0)[0].token_ids]
-try:
-    zoo.load("llama", layers=[9, 9], **options)
-except ValueError as error:
-    found.append(str(error))
+for wrong in {"layers": [9, 9]}, {"device": ["cpu", "cuda"][rank]}:
+    try:
+        zoo.load("llama", **options | wrong)
+    except ValueError as error:
+        found.append(str(error))
 print(json.dumps(found))
 """
 
@@ -56,9 +57,10 @@ def agreed_result(hosts, tmp_path, program):  # noqa: F811
 
 
 def test_each_host_reports_its_own_memory(hosts, tmp_path):  # noqa: F811
-    layers, tokens, refusal = agreed_result(hosts, tmp_path, _UNEQUAL_MEMORY)
+    layers, tokens, refusal, disagreement = agreed_result(hosts, tmp_path, _UNEQUAL_MEMORY)
     assert layers == [4, 14] and len(tokens) == 3
     assert "on one host, which has 50.0 MB (rank 0); layers=[4, 14] would fit" in refusal
+    assert "rank 0 has the devices ['cpu', 'cpu'], but rank 1 has ['cuda', 'cuda']" in disagreement
 
 
 def test_the_slower_rank_gets_fewer_layers(hosts, tmp_path):  # noqa: F811

@@ -9,6 +9,7 @@ import torch
 
 import zoo
 from tests.support.checks import PROMPTS, check, final_states
+from tests.support.command import run_zoo
 from tests.support.families import tiny
 from tests.support.matrix import run
 from tests.support.on_ranks import holdings
@@ -58,10 +59,16 @@ def test_a_listed_cut_generates_scores_embeds_and_trains_as_transformers_does(lo
         ({"layers": "1,2"}, "or 'measured', not '1,2'"),
         ({"layers": 3}, "must be a list"),
         ({"layers": {1, 2}}, "must be a list"),
-        ({"layers": [3, 0], "memory": ["150kB", "1GB"]}, "which has 150.0 kB (rank 0); layers=[1, 2] would fit"),
+        (
+            {"layers": [3, 0], "memory": ["150kB", "1GB"]},
+            "which has 150.0 kB (rank 0); layers=[1, 2] would fit",
+        ),
         ({"memory": ["1GB"] * 3}, "memory lists 3 sizes, but the layout has 2 ranks"),
         ({"memory": ["1GB", "lots"]}, "memory must be a size such as 80GB"),
-        ({"memory": ["1GB", "1MB"], "cache_bytes": [1, "2MB"]}, "which has 1.0 MB (rank 1), and no other cut"),
+        (
+            {"memory": ["1GB", "1MB"], "cache_bytes": [1, "2MB"]},
+            "which has 1.0 MB (rank 1), and no other cut",
+        ),
         ({"cache_bytes": [1000]}, "cache_bytes lists 1 sizes"),
         ({"cache_bytes": [1000, 0]}, "not 0"),
         ({"device": ["cpu"] * 4}, "device lists 4 devices, but the layout has 2 ranks"),
@@ -103,3 +110,21 @@ def test_a_load_fits_each_ranks_memory_and_still_generates(load):
 def test_a_plan_cannot_measure():
     with pytest.raises(ValueError, match="read model.plan"):
         zoo.plan(tiny("llama").folder, pp=2, layers="measured")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--layers", "0,3"],
+        ["--layers", "3,0"],
+        ["--layers", "0,2,1,0", "--pipeline", "interleaved"],
+        ["--layers", "measured"],
+    ],
+    ids=" ".join,
+)
+def test_verify_compares_every_layer_at_any_cut(load, monkeypatch, flags):
+    monkeypatch.setattr("zoo.verification.comparison.load", load)
+    status, printed, complaint = run_zoo("verify", tiny("llama").folder, "--pp", 2, *flags)
+    assert status == 0 and "Everything matches" in printed, complaint
+    assert all(f"layer {layer} " in printed for layer in range(3))

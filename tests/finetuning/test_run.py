@@ -168,7 +168,18 @@ def test_the_examples_learn_under_torchrun(tmp_path, example, options, measure, 
 def test_a_run_resumes_at_another_cut_and_schedule(tmp_path, load, monkeypatch, lora):
     monkeypatch.setattr("zoo.finetuning.run.load", load)
     data = write(tmp_path / "data.jsonl", RECORDS)
-    options = ["--batch-size", 3, "--microbatch-tokens", 32, "--save-every", 1, "--steps", 3, "--resume", *lora]
+    options = [
+        "--batch-size",
+        3,
+        "--microbatch-tokens",
+        32,
+        "--save-every",
+        1,
+        "--steps",
+        3,
+        "--resume",
+        *lora,
+    ]
     assert train(data, tmp_path / "unbroken", *options)[0] == 0
     real = zoo.Model.forward_backward
     output = tmp_path / "moved"

@@ -66,7 +66,9 @@ def test_the_head_counts_whole_in_training_and_a_quarter_otherwise(options, laye
     ids=str,
 )
 def test_no_cut_with_room_to_work_and_to_cache_is_faster(options):
-    planner = make_planner(LoadOptions("llama", config=LARGE, pp=3, **{"device": "cpu"} | options), Layout(pp=3))
+    planner = make_planner(
+        LoadOptions("llama", config=LARGE, pp=3, **{"device": "cpu"} | options), Layout(pp=3)
+    )
     costs = planner.blueprint.costs(trains="trainable" in options)
 
     def slowest(layout):
@@ -95,7 +97,10 @@ def test_a_cpu_gets_only_the_layers_that_the_gpu_cannot_hold():
 
 def test_each_rank_is_planned_with_its_own_devices_packing():
     def sizes(device):
-        return [rank.weight_bytes for rank in zoo.plan(tiny("llama").folder, 1, 2, layers=[1, 2], device=device).ranks]
+        return [
+            rank.weight_bytes
+            for rank in zoo.plan(tiny("llama").folder, 1, 2, layers=[1, 2], device=device).ranks
+        ]
 
     assert sizes(["cuda", "cpu"]) == [sizes("cuda")[0], sizes("cpu")[1]] != sizes("cuda")
 
@@ -131,7 +136,11 @@ def test_ranks_share_what_the_given_sizes_leave_of_their_hardware():
     planner = make_planner(options, Layout(pp=4))
     small, large = Hardware("host", "a", 3_500_000_000), Hardware("host", "b", 64 * GB)
     memories = memories_of(planner.options, [small, small, large, large])
-    assert memories == [Memory("rank", 5 * GB, [2]), Memory("host", small.size, [0, 1]), Memory("host", 59 * GB, [3])]
+    assert memories == [
+        Memory("rank", 5 * GB, [2]),
+        Memory("host", small.size, [0, 1]),
+        Memory("host", 59 * GB, [3]),
+    ]
     ranks = planner.plan(fitting_cut(planner, memories, is_listed=False)).ranks
     assert wanted_bytes(ranks[0]) + wanted_bytes(ranks[1]) <= small.size
 

@@ -1,6 +1,5 @@
 """`layers="measured"`: the ranks' timings, and the cut that follows from them."""
 
-
 import gc
 
 import pytest

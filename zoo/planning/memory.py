@@ -94,7 +94,7 @@ def microbatches_in_flight(layout: Layout, stage: int) -> list[tuple[int, ...]]:
     pp = layout.pp
     if layout.range_count == pp:
         return [(pp - stage,)]  # one for itself, and one for each stage after it
-    total = 2 * pp if layout.pipeline == "zero-bubble" else 3 * pp - 2 * stage - 1
+    total = 3 * pp - 1 if layout.pipeline == "zero-bubble" else 3 * pp - 2 * stage - 1
     # The ranges take turns in rounds of pp micro-batches, and the first may be one round ahead.
     most_in_first = min(total, 2 * pp)
     most_in_second = min(total - pp, pp)

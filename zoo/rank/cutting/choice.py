@@ -1,10 +1,11 @@
 """The call in which the ranks tell rank 0 what they have, and it chooses the cut for all."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from parallel.communicator import Refusal
 from parallel.launch import Rank
 from parallel.layer_cut import Costs
 from parallel.mesh import Layout, Mesh
@@ -25,8 +26,8 @@ class ModelToCut:
     is_measured: bool
 
     def fingerprint(self) -> tuple:
-        """What launched ranks must agree on here. The load itself compares their models."""
-        return self.blueprint.layout, self.options, self.is_listed, self.is_measured
+        """What launched ranks must agree on. Their devices and their models are compared later."""
+        return self.blueprint.layout, replace(self.options, devices=()), self.is_listed, self.is_measured
 
 
 def choose_cut(rank: Rank, model: ModelToCut) -> list[int]:
@@ -34,6 +35,7 @@ def choose_cut(rank: Rank, model: ModelToCut) -> list[int]:
 
     One rank decides, because hosts with different processors plan slightly different sizes.
     """
+    _require_same_devices(rank, model)
     runtime = Runtime(rank, model.blueprint, model.options)  # for its device and its kernels
     world = runtime.mesh.world
     planner = Planner(model.blueprint, model.options, model.draft)
@@ -53,6 +55,17 @@ def choose_cut(rank: Rank, model: ModelToCut) -> list[int]:
             layout = fitting_cut(planner, memories, model.is_listed, stage_costs)
             counts = [len(layers) for layers in layout.layers]
     return counts
+
+
+def _require_same_devices(rank: Rank, model: ModelToCut) -> None:
+    """`device="auto"` means one thing on a host with a GPU, and another on a host without."""
+    world = rank.mesh(model.blueprint.layout, "cpu").world
+    first, *others = world.all_gather_objects(list(model.options.devices))
+    for number, devices in enumerate(others, 1):
+        if devices != first:
+            problem = f"rank 0 has the devices {first}, but rank {number} has {devices}"
+            advice = "give all of them one list with a device for each rank, as in device=['cuda', 'cpu']"
+            raise Refusal(ValueError(f"{problem}; {advice}"))
 
 
 def _hardware(mesh: Mesh) -> Hardware:

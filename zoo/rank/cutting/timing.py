@@ -24,18 +24,19 @@ from zoo.training.losses import Loss, LossTotals
 from zoo.training.samples import Group, Sample
 
 # Hundreds of the system's time slices pass in this time, so a rank that shares its core shows it.
-SECONDS = 1.0
+SECONDS = 1.5
 # The layers that are timed have about this many weights together, and so has each end. That is more than a
 # device's cache holds, so they are read from memory as those of a whole model are.
 _WEIGHTS = {"cpu": 2**25, "cuda": 2**29}
 _BYTES_PER_WEIGHT = 32  # what the layers and an end may take for each of those, with gradients and copies
+_TRAINING_SHARE = 4  # training takes one in this many of them, as each has a float32 value and gradient
 _MOST_COPIES = 16  # of one kind of layer
 # The passes that stand for generation: one of prompts, and decode steps that have half as many tokens in all.
 _PROMPT_TOKENS = 128
 _DECODE_STEPS = 4
 _DECODE_ROWS = 16
 _GPU_FACTOR = 16  # GPUs run passes this many times as large
-_TRAINING_TOKENS = 256
+_TRAINING_TOKENS = 512
 
 
 class _Pass(NamedTuple):
@@ -76,7 +77,8 @@ class _Timer:
         self._times: dict[tuple[Specimen, _Pass], list[int]] = defaultdict(list)
 
         memories = [size // _BYTES_PER_WEIGHT + 1 for size in runtime.options.memory_sizes if size]
-        most_weights = min([_WEIGHTS[self._device.type], *memories])
+        usual_weights = _WEIGHTS[self._device.type] // (_TRAINING_SHARE if self._trains else 1)
+        most_weights = min([usual_weights, *memories])
         specimens = Specimens(runtime, self._trains)
         weights_per_kind = most_weights // len(set(kinds)) + 1
         self._layers = {kind: self._copies(specimens, kind, weights_per_kind) for kind in set(kinds)}
