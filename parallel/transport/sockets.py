@@ -9,6 +9,7 @@ import secrets
 import socket
 import struct
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +27,7 @@ _TOKEN_BYTES = 32
 _GREETING = struct.Struct(f"<{_TOKEN_BYTES}sqq")  # the listener's token, the link's number, the sender's rank
 _LENGTH = struct.Struct("<q")  # of the record that follows
 _GREETING_SECONDS = 30.0
+_RETRY_SECONDS = 0.1
 _READ_AHEAD_BYTES = 64 << 20  # for each link. Past this, unread records stay with their sender
 _LINGER = struct.pack("ii", True, 2)  # closing waits this many seconds for the last bytes to arrive
 # Probes keep a router from forgetting an idle connection. It takes hours without an answer to end one,
@@ -151,7 +153,8 @@ class Sockets:
         while not self._is_aborted:
             try:
                 connection, _ = self._listener.accept()
-            except OSError:  # the listener has been shut down, or this one connection has failed
+            except OSError:  # the listener has been shut down, or the process is out of descriptors for now
+                time.sleep(0 if self._is_aborted else _RETRY_SECONDS)
                 continue
             with self._lock:
                 if self._is_aborted:

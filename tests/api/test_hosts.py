@@ -1,5 +1,6 @@
 """Models on hosts that were started by environment variables alone: what crosses, how often, and where."""
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks import hosts as benchmark
 from tests.api import hosts_program
 from tests.models.vision import support as vision
 from tests.support.adapters import adapted
@@ -16,7 +18,7 @@ from tests.support.families import tiny
 from tests.support.hosts import distant_hosts, hosts  # noqa: F401
 from tests.support.tiny import assert_close
 
-pytestmark = [pytest.mark.slow, pytest.mark.ci]
+pytestmark = pytest.mark.slow
 
 KEY = "k" * 32
 # Gives the command its own view of /etc/hosts, in which the name "first" is a loopback address on the first
@@ -58,6 +60,7 @@ def assert_same(actual, expected):
         assert_close(actual, expected)
 
 
+@pytest.mark.ci
 def test_every_feature_works_between_unequal_hosts_without_a_key(hosts, tmp_path):  # noqa: F811
     inputs = {
         "chat": chat_model().folder,
@@ -74,6 +77,7 @@ def test_every_feature_works_between_unequal_hosts_without_a_key(hosts, tmp_path
         assert set(result["listeners"]) - {"127.0.0.1"} == {hosts.ADDRESSES[host]}
 
 
+@pytest.mark.ci
 def test_code_crosses_only_with_the_key_and_a_token_takes_one_round_trip(distant_hosts, tmp_path):  # noqa: F811
     keys = {
         "this rank has none": ["", KEY],
@@ -100,8 +104,17 @@ def test_code_crosses_only_with_the_key_and_a_token_takes_one_round_trip(distant
             assert name in error and "ZOO_CLUSTER_KEY" in error and "marking_loss" in error
 
 
+@pytest.mark.ci
 def test_ranks_of_one_host_listen_on_loopback_and_need_no_key(hosts, tmp_path):  # noqa: F811
     inputs = {"chat": chat_model().folder}
     results = run(hosts, [0, 0], tmp_path, inputs, "listeners", "code", first_address=hosts.ADDRESSES[0])
     assert [result["listeners"] for result in results] == [["127.0.0.1"]] * 2
     assert results[0]["code"][0] is None and (tmp_path / "led").exists()
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs a core for each host")
+def test_the_benchmark_of_hosts_runs(distant_hosts, tmp_path):  # noqa: F811
+    file = tmp_path / "results.json"
+    benchmark.main(["--quick", "--parts", "delay", "--model", str(tiny("llama").folder), "--json", str(file)])
+    (row,) = json.loads(file.read_text())["rows"]
+    assert row["against"] == "no delay" and row["ratio"] > 0

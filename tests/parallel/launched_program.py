@@ -57,6 +57,32 @@ def calls():
         assert ranks.call(total, {"a", "b", "c", object, lambda: ME}) == sum(range(SIZE + 1))
 
 
+def follows():
+    """Ctrl-C takes the others out of `follow` while rank 0 still leads."""
+
+    def interrupt_followers(rank):
+        if rank.index != 0:
+            os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.5)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with start_ranks(SIZE) as ranks:
+        if ME == 0:
+            with pytest.raises(ValueError, match="cannot be sent to the ranks that follow"):
+                ranks.call(total, threading.Lock())
+            with pytest.raises(KeyError):
+                ranks.call(refuse)
+            ranks.call(interrupt_followers)
+            assert ranks.call(total) == sum(range(SIZE + 1))
+        else:
+            with pytest.raises(KeyboardInterrupt):
+                ranks.follow()
+            with pytest.raises(ValueError, match="must call follow"):
+                ranks.call(total)
+        assert ranks.follow(farewell=ME + 7) == 7
+        assert ranks.call(total) == sum(range(SIZE + 1))
+
+
 def groups():
     """Models on overlapping groups, whose members have made unequal numbers of groups."""
     models = []
@@ -126,6 +152,8 @@ def two_hosts():
         return [isinstance(group, SharedCommunicator) for group in (mesh.tp, mesh.pp, mesh.world)]
 
     with start_ranks(SIZE, timeout=TIMEOUT) as ranks:
+        with pytest.raises(ValueError, match="result cannot be sent.*object.*ZOO_CLUSTER_KEY"):
+            ranks.call(lambda rank: object())
         assert ranks.call(check) == [True, False, False]
 
 

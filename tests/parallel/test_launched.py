@@ -39,11 +39,11 @@ def finish(process):
 
 
 def test_torchrun_on_one_host():
-    steps = ["calls", "groups", "leaks", "raises", "leaves", "stops"]
+    steps = ["calls", "follows", "groups", "leaks", "raises", "leaves", "stops"]
     options = ["--nproc-per-node=3", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     process = subprocess.Popen(
         [sys.executable, "-m", "torch.distributed.run", *options, "--local-addr=127.0.0.1", *PROGRAM, *steps],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},  # for the groups that the program makes itself
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -48,7 +48,7 @@ CALLS = (
     idle.do_nothing,
     models.invoke,
     Runtime.set_kv_scales,
-    saving.write,  # only rank 0 touches files, and it takes no calls
+    saving.write,  # only rank 0 writes files, and it takes no calls
     scoring.key_and_value_peaks,
     scoring.kv_peaks,
     scoring.read_prompts,
