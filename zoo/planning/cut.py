@@ -9,7 +9,7 @@ from parallel.layer_cut import Costs, Room, cut_layers, least_counts
 from parallel.mesh import Layout
 from zoo.core.devices import is_gpu
 from zoo.planning.memories import Memory
-from zoo.planning.memory import CACHE_SHARE
+from zoo.planning.memory import CACHE_SHARE, TIGHT_CACHE_SHARE
 from zoo.planning.plan import RankPlan
 from zoo.planning.planner import Planner
 
@@ -150,7 +150,8 @@ class _Needs:
             plan = self._plan(rank, ranges)
             need += plan.least_bytes + allowance.working * (plan.working.total - plan.working.gathered)
             if not plan.cache_bytes and self._planner.blueprint.task.name == "generate":
-                need += allowance.cache * plan.longest_sequence_bytes / CACHE_SHARE
+                share = CACHE_SHARE if allowance.working == 1 else TIGHT_CACHE_SHARE
+                need += allowance.cache * plan.longest_sequence_bytes / share
         return need
 
     def _plan(self, rank: int, ranges: Sequence[range]) -> RankPlan:

@@ -15,6 +15,8 @@ from zoo.core.rank_options import RankOptions
 from zoo.definition.blueprint import Blueprint
 
 CACHE_SHARE = 0.9  # of what is left; the rest is for the allocator's fragments and the estimates' errors
+# Where the working memory does not fit in a rank's `memory`, the cache takes this share of what is left.
+TIGHT_CACHE_SHARE = 1 / 2
 _FLOAT32 = 4
 _LIBRARY_BYTES = 10**9  # CUDA's context, the kernels that it loads, and cuBLAS's workspaces
 _NCCL_BYTES = 4 * 10**8  # for each group
