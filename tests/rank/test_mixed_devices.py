@@ -104,7 +104,9 @@ def test_a_mix_generates_and_trains_with_tied_embeddings(load_mixed, mix, pipeli
 @pytest.mark.slow
 @pytest.mark.parametrize("case", DISTINCT_CASES)
 def test_every_kind_of_block_crosses_between_a_gpu_and_a_cpu(load_mixed, case):
-    model = load_mixed(tiny(case).folder, "Gc", pipeline="interleaved", trainable=True, chunk_tokens=16)
+    (depth,) = zoo.plan(tiny(case).folder).layers
+    options = {"pipeline": "interleaved", "layers": [1, 1, depth - 2, 0], "chunk_tokens": 16}
+    model = load_mixed(tiny(case).folder, "Gc", trainable=True, **options)
     check(model, tiny(case))
     check_training(model, case, microbatch_tokens=24)
 
@@ -213,6 +215,7 @@ def test_an_update_from_a_gpu_reaches_both_kinds_of_stage(load_mixed, mix):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the draft .* is too large")
 @both_orders
 @pytest.mark.parametrize("draft", ["ngram", "checkpoint"])
 def test_drafts_change_no_token(load_mixed, mix, draft):
