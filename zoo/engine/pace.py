@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from parallel.mesh import Mesh
+from parallel.transport.cuda import NcclCommunicator
 from zoo.core.batch import PAGE
 from zoo.core.state import Alias, Paged
 from zoo.definition.blueprint import Blueprint
@@ -38,11 +39,15 @@ class StepCosts:
         """Every rank must call this at once."""
         layout = blueprint.layout
         laps = layout.range_count // layout.pp
+        delay_seconds = laps * _ring_seconds(mesh)
+        if laps > 1 and isinstance(mesh.pp, NcclCommunicator):
+            # A send occupies its GPU until it is received, so more steps could jam the ring of stages.
+            delay_seconds = 0.0
         return cls(
             stages=layout.pp,
             fixed=_GPU_STEP_COST if on_gpus else _CPU_STEP_COST,
             per_key=_costs_per_key(blueprint),
-            delay_seconds=laps * _ring_seconds(mesh),
+            delay_seconds=delay_seconds,
         )
 
     def of_token(self, position: float) -> float:

@@ -55,6 +55,7 @@ class PipelineRun:
         has_replicas = self._mesh.dp.size > 1
         with reducing_once(self._root) if has_replicas else nullcontext():
             for action in self._order:
+                self._inbox.clear_links(action)
                 passes[action.kind](action)
 
     def _forward(self, action: Action) -> None:
