@@ -53,6 +53,7 @@ def test_a_listed_cut_generates_scores_embeds_and_trains_as_transformers_does(lo
         ({"layers": [2, 2]}, "adds up to 4, but the model has 3 layers"),
         ({"layers": [4, -1]}, "layers[1] must be a whole number of at least 0, not -1"),
         ({"layers": [1, 0, 2], "pp": 3}, "0 at index 1"),
+        ({"layers": [1, 0, 1, 1, 0, 0], "pp": 3, "pipeline": "interleaved"}, "0 at index 1"),
         ({"layers": [True, 2]}, "layers[0] must be a whole number"),
         ({"layers": [1.0, 2.0]}, "not 1.0"),
         ({"layers": ["1", "2"]}, "not '1'"),
@@ -128,3 +129,11 @@ def test_verify_compares_every_layer_at_any_cut(load, monkeypatch, flags):
     status, printed, complaint = run_zoo("verify", tiny("llama").folder, "--pp", 2, *flags)
     assert status == 0 and "Everything matches" in printed, complaint
     assert all(f"layer {layer} " in printed for layer in range(3))
+
+
+@pytest.mark.parametrize("pp", [2, 3])
+def test_the_cut_of_a_model_with_fewer_layers_than_ranges_can_be_listed(pp):
+    options = {"pp": pp, "pipeline": "interleaved"}
+    automatic = zoo.plan(tiny("gpt2").folder, **options)
+    assert 0 in automatic.layers[1:-1]
+    assert zoo.plan(tiny("gpt2").folder, layers=automatic.layers, **options) == automatic

@@ -71,7 +71,7 @@ def test_block_fp8_with_a_draft_layer_runs_as_planned_and_is_saved_whole(load, t
     model = load(reference.folder, 2, 2, chunk_tokens=16)
     check(model, reference, PROMPTS[1:])
     planned = zoo.plan(reference.folder, 2, 2, device="cpu").ranks
-    assert model._client.call(holdings) == [(rank.layers, rank.weight_bytes) for rank in planned]
+    assert model._client.call(holdings) == [(list(rank.layers), rank.weight_bytes) for rank in planned]
     assert_saved_whole(model, tmp_path, reference.folder)
 
 

@@ -52,7 +52,7 @@ def test_the_engine_holds_the_latent_and_the_planned_weights(load):
     model, planned = load(folder, 4), zoo.plan(folder, 4, device="cpu").ranks
     page_bytes = model._client.call(lambda runtime: runtime.engine.runner.storage.page_bytes)
     assert page_bytes / PAGE == planned[0].token_bytes == 3 * (21 + 4) * 4
-    assert model._client.call(holdings) == [(rank.layers, rank.weight_bytes) for rank in planned]
+    assert model._client.call(holdings) == [(list(rank.layers), rank.weight_bytes) for rank in planned]
 
 
 @pytest.mark.parametrize(("case", "tp", "pp"), runs((1, 1), (1, 3), (4, 1), quick=[("deepseek_v4", 1, 1)]))

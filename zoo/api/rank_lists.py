@@ -61,7 +61,9 @@ def with_listed_layers(layout: Layout, layers: Any, depth: int) -> Layout:
         raise ValueError(f"layers={counts} has a length of {len(counts)}, but {holder} needs {expected}")
     if sum(counts) != depth:
         raise ValueError(f"layers={counts} adds up to {sum(counts)}, but the model has {depth} layers")
-    if 0 in counts[1:-1]:
+    # A model with fewer layers than ranges leaves some empty, as its automatic cut does.
+    middle_stages = [sum(counts[stage :: layout.pp]) for stage in range(1, layout.pp - 1)]
+    if 0 in (counts[1:-1] if depth >= len(counts) else middle_stages):
         raise ValueError(
             f"layers={counts} has 0 at index {counts.index(0, 1)}; only the first and the last may be 0, "
             "since they hold the embedding and the head"
