@@ -6,7 +6,7 @@ Nothing else in the backward pass needs them, so a pipeline can do them while it
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,7 +14,8 @@ from torch import Tensor
 from zoo.kernels.products import matmul
 
 
-class DenseProduct(NamedTuple):
+@dataclass(frozen=True)
+class DenseProduct:
     left: Tensor
     right: Tensor
 
