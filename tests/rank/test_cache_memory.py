@@ -40,6 +40,14 @@ def test_the_default_cache_stays_within_what_a_ranks_memory_leaves(load, tight_r
     assert 170 * MB < sizes[tight_rank] <= 200 * MB
 
 
+def test_a_rank_with_no_room_for_working_memory_still_generates(load):
+    folder = tiny("llama").folder
+    held_bytes = zoo.plan(folder, device="cpu").ranks[0].held_bytes
+    model = load(folder, memory=held_bytes + 80_000)
+    assert 0 < cache_sizes(model)[0] <= 40_000
+    check(model, tiny("llama"), PROMPTS[1:])
+
+
 def test_a_draft_models_cache_counts_against_the_memory_too(load):
     folder = tiny("llama").folder
     options = {"draft": folder, "device": "cpu"}

@@ -13,7 +13,7 @@ from zoo.planning.memory import CACHE_SHARE
 
 # A CPU's cache has this size by default, unless one sequence of the longest length needs more.
 _CPU_CACHE_BYTES = 2**31
-# If working memory would leave too little for one sequence, the cache takes up to this share of the room.
+# If working memory would leave too little for one sequence, the cache takes up to this share of a GPU's room.
 _FALLBACK_SHARE = 1 / 8
 
 
@@ -103,7 +103,9 @@ def shared_memory(
         lasting = given_bytes + sum(claim.reservation.lasting for claim in claims)
         working = sum(claim.reservation.working for claim in claims)
         least_together = sum(claim.least_bytes for claim in unsized)
-        size = left_for_cache(free_bytes, MemoryReservation(lasting, working), least_together)
+        size = left_for_cache(
+            free_bytes, MemoryReservation(lasting, working), least_together, _FALLBACK_SHARE
+        )
     else:
         size = max(free_bytes - given_bytes, 0) // 2  # the host runs other programs too
     page_bytes = sum(claim.page_bytes for claim in unsized)
@@ -111,10 +113,15 @@ def shared_memory(
     return SharedMemory(free_bytes, Allowance(size, page_bytes, state_slot_bytes))
 
 
-def left_for_cache(memory_bytes: int, reservation: MemoryReservation, least_bytes: int) -> int:
-    """What a cache that should have `least_bytes` may take of `memory_bytes`."""
+def left_for_cache(
+    memory_bytes: int, reservation: MemoryReservation, least_bytes: int, tight_share: float
+) -> int:
+    """What a cache that should have `least_bytes` may take of `memory_bytes`.
+
+    If working memory would leave less than that, the cache may take `tight_share` of the room anyway.
+    """
     room = memory_bytes - reservation.lasting
     room_while_working = room - reservation.working
     # The working memory is that of the default sizes. Calls can lower those, so the cache may take some.
-    fallback_bytes = min(least_bytes, max(room_while_working, room * _FALLBACK_SHARE))
+    fallback_bytes = min(least_bytes, max(room_while_working, room * tight_share))
     return int(max(room_while_working * CACHE_SHARE, fallback_bytes, 0))

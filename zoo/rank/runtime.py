@@ -27,6 +27,7 @@ from zoo.engine.runner import Runner
 from zoo.engine.speculation.model import ModelDrafter
 from zoo.engine.stage import Stage
 from zoo.engine.state.storage import Cache, Storage
+from zoo.planning.memory import TIGHT_CACHE_SHARE
 from zoo.planning.plan import RankPlan
 from zoo.planning.planner import Planner
 from zoo.rank.budget import agree_on_limits, least_cache_bytes, pages_that_fit_now
@@ -147,7 +148,8 @@ class Runtime(Resident):
         draft = self._draft.blueprint if self._draft else None
         draft_weight_bytes = draft.weight_count * draft.dtype.itemsize if draft else 0
         reservation = MemoryReservation(self.plan.held_bytes + draft_weight_bytes, self.plan.working.total)
-        left_bytes = left_for_cache(memory, reservation, least_cache_bytes(self.options, cache))
+        least_bytes = least_cache_bytes(self.options, cache)
+        left_bytes = left_for_cache(memory, reservation, least_bytes, TIGHT_CACHE_SHARE)
         if draft is None:
             return left_bytes, None
         is_empty = not (cache.page_bytes or cache.state_slot_bytes)
