@@ -1,12 +1,16 @@
 """Two hosts made of network namespaces, for benchmarks and tests. Making them needs root."""
 
+import fcntl
+import os
 import secrets
 import subprocess
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, Self
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple, Self
 
 import psutil
+
+_PIPE_BYTES = 1 << 20  # Linux's usual limit, which holds 256 packets
 
 
 def ip(*arguments: str) -> None:
@@ -39,7 +43,7 @@ class Namespaces:
         token = secrets.token_hex(4)
         self.names = [f"zoo-{token}-{host}" for host in range(2)]
         self._delay_ms = delay_ms
-        self._cable: subprocess.Popen[bytes] | None = None
+        self._cable: list[subprocess.Popen[bytes]] = []
         self._processes: list[list[subprocess.Popen[str]]] = [[], []]
 
     def __enter__(self) -> Self:
@@ -55,8 +59,8 @@ class Namespaces:
             self.kill(host)
             for process in self._processes[host]:
                 process.__exit__(None, None, None)  # which closes its pipes
-        if self._cable is not None:
-            kill_tree(self._cable)
+        for part in self._cable:
+            kill_tree(part)
         for name in self.names:
             with suppress(subprocess.CalledProcessError):
                 ip("netns", "delete", name)
@@ -105,8 +109,42 @@ class Namespaces:
     def _lay_slow_cable(self) -> None:
         for name in self.names:
             ip("-n", name, "tuntap", "add", "eth0", "mode", "tap")
-        first_plug, second_plug = ([*self._on(host), "vde_plug", "tap://eth0"] for host in range(2))
-        delay = ["wirefilter", "--delay", str(self._delay_ms)]
+        with ExitStack() as stack:
+            from_hosts = [_packet_pipe(stack) for _ in range(2)]
+            to_hosts = [_packet_pipe(stack) for _ in range(2)]
+            # The way back drops what it has no room for, or a plug and the filter could wait for each other.
+            os.set_blocking(from_hosts[1].writer, False)
+            os.set_blocking(to_hosts[0].writer, False)
+            for host in range(2):
+                plug = [*self._on(host), "vde_plug", "tap://eth0"]
+                self._add_to_cable(plug, stdin=to_hosts[host].reader, stdout=from_hosts[host].writer)
+            second_side = {"ALTERNATE_STDIN": from_hosts[1].reader, "ALTERNATE_STDOUT": to_hosts[1].writer}
+            self._add_to_cable(
+                ["wirefilter", "--delay", str(self._delay_ms)],
+                stdin=from_hosts[0].reader,
+                stdout=to_hosts[0].writer,
+                pass_fds=second_side.values(),
+                env=os.environ | {name: str(descriptor) for name, descriptor in second_side.items()},
+            )
+
+    def _add_to_cable(self, command: list[str], **options: Any) -> None:
         # A real cable takes no turns on the ranks' cores, so this one comes before them.
-        command = ["nice", "-n", "-20", "dpipe", *first_plug, "=", *delay, "=", *second_plug]
-        self._cable = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+        process = subprocess.Popen(["nice", "-n", "-20", *command], stderr=subprocess.DEVNULL, **options)
+        self._cable.append(process)
+
+
+class _Pipe(NamedTuple):
+    reader: int
+    writer: int
+
+
+def _packet_pipe(stack: ExitStack) -> _Pipe:
+    """A pipe that keeps packets apart, and is open until `stack` closes.
+
+    Over the plain pipes of vde's `dpipe`, wirefilter may garble a packet that it reads in two pieces.
+    """
+    pipe = _Pipe(*os.pipe2(os.O_DIRECT | os.O_CLOEXEC))
+    for descriptor in pipe:
+        stack.callback(os.close, descriptor)
+    fcntl.fcntl(pipe.writer, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    return pipe
