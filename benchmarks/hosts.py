@@ -22,11 +22,11 @@ from benchmarks.namespaces import Namespaces
 from benchmarks.peers import llama_cpp_program
 from benchmarks.process import ROOT, isolated
 from benchmarks.report import Row, parser, report
-from benchmarks.timing import REPEATS
 from benchmarks.workloads import BATCH, MODEL, SINGLE, Workload
 
 PARTS = ("delay", "llama.cpp")
 DELAY_MS = 10  # each way
+_REPEATS = 2  # a batch on one core takes long, and a third run would take the whole past six minutes
 _RPC_PORT = 50052
 _PEER = "llama.cpp's RPC"
 # On these, llama.cpp's best settings are chosen for one stream and for the batch.
@@ -209,7 +209,7 @@ def _peer_speed(peer: LlamaCppOnHosts, setting: RpcSetting, workload: Workload, 
 def main(arguments: Sequence[str] | None = None) -> None:
     command = parser(__doc__)
     command.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    command.add_argument("--repeats", type=int, default=REPEATS)
+    command.add_argument("--repeats", type=int, default=_REPEATS)
     command.add_argument("--model", default=MODEL, help="a checkpoint's folder or Hub id")
     command.add_argument(
         "--traces", type=os.path.abspath, metavar="FOLDER", help="write each last run's trace here"
