@@ -205,7 +205,7 @@ def count_all_reduces(runtime):
     """Those of the first layer's forward and backward passes."""
     tp, counts = runtime.mesh.tp, Counter()
     batch = Batch.pack([Chunk.whole(Prompt([1, 2, 3]))], torch.device("cpu"))
-    x = torch.ones(3, runtime.module.inbound.width, requires_grad=True)
+    x = torch.ones(3, runtime.blueprint.family.hidden_width, requires_grad=True)
     with mock.patch.object(tp, "all_reduce", wraps=tp.all_reduce) as all_reduce, torch.enable_grad():
         y = runtime.module.layers[0](x, batch)
         counts["forward"] = all_reduce.call_count

@@ -6,7 +6,7 @@ import torch
 from loaders.tensors.load import load_weights
 from loaders.tensors.sources import InMemory
 from parallel.mesh import Layout, Mesh
-from tests.loaders.quantized import test_experts
+from tests.loaders.quantized import experts
 from tests.loaders.quantized.support import checkpoint
 from tests.support.families import CASES, sampled, tiny
 from tests.support.matrix import run
@@ -52,13 +52,10 @@ def test_a_rank_needs_exactly_what_it_reads(case):
 @pytest.mark.filterwarnings("ignore:the checkpoint asks for quantised activations")
 @pytest.mark.parametrize(
     "recipe",
-    [
-        run(name, quick=name in ("gptq", "mxfp4"))
-        for name in (*RECIPES, *test_experts.SINGLE, *test_experts.STACKED)
-    ],
+    [run(name, quick=name in ("gptq", "mxfp4")) for name in (*RECIPES, *experts.SINGLE, *experts.STACKED)],
 )
 def test_a_rank_needs_every_part_of_its_quantised_layers_and_no_other(recipe):
-    folder = (checkpoint if recipe in RECIPES else test_experts.checkpoint)(recipe).folder
+    folder = (checkpoint if recipe in RECIPES else experts.checkpoint)(recipe).folder
     (first, first_read), (last, last_read) = needed_and_read(folder, Layout(pp=2))
     assert first >= first_read and last >= last_read
     assert first.isdisjoint(last) and first | last == set(stored_tensors(folder))

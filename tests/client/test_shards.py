@@ -17,10 +17,10 @@ from huggingface_hub import constants
 import zoo
 from parallel.launch import ByRank, Workers
 from parallel.mesh import Layout
-from tests.engine.test_draft_layers import with_draft_layers
-from tests.loaders.formats import test_meta
 from tests.models.vision import support as vision
+from tests.support import meta_files
 from tests.support.adapters import adapted
+from tests.support.draft_layers import with_draft_layers
 from tests.support.families import LLAMA, tiny
 from tests.support.gguf_files import family_model, write_gguf
 from tests.support.hosts import hosts as two_hosts  # noqa: F401
@@ -520,8 +520,8 @@ def test_checkpoints_without_an_index_are_opened_whole_and_compared(on_hosts, tm
     assert_all_close(on_hosts([gguf.folder] * 2, activations="float", **floats), gguf.logits(IDS))
     assert_all_refuse(on_hosts([gguf.folder, other_gguf.folder], **floats), "other values")
 
-    test_meta.write_meta(tmp_path, files=3)
-    assert_all_close(on_hosts([tmp_path] * 2, **floats), test_meta.llama().logits(IDS))
+    meta_files.write_meta(tmp_path, files=3)
+    assert_all_close(on_hosts([tmp_path] * 2, **floats), meta_files.llama().logits(IDS))
 
     first, last = on_hosts(["llama"] * 2, layers=None)
     assert_close(first, last)

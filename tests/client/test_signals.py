@@ -55,7 +55,8 @@ def call_with_signal(call, point, send):
     files = []
 
     def count(frame, event, _):
-        if event in ("call", "c_return"):
+        # Closing an unfinished generator counts as a call too, and Python drops whatever is raised there.
+        if event in ("call", "c_return") and frame.f_code.co_name != "<genexpr>":
             files.append(frame.f_code.co_filename)
             if len(files) - 1 == point:
                 send()

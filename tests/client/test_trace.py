@@ -1,6 +1,5 @@
 """`model.trace`."""
 
-import json
 from collections import Counter
 from itertools import pairwise
 
@@ -9,15 +8,11 @@ import pytest
 from parallel.mesh import Layout
 from tests.support.families import tiny
 from tests.support.tiny import random_prompts
+from tests.support.traces import spans_in
 from tests.training.support import labelled
 from zoo.client.trace import Trace
 from zoo.core.timeline import Span
 from zoo.rank.tracing import RankTrace
-
-
-def spans_in(file, rank):
-    events = json.loads(file.read_text())["traceEvents"]
-    return [event for event in events if event["ph"] == "X" and event["pid"] == rank + 1]
 
 
 def test_a_training_step_shows_every_pass_once_and_after_what_it_needs(load, tmp_path):

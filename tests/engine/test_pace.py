@@ -5,13 +5,12 @@ from dataclasses import replace
 import pytest
 
 from parallel.mesh import Mesh
-from tests.client.test_trace import spans_in
-from tests.engine.test_scheduler import make_limits, numbered
-from tests.engine.test_speculation import assert_same_outputs
+from tests.engine.support import assert_same_outputs, make_limits, numbered
 from tests.support import checks
 from tests.support.families import tiny
 from tests.support.on_ranks import always_draft, engine_holdings
 from tests.support.tiny import random_prompts
+from tests.support.traces import spans_in
 from zoo.engine.pace import Pace, StepCosts
 from zoo.engine.scheduler import Scheduler
 

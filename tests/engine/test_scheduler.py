@@ -7,11 +7,11 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.engine.support import make_limits, numbered
 from zoo.core.batch import PAGE
 from zoo.core.groups import PageGroups
 from zoo.core.prompt import Prompt
 from zoo.core.state import Paged
-from zoo.engine.limits import SchedulerLimits
 from zoo.engine.request import EngineRequest
 from zoo.engine.sampling.tokens import SampledTokens
 from zoo.engine.scheduler import Scheduler
@@ -28,14 +28,6 @@ def alone(request):
     for _ in range(request.max_tokens):
         tokens.append(next_token(tokens))
     return tokens
-
-
-def numbered(prompts, max_tokens, calls=None):
-    calls = calls or [0] * len(prompts)
-    return [
-        EngineRequest(number, Prompt(ids), count, noise_name=str(number), call_id=call)
-        for number, (ids, count, call) in enumerate(zip(prompts, max_tokens, calls, strict=True))
-    ]
 
 
 class Simulation:
@@ -180,10 +172,6 @@ class Simulation:
         assert len(self.scheduler.slots.free) == self.limits.sequence_slots
         assert not self.prompts
         assert not self.scheduler.waiting
-
-
-def make_limits(windows=(None,), chunk=32, slots=8, snapshots=None, pages=99, **more):
-    return SchedulerLimits(PageGroups(tuple(windows)), pages, chunk, slots, snapshots, **more)
 
 
 prompts = st.builds(

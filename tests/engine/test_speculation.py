@@ -7,21 +7,14 @@ import numpy as np
 import pytest
 import torch
 
+from tests.engine.support import PROMPTS, assert_same_outputs
 from tests.support.families import tiny
 from tests.support.matrix import run
-from tests.support.on_ranks import always_draft, engine_holdings
-from tests.support.tiny import assert_close, random_model, random_prompts, saved
+from tests.support.on_ranks import always_draft
+from tests.support.tiny import random_model, saved
 from zoo.engine.speculation.ngram import continuation
 
 pytestmark = pytest.mark.filterwarnings("ignore:the draft .* is too large")
-
-PROMPTS = [prompt * 2 for prompt in random_prompts(3, 21, 9)]
-FEW_TOKENS = {"logit_bias": dict.fromkeys([4, 5, 6], 4), "temperature": 0.7, "seed": 2, "top_logprobs": 2}
-OPTIONS = [
-    {},
-    {"temperature": 0.8, "seed": 1, "n": 2},
-    FEW_TOKENS | {"repetition_penalty": 1.2, "stop": [6, 50]},
-]
 
 
 @cache
@@ -33,17 +26,6 @@ def likeness(case):
     for weight in model.parameters():
         weight.mul_(1 + 0.02 * torch.randn(weight.shape, generator=generator))
     return saved(model).folder
-
-
-def assert_same_outputs(model, plain):
-    for options in OPTIONS:
-        outputs = model.generate(PROMPTS, max_tokens=40, **options)
-        expected = plain.generate(PROMPTS, max_tokens=40, **options)
-        for output, other in zip(outputs, expected, strict=True):
-            assert (output.token_ids, output.finish_reason) == (other.token_ids, other.finish_reason)
-            assert_close(torch.tensor(output.logprobs), torch.tensor(other.logprobs))
-            assert [*map(list, output.top_logprobs or [])] == [*map(list, other.top_logprobs or [])]
-    assert not any(model._client.call(engine_holdings))
 
 
 @pytest.mark.parametrize(

@@ -7,25 +7,23 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support import matrix
-from tests.support.encoders import encoder
+from tests.support.encoders import (
+    DISTINCT,
+    ENCODERS,
+    SEQUENCES,
+    TYPED,
+    check_training,
+    encoder,
+    with_gradient,
+)
 from tests.support.families import LLAMA
 from tests.support.tiny import assert_close, random_model, random_prompts, saved
-from zoo.models import registry
 
-ENCODERS = [family.model_type for family in registry.families() if "generate" not in family.tasks]
-DISTINCT = [kind for kind in ENCODERS if kind != "xlm-roberta"]
 # 6 heads over 3 layers, and widths that do not divide.
 LAYOUTS = [(1, 1), (2, 2), (4, 1)]
 # The padding id is 1, which RoBERTa's positions skip wherever it stands.
 PROMPTS = [*random_prompts(1, 37), [1, 5, 1, 1, 9, 1], [7, 8, 9]]
-TYPED = {"input_ids": [4, 5, 1, 7, 8], "token_type_ids": [0, 0, 1, 1, 1]}
-SEQUENCES = transformers.AutoModelForSequenceClassification
 TOKENS = transformers.AutoModelForTokenClassification
-
-
-def with_gradient(model, prompt):
-    inputs = prompt if isinstance(prompt, dict) else {"input_ids": prompt}
-    return model(**{key: torch.as_tensor(value)[None] for key, value in inputs.items()})[0][0]
 
 
 run = torch.no_grad()(with_gradient)
@@ -114,22 +112,6 @@ def test_a_fresh_head_keeps_the_backbone_and_can_be_saved(load, tmp_path, kind, 
     scores = torch.stack([run(reference, prompt).view(-1, 5)[0] for prompt in PROMPTS])
     assert_close(model.score(PROMPTS), scores)
     assert_close(load(tmp_path).score(PROMPTS), scores)
-
-
-def check_training(model, reference, **options):
-    # No padding id, whose rows transformers leaves out of the gradient.
-    samples = [
-        {"input_ids": [9, 3, 9]},
-        TYPED | {"input_ids": [4, 5, 6, 7, 8]},
-        {"input_ids": [*range(2, 22)]},
-    ]
-    optimizer = model.optimizer(torch.optim.SGD, lr=0.01)
-    model.forward_backward(samples, loss=lambda out, sample: out.values[0].square().sum(), **options)
-    optimizer.step()
-    for sample in samples:
-        with_gradient(reference, sample).square().sum().backward()
-    for name, weight in reference.named_parameters():
-        assert_close(model.get_weight(name), weight.detach() - 0.01 * weight.grad)
 
 
 @pytest.mark.parametrize("kind", DISTINCT)

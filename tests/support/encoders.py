@@ -7,7 +7,8 @@ from functools import cache
 import torch
 import transformers
 
-from tests.support.tiny import new_folder, random_model, saved
+from tests.support.tiny import assert_close, new_folder, random_model, saved
+from zoo.models import registry
 
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_letters, *string.digits, *'é,:"']
 VOCABULARY += [f"##{letter}" for letter in string.ascii_lowercase]
@@ -75,3 +76,30 @@ def old_folder(*modules, nested=False, text=None, model=None, **settings):
 
 def mean_pooling(**fields):
     return "Pooling", {"word_embedding_dimension": 48, "pooling_mode_mean_tokens": True} | fields
+
+
+ENCODERS = [family.model_type for family in registry.families() if "generate" not in family.tasks]
+DISTINCT = [kind for kind in ENCODERS if kind != "xlm-roberta"]
+TYPED = {"input_ids": [4, 5, 1, 7, 8], "token_type_ids": [0, 0, 1, 1, 1]}
+SEQUENCES = transformers.AutoModelForSequenceClassification
+
+
+def with_gradient(model, prompt):
+    inputs = prompt if isinstance(prompt, dict) else {"input_ids": prompt}
+    return model(**{key: torch.as_tensor(value)[None] for key, value in inputs.items()})[0][0]
+
+
+def check_training(model, reference, **options):
+    # No padding id, whose rows transformers leaves out of the gradient.
+    samples = [
+        {"input_ids": [9, 3, 9]},
+        TYPED | {"input_ids": [4, 5, 6, 7, 8]},
+        {"input_ids": [*range(2, 22)]},
+    ]
+    optimizer = model.optimizer(torch.optim.SGD, lr=0.01)
+    model.forward_backward(samples, loss=lambda out, sample: out.values[0].square().sum(), **options)
+    optimizer.step()
+    for sample in samples:
+        with_gradient(reference, sample).square().sum().backward()
+    for name, weight in reference.named_parameters():
+        assert_close(model.get_weight(name), weight.detach() - 0.01 * weight.grad)

@@ -5,6 +5,7 @@ from functools import cache
 
 import torch
 import torch.nn.functional as F
+from peft import PeftModel
 
 from tests.support.families import tiny, to_stored
 from tests.support.tiny import assert_close, random_prompts
@@ -83,3 +84,10 @@ def check_training(model, case, **options):
     assert_close(model.forward_backward(SAMPLES, **options), loss)
     assert_gradients(model, expected)
     assert_close(model.optimizer(torch.optim.SGD).step(), norm_of(expected))
+
+
+ALL = {"r": 3, "lora_alpha": 5, "target_modules": "all-linear"}
+
+
+def as_peft(reference, folder):
+    return PeftModel.from_pretrained(copy.deepcopy(reference.model), folder, is_trainable=True).eval()

@@ -16,9 +16,8 @@ from tests.support.families import MAIN_CASES, tiny
 from tests.support.matrix import run
 from tests.support.networks import network_of
 from tests.support.tiny import Tiny, assert_close, random_prompts
-from tests.training.support import SAMPLES, mean_loss, train
+from tests.training.support import ALL, SAMPLES, as_peft, mean_loss, train
 
-ALL = {"r": 3, "lora_alpha": 5, "target_modules": "all-linear"}
 IDS = random_prompts(23)[0]
 _STACKS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 _PATTERNS = {"rank_pattern": {"q_proj": 5}, "alpha_pattern": {"v_proj": 9}, "use_rslora": True}
@@ -43,10 +42,6 @@ _TRAINED = [
     ("deepseek_v3", 2, 2, {"exact": True}, {}),
     ("qwen3_next", 3, 1, {}, {}),
 ]
-
-
-def as_peft(reference, folder):
-    return PeftModel.from_pretrained(copy.deepcopy(reference.model), folder, is_trainable=True).eval()
 
 
 @pytest.mark.parametrize(

@@ -11,15 +11,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import zoo
 from parallel.mesh import PIPELINES
-from tests.models import test_encoders as encoders
+from tests.models.vision import gradients as vision_training
 from tests.models.vision import support as vision
-from tests.models.vision import test_training as vision_training
-from tests.support import checks
-from tests.support.encoders import encoder
+from tests.support import checks, encoders
 from tests.support.families import CASES, DISTINCT_CASES, tiny
 from tests.support.tiny import assert_close, saved
 from tests.training.support import (
+    ALL,
     SAMPLES,
+    as_peft,
     assert_gradients,
     check_training,
     expected_for,
@@ -30,7 +30,6 @@ from tests.training.support import (
     reference,
     train,
 )
-from tests.training.test_lora import ALL, as_peft
 
 TIED = "llama/tied-biased"
 TWO_RANGES = ("interleaved", "zero-bubble")
@@ -79,7 +78,7 @@ def test_every_vision_family_matches_transformers(load, case, shape):
 
 @pytest.mark.parametrize(("kind", "shape"), cases(encoders.DISTINCT, in_ci=("bert", "mpnet")))
 def test_every_encoder_matches_transformers(load, kind, shape):
-    checkpoint = saved(encoder(kind, encoders.SEQUENCES, num_labels=3))
+    checkpoint = saved(encoders.encoder(kind, encoders.SEQUENCES, num_labels=3))
     encoders.check_training(load_as(load, checkpoint.folder, shape), checkpoint.model, microbatch_tokens=8)
 
 
