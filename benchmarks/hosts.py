@@ -141,7 +141,7 @@ class Run:
         self.batch = BATCH.shortened() if options.quick else BATCH
         self.notes = [
             f"{options.model}, with one thread and one core on each host. wirefilter joins the hosts, with "
-            f"no delay too. Each of zoo's figures is the median of {self.repeats} runs."
+            f"no delay too. Each of zoo's figures is the best of {self.repeats} runs."
         ]
 
     def rows(self) -> Iterator[Row]:
@@ -171,10 +171,10 @@ class Run:
         speeds = {}
         for delay, results in runs.items():
             times = [result["seconds"] for result in results]
-            speeds[delay] = workload.total_new_tokens / statistics.median(times)
+            speeds[delay] = workload.total_new_tokens / min(times)
             cut = "+".join(map(str, models[delay].layer_counts))
             each_time = ", ".join(f"{seconds:.2f}" for seconds in times)
-            idle_share = statistics.median(result["idle_share"] for result in results)
+            idle_share = results[times.index(min(times))]["idle_share"]
             self.notes.append(f"{title}, {delay} ms: {cut} layers; {each_time} s; {idle_share:.1%} idle.")
         return speeds
 

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -40,7 +39,7 @@ class Run:
         self.folder = model_folder(options.model)
         self.vocabulary = vocabulary(self.folder)
         self.repeats = 1 if options.quick else options.repeats
-        self.notes = [f"{options.model}. Each figure is the median of {self.repeats} runs."]
+        self.notes = [f"{options.model}. Each figure is the best of {self.repeats} runs."]
 
     def training(self) -> Iterator[Row]:
         workload = _TRAINED.shortened(_MICROBATCHES) if self.options.quick else _TRAINED
@@ -109,14 +108,14 @@ class Run:
     def _in_turns(
         self, title: str, models: Mapping[str, zoo.Model], job: Job, warm_up: Job
     ) -> dict[str, float]:
-        """Each model's median time. Every run is traced, which costs a few microseconds a step."""
+        """Each model's best time. Every run is traced, which costs a few microseconds a step."""
         for model in models.values():
             warm_up(model)
         times: dict[str, list[float]] = {name: [] for name in models}
         idle_shares: dict[str, list[float]] = {name: [] for name in models}
         for _ in range(self.repeats):
             for name, model in models.items():
-                file = self._trace_file(f"{title}-{name}") if name != _ONE_RANK else None
+                file = self._trace_file(f"{title}-{name}-{len(times[name])}")
                 with model.trace(file) as trace:
                     times[name].append(seconds(job, model))
                 idle_shares[name].append(trace.idle_share)
@@ -126,9 +125,9 @@ class Run:
         for name, model in models.items():
             cut = "+".join(str(len(layers)) for layers in model.blueprint.layout.layers)
             each_time = ", ".join(f"{time:.2f}" for time in times[name])
-            idle_share = statistics.median(idle_shares[name])
+            idle_share = idle_shares[name][times[name].index(min(times[name]))]
             self.notes.append(f"{title}, {name}: {cut} layers; {each_time} s; {idle_share:.1%} idle.")
-        return {name: statistics.median(times[name]) for name in models}
+        return {name: min(times[name]) for name in models}
 
     def _trace_file(self, name: str) -> Path | None:
         return self.options.traces and self.options.traces / f"{name}.json"
@@ -167,7 +166,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "--traces",
         type=os.path.abspath,
         metavar="FOLDER",
-        help="write each last run's trace and picture here",
+        help="write each run's trace and picture here",
     )
     options = command.parse_args(arguments)
     options.traces = options.traces and Path(options.traces)

@@ -1,10 +1,11 @@
 """The benchmarks run, and count what they say. No figure of speed is checked."""
 
 import json
+from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import cpu, families, gpu, kernels, process, serving, traffic, training
+from benchmarks import cpu, families, gpu, kernels, pipeline, process, serving, traffic, training
 from benchmarks.checkpoints import step_bytes
 from benchmarks.engines import transformers_generate, zoo_generate
 from benchmarks.report import Row, table
@@ -90,3 +91,14 @@ def test_every_trainer_computes_the_same_loss():
 
 def test_every_kernel_is_timed():
     assert all(row.ratio > 0 for row in kernels.kernel_rows(gpu.TINY, "cpu"))
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_pipelines_runs_and_draws_its_traces(tmp_path):
+    file = tmp_path / "results.json"
+    model = str(tiny("llama").folder)
+    pipeline.main(["--quick", "--model", model, "--json", str(file), "--traces", str(tmp_path)])
+    found = json.loads(file.read_text())["rows"]
+    assert len(found) == 3 + 2 + 2 and all(row["ratio"] > 0 for row in found)
+    picture = ElementTree.parse(tmp_path / "training-zero-bubble-0.svg").getroot()
+    assert {"rank 1", "weights"} <= {element.text for element in picture}

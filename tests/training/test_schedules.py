@@ -15,6 +15,7 @@ from tests.models.vision import gradients as vision_training
 from tests.models.vision import support as vision
 from tests.support import checks, encoders
 from tests.support.families import CASES, DISTINCT_CASES, tiny
+from tests.support.matrix import run
 from tests.support.tiny import assert_close, saved
 from tests.training.support import (
     ALL,
@@ -222,3 +223,26 @@ def test_nothing_is_padded_and_only_microbatches_in_flight_are_kept(load, pipeli
         rows, alive = zip(*rank_arrivals, strict=True)
         assert sorted(rows) == sorted(lengths * crossings)
         assert max(alive) <= most
+
+
+def as_if_on_two_hosts(runtime):
+    for stage in runtime.stage, runtime.master:
+        vars(stage)["_hosts_by_stage"] = [{0}, {2}]
+    runtime.widths = set()
+    send = runtime.mesh.pp.send
+    runtime.mesh.pp.send = lambda tensor, to: (runtime.widths.add(tensor.shape[1]), send(tensor, to))
+
+
+def sent_widths(runtime):
+    del runtime.mesh.pp.send
+    return set().union(*runtime.mesh.world.gather_objects(runtime.widths))
+
+
+@pytest.mark.parametrize("case", [run(case, quick=case == "mixtral") for case in CASES])
+def test_between_hosts_each_tp_rank_carries_a_part_of_the_hidden_states(load, case):
+    model = load(tiny(case).folder, 2, 2, trainable=True, pipeline="zero-bubble")
+    model._client.call(as_if_on_two_hosts)
+    checks.check(model, tiny(case))
+    check_training(model, case, microbatch_tokens=12)
+    widths = model._client.call(sent_widths)
+    assert model.blueprint.has_bundle or widths == {model.blueprint.family.hidden_width // 2}
