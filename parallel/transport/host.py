@@ -77,6 +77,17 @@ class GroupCommunicator(Communicator):
         link.read(tensor)
         return tensor
 
+    def all_to_all(
+        self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, int], dtype: torch.dtype
+    ) -> dict[int, Tensor]:
+        """The tensors may be as large as an embedding, so this waits for them to leave, and copies none."""
+        for to, tensor in outgoing.items():
+            self._links.tensors[to].lend(tensor.detach().contiguous())
+        received = {source: self.receive([size], dtype, source) for source, size in incoming.items()}
+        for to in outgoing:
+            self._links.tensors[to].flush()
+        return received
+
     def post(self, message: Any, to: int) -> None:
         self._links.messages[to].post(Message(message, self._links.gives_calls))
 

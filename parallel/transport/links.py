@@ -26,6 +26,10 @@ class Link(ABC):
     def write(self, record: Tensor) -> None:
         """Send a record. The caller may overwrite `record` at once."""
 
+    def lend(self, record: Tensor) -> None:
+        """Like `write`, but the caller leaves `record` as it is until `flush`, which may spare a copy."""
+        self.write(record)
+
     @abstractmethod
     def read_length(self) -> int:
         """Wait for the next record and return its length in bytes. `read` must then take that record."""
@@ -68,12 +72,19 @@ class RingLink(Link):
         self._length = ctypes.c_int64()
 
     def write(self, record: Tensor) -> None:
-        if not self._backlog:
-            status = self._call(library().ring_try_write, record, record.nbytes)
-            if status != RING_FULL:
-                return
-        copy = record.clone()
-        self._defer(lambda: self._call(library().ring_write, copy, copy.nbytes))
+        if not self._write_at_once(record):
+            self._write_later(record.clone())
+
+    def lend(self, record: Tensor) -> None:
+        if not self._write_at_once(record):
+            self._write_later(record)
+
+    def _write_at_once(self, record: Tensor) -> bool:
+        """Returns whether there was room."""
+        return not self._backlog and self._call(library().ring_try_write, record, record.nbytes) != RING_FULL
+
+    def _write_later(self, record: Tensor) -> None:
+        self._defer(lambda: self._call(library().ring_write, record, record.nbytes))
 
     def read_length(self) -> int:
         self._call(library().ring_read, ctypes.addressof(self._length), ctypes.sizeof(self._length))

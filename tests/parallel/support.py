@@ -55,4 +55,16 @@ def check_all_write_before_any_reads(group):
             assert torch.equal(group.receive([length], torch.bfloat16, peer), expected)
 
 
-CHECKS = (check_all_reduce, check_all_gather, check_all_write_before_any_reads)
+def check_all_to_all(group):
+    """The tensors are larger than a ring, and are overwritten as soon as the call returns."""
+    size = 300_000
+    peers = [rank for rank in range(group.size) if rank != group.rank]
+    outgoing = {peer: torch.full([size], float(10 * group.rank + peer)) for peer in peers}
+    received = group.all_to_all(outgoing, dict.fromkeys(peers, size), torch.float32)
+    for tensor in outgoing.values():
+        tensor.fill_(-1)
+    for peer in peers:
+        assert received[peer].unique().tolist() == [10 * peer + group.rank]
+
+
+CHECKS = (check_all_reduce, check_all_gather, check_all_write_before_any_reads, check_all_to_all)

@@ -229,7 +229,7 @@ class Shards:
         for source, indices in incoming.items():
             shapes[source] = [transfers[index].shard.forms[0].shape for index in indices]
         received = self.world.all_to_all(
-            outgoing={destination: torch.cat(values) for destination, values in outgoing.items()},
+            outgoing={destination: _joined(values) for destination, values in outgoing.items()},
             incoming={source: sum(map(prod, shapes[source])) for source in incoming},
             dtype=torch.float32,
         )
@@ -238,6 +238,11 @@ class Shards:
             for index, flat_value, shape in zip(indices, flat_values, shapes[source], strict=True):
                 arrived[index] = flat_value.view(shape)
         return dict(sorted(arrived.items()))
+
+
+def _joined(values: list[Tensor]) -> Tensor:
+    """`torch.cat` would copy a lone value too, such as a tied embedding."""
+    return values[0] if len(values) == 1 else torch.cat(values)
 
 
 class _TrainedPiece(NamedTuple):
