@@ -536,7 +536,8 @@ def test_two_hosts_under_torchrun_divide_the_shards_by_a_measured_cut(two_hosts,
     for rank, folder in enumerate(parted(sharded(made.folder))):
         folder.rename(parts / str(rank))
     program = Path(__file__).with_name("shards_program.py")
-    for process in two_hosts.torchrun(program, plain, parts, fine_tune(plain), tmp_path):
+    with_tests = {"PYTHONPATH": str(Path(__file__).parents[2])}  # the program imports the mock of the Hub
+    for process in two_hosts.torchrun(program, plain, parts, fine_tune(plain), tmp_path, env=with_tests):
         printed = process.stdout.read()
         assert process.wait() == 0, printed
 

@@ -22,14 +22,12 @@ class Hosts(Namespaces):
         environment = os.environ | {"OMP_NUM_THREADS": "1"} | dict(env)
         return self.start(host, sys.executable, *arguments, env=environment)
 
-    def torchrun(self, *arguments, ranks_per_host=1):
+    def torchrun(self, *arguments, ranks_per_host=1, env=()):
         """Run a script under torchrun on both hosts."""
         options = ["--nnodes=2", f"--nproc-per-node={ranks_per_host}"]
         options += [f"--master-addr={self.ADDRESSES[0]}", f"--master-port={self.PORT}"]
-        return [
-            self.python(host, "-m", "torch.distributed.run", *options, f"--node-rank={host}", *arguments)
-            for host in range(2)
-        ]
+        command = ["-m", "torch.distributed.run", *options]
+        return [self.python(host, *command, f"--node-rank={host}", *arguments, env=env) for host in range(2)]
 
     def fork(self, *arguments, ranks_per_host=1):
         """Like `torchrun`, but each host imports once for all its ranks."""
