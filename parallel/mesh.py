@@ -53,9 +53,6 @@ class Layout:
             return self.pp
         return 2 * self.pp
 
-    def stage_of_range(self, number: int) -> int:
-        return number % self.pp
-
     def range_numbers(self, stage: int) -> range:
         """The places of a stage's ranges among all ranges."""
         return range(stage, self.range_count, self.pp)

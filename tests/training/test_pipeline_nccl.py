@@ -19,9 +19,9 @@ def events_of(stage, layout, count, link):
     """What a stage does in turn: ("receive", the source), or ("pass", the stage that it sends to, if any)."""
     events = []
     previous, following = (stage - 1) % layout.pp, (stage + 1) % layout.pp
-    ranges = [Mock(number=number) for number in layout.range_numbers(stage)]
+    ranges = {number: Mock() for number in layout.range_numbers(stage)}
     stub = SimpleNamespace(
-        network=SimpleNamespace(ranges=ranges),
+        network=SimpleNamespace(range_by_number=ranges),
         mesh=SimpleNamespace(pp=link),
         previous=previous,
         next=following,

@@ -62,7 +62,7 @@ def load(options: LoadOptions) -> Model:
             # All small files are read now, since the folder may be gone by the time of a call or a save.
             formats = PromptFormats(checkpoint, rank_options.max_length)
 
-        blueprint = with_stages(blueprint, options, rank_options, planned_draft, get_ranks)
+        blueprint = with_stages(blueprint, options, rank_options, planned_draft, get_ranks, is_launched)
 
         with opening.together():
             opening.open_shards(blueprint, rank_options, planned_draft)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from parallel.launch import Ranks, launched_size
+from parallel.launch import Ranks
 from parallel.layer_cut import ranges_of
 from zoo.api.rank_lists import is_listed, is_measured
 from zoo.core.load_options import LoadOptions
@@ -20,6 +20,7 @@ def with_stages(
     rank_options: RankOptions,
     draft: Blueprint | None,
     get_ranks: Callable[[], Ranks],
+    is_launched: bool,
 ) -> Blueprint:
     """The blueprint with the cut that will be loaded. Refuses one that does not fit the ranks' memory.
 
@@ -28,7 +29,6 @@ def with_stages(
     layout = blueprint.layout
     needs_timing = is_measured(options.layers) and layout.pp > 1
     # Launched ranks may be on other hosts, so only they know what memory they have.
-    is_launched = layout.size > 1 and launched_size(options.group) is not None and options._workers is None
     if not is_launched:
         memories = memories_of(rank_options, local_hardware(rank_options.devices))
         layout = fitting_cut(Planner(blueprint, rank_options, draft), memories, is_listed(options.layers))

@@ -81,6 +81,10 @@ class Network(nn.Module):
         self.final = family.final(at) if self.last else PPMissingLayer()
         self.head = _head(family, at, task, table) if self.last else PPMissingLayer()
 
+    @property
+    def range_by_number(self) -> dict[int, LayerRange]:
+        return {layer_range.number: layer_range for layer_range in self.ranges}
+
     def forward(
         self,
         batch: Batch,

@@ -107,7 +107,7 @@ class _Pass:
         self.expert_load = ExpertLoad(self.network)
         self.microbatches = step.microbatches[self.mesh.dp.rank :: self.mesh.dp.size]
         self.chunks = [self._documents(groups) for groups in self.microbatches]
-        self._ranges = {layer_range.number: layer_range for layer_range in self.network.ranges}
+        self._ranges = self.network.range_by_number
 
     def _documents(self, groups: Sequence[Group]) -> list[Chunk]:
         prompts = [sample.prompt for sample in samples_of(groups)]

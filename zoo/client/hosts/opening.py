@@ -57,7 +57,7 @@ class SharedOpening(Opening):
     def may_sample(self, blueprint: Blueprint) -> bool:
         layout = blueprint.layout
         tp_rank, stage, _ = layout.coordinates(self._callers.rank)
-        return tp_rank == 0 and stage == layout.stage_of_range(layout.range_count - 1)
+        return tp_rank == 0 and stage == layout.pp - 1
 
     def finish(self, blueprint: Blueprint, save_only: SaveOnlyTensors) -> SaveOnlyTensors:
         kept = self._reader.kept_part(save_only, blueprint)

@@ -24,12 +24,12 @@ class Inbox:
     ) -> None:
         self._stage = stage
         self._microbatches = microbatches
-        self._ranges = {layer_range.number: layer_range for layer_range in stage.network.ranges}
+        self._ranges = stage.network.range_by_number
         self._early: dict[Action, Tensor] = {}
         # By neighbour, this stage's actions in the order in which that neighbour sends their inputs.
         self._expected: dict[int, deque[Action]] = {}
         for neighbour in {stage.previous, stage.next}:
-            followers = [_follower(action) for action in orders[neighbour] if action.kind != "weights"]
+            followers = [action.downstream(1) for action in orders[neighbour] if action.kind != "weights"]
             self._expected[neighbour] = deque(action for action in followers if action.range in self._ranges)
 
         # For `clear_links`: every action's ticks, and the actions that send to this stage, as they end.
@@ -39,7 +39,7 @@ class Inbox:
             self._times = timetable(orders)
             senders = [action for action in self._times if action.kind != "weights"]
             senders.sort(key=lambda action: self._times[action].stop)
-            self._senders.extend(action for action in senders if _follower(action).range in self._ranges)
+            self._senders.extend(action for action in senders if action.downstream(1).range in self._ranges)
 
     def clear_links(self, action: Action) -> None:
         """Over NCCL, take in all that the timetable has the other stages send before `action` starts.
@@ -49,7 +49,7 @@ class Inbox:
         each other for ever. That cannot happen under 1F1B, or where sends go through the host.
         """
         while self._senders and self._times[self._senders[0]].stop <= self._times[action].start:
-            self._receive_until(_follower(self._senders.popleft()))
+            self._receive_until(self._senders.popleft().downstream(1))
 
     def take(self, action: Action) -> Tensor:
         """The hidden states for a forward pass, or for a backward pass the gradient of its output."""
@@ -64,9 +64,3 @@ class Inbox:
             boundary = layer_range.inbound if arriving.kind == "forward" else layer_range.outbound
             chunks = self._microbatches[arriving.microbatch]
             self._early[arriving] = self._stage.receive(boundary, source, chunks)
-
-
-def _follower(action: Action) -> Action:
-    """The action that takes what `action` sends."""
-    direction = 1 if action.kind == "forward" else -1
-    return action._replace(range=action.range + direction)

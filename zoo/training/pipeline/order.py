@@ -22,6 +22,11 @@ class Action(NamedTuple):
     range: int  # the number of a range of layers
     microbatch: int
 
+    def downstream(self, ranges: int) -> "Action":
+        """The same pass that many ranges further on, which for a backward pass is towards the embedding."""
+        direction = 1 if self.kind == "forward" else -1
+        return self._replace(range=self.range + direction * ranges)
+
 
 @lru_cache(maxsize=16)
 def stage_orders(pipeline: Pipeline, pp: int, microbatch_count: int) -> list[list[Action]]:

@@ -41,7 +41,7 @@ class PipelineRun:
         self._root = trainer.root
         self._stage = trainer.stage
         self._mesh = trainer.mesh
-        self._ranges = {layer_range.number: layer_range for layer_range in trainer.network.ranges}
+        self._ranges = trainer.network.range_by_number
         self._defers_weights = defers_weights and pipeline == "zero-bubble"
         orders = stage_orders(pipeline, self._mesh.pp.size, len(microbatches))
         self._order = orders[self._mesh.pp.rank]

@@ -33,5 +33,4 @@ def sender_of(action: Action) -> Action | None:
     """The action whose output `action` takes. At the model's two ends, no stage has such an action."""
     if action.kind == "weights":
         return None
-    direction = 1 if action.kind == "forward" else -1
-    return action._replace(range=action.range - direction)
+    return action.downstream(-1)
