@@ -1,5 +1,6 @@
 """What a group of ranks can do together, whatever carries the bytes."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -64,6 +65,37 @@ class Communicator:
         for to, tensor in outgoing.items():
             self.send(tensor, to)
         return {source: self.receive([size], dtype, source) for source, size in incoming.items()}
+
+    def all_to_all_rows(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Send the next `sent[r]` rows to rank r. Returns the `received[r]` rows of each rank r, in order."""
+        return torch.cat(self._exchange_rows(rows.split(list(sent)), received))
+
+    def all_gather_rows(self, share: Tensor, counts: Sequence[int]) -> Tensor:
+        """Join the ranks' tensors along the first axis, where rank r's has `counts[r]` rows."""
+        return torch.cat(self._exchange_rows([share.contiguous()] * self.size, counts))
+
+    def reduce_scatter_rows(self, term: Tensor, counts: Sequence[int]) -> Tensor:
+        """This rank's rows of the sum over the ranks, of which rank r gets the next `counts[r]`."""
+        first, *others = self._exchange_rows(term.split(list(counts)), [counts[self.rank]] * self.size)
+        total = first.to(torch.promote_types(term.dtype, torch.float32), copy=True)
+        for other in others:
+            total += other
+        return total.to(term.dtype)
+
+    def _exchange_rows(self, outgoing: Sequence[Tensor], counts: Sequence[int]) -> list[Tensor]:
+        """Send `outgoing[r]` to rank r, and return what each rank r sends, which has `counts[r]` rows."""
+        kept = outgoing[self.rank].detach()
+        row_shape = kept.shape[1:]
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        sizes = {rank: counts[rank] * math.prod(row_shape) for rank in others}
+        arrived = self.all_to_all(
+            {rank: outgoing[rank].detach().flatten() for rank in others if outgoing[rank].numel()},
+            {rank: size for rank, size in sizes.items() if size},
+            kept.dtype,
+        )
+        arrived[self.rank] = kept
+        nothing = kept.new_empty(0)
+        return [arrived.get(rank, nothing).view(count, *row_shape) for rank, count in enumerate(counts)]
 
     def connect(self) -> None:
         """Set up the connections now, and not in the first collective. Every member must call this."""

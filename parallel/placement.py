@@ -92,6 +92,8 @@ class Placement:
     reversible: bool = False  # whether its stacks of experts may also be stored as [experts, in, out]
     # For a tensor of integer indices, the bound that they lie below. The ranks hold such a tensor in float32.
     indices_below: int | None = None
+    # Whether it is a stack of routed experts, whose copies are on `Mesh.expert_copies` and not `Mesh.copies`.
+    of_experts: bool = False
 
     @classmethod
     def of(cls, *forms: Region, partial: bool = False, trained: bool = True) -> Self:

@@ -84,7 +84,7 @@ def load(workers):
     with contextlib.ExitStack() as models:
 
         def load(arch, tp=1, pp=1, **options):
-            size = tp * pp * options.get("dp", 1)
+            size = tp * pp * options.get("dp", 1) * options.get("cp", 1)
             pool = workers(size) if size > 1 else None
             return models.enter_context(zoo_load(arch, tp, pp, _workers=pool, **{"device": "cpu"} | options))
 

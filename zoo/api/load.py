@@ -34,7 +34,7 @@ _EARLY_WORKERS = 8
 
 @takes_load_options
 def load(options: LoadOptions) -> Model:
-    """Load a checkpoint folder, registered name or Hub id on tp x pp x dp ranks. See docs/interface.md."""
+    """Load a folder, registered name or Hub id on tp x cp x pp x dp ranks; see docs/interface.md."""
     layout = choose_layout(options, launched_size(options.group))
     check_options(options)
     is_launched = layout.size > 1 and launched_size(options.group) is not None and options._workers is None

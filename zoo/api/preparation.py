@@ -1,16 +1,19 @@
 """The steps that `load` and `plan` share: from the caller's options to a checked model without weights."""
 
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from parallel.mesh import PIPELINES, Layout
 from zoo.api.rank_lists import rank_devices, rank_sizes, with_listed_layers
+from zoo.blocks.experts.mixture import mixtures
 from zoo.checkpoint.checkpoint import Checkpoint
 from zoo.checkpoint.drafts import draft_kind
 from zoo.checkpoint.quantization import multiplies_integers
 from zoo.core.checks import number, one_of, whole_number
 from zoo.core.devices import require_compatible_devices
 from zoo.core.load_options import LoadOptions
-from zoo.core.rank_options import RankOptions
+from zoo.core.rank_options import OFFLOADS, RankOptions
 from zoo.definition.blueprint import Blueprint
 from zoo.definition.exactness import require_stable_positions
 from zoo.engine.pooling import POOLINGS
@@ -37,17 +40,30 @@ def check_options(options: LoadOptions) -> None:
 def choose_layout(options: LoadOptions, launched_ranks: int | None = None) -> Layout:
     """Without `dp`, as many replicas as fill the `launched_ranks`, or else one."""
     tp = whole_number("tp", options.tp)
+    cp = whole_number("cp", options.cp, 1, _MOST_REPLICAS)
     pp = whole_number("pp", options.pp)
     pipeline = one_of("pipeline", options.pipeline, PIPELINES)
+    layout = Layout(tp, pp, cp=cp, pipeline=pipeline)
     if options.dp is not None:
-        return Layout(tp, pp, whole_number("dp", options.dp, 1, _MOST_REPLICAS), pipeline=pipeline)
-    replica = Layout(tp, pp)
-    replicas, spare_ranks = divmod(launched_ranks or replica.size, replica.size)
-    if spare_ranks:
+        dp = whole_number("dp", options.dp, 1, _MOST_REPLICAS)
+    else:
+        dp, spare_ranks = divmod(launched_ranks or layout.size, layout.size)
+        if spare_ranks:
+            factors = f"tp={tp} x pp={pp}" if cp == 1 else f"tp={tp} x cp={cp} x pp={pp}"
+            raise ValueError(f"the {launched_ranks} ranks that were launched are not a multiple of {factors}")
+    return _with_experts(replace(layout, dp=dp), options.expert_parallel)
+
+
+def _with_experts(layout: Layout, expert_parallel: Any) -> Layout:
+    if not expert_parallel:
+        return layout
+    ep = layout.tp if expert_parallel is True else whole_number("expert_parallel", expert_parallel)
+    if layout.ranks_per_stage % ep:
         raise ValueError(
-            f"the {launched_ranks} ranks that were launched are not a multiple of tp={tp} x pp={pp}"
+            f"expert_parallel={ep} must divide the {layout.ranks_per_stage} ranks that have the same layers "
+            f"(tp={layout.tp} x cp={layout.cp} x dp={layout.dp})"
         )
-    return Layout(tp, pp, replicas, pipeline=pipeline)
+    return replace(layout, ep=ep)
 
 
 def open_checkpoint(options: LoadOptions, config_only: bool = False) -> Checkpoint:
@@ -67,7 +83,7 @@ def open_checkpoint(options: LoadOptions, config_only: bool = False) -> Checkpoi
 
 
 def make_blueprint(options: LoadOptions, checkpoint: Checkpoint, layout: Layout) -> Blueprint:
-    return checkpoint.blueprint(
+    blueprint = checkpoint.blueprint(
         with_listed_layers(layout, options.layers, checkpoint.family.depth),
         task=options.task,
         dtype=options.dtype,
@@ -75,9 +91,14 @@ def make_blueprint(options: LoadOptions, checkpoint: Checkpoint, layout: Layout)
         seed=int(options.seed),
         quantize=options.quantize,
         trainable=bool(options.trainable),
-        expert_parallel=bool(options.expert_parallel),
         exact=bool(options.exact),
     )
+    if (options.expert_parallel is True or layout.ep > 1) and not mixtures(blueprint.whole):
+        raise ValueError(
+            f"expert_parallel={options.expert_parallel} needs experts, "
+            f"and this {blueprint.family.architectures[0]} has none"
+        )
+    return blueprint
 
 
 def make_rank_options(options: LoadOptions, blueprint: Blueprint) -> RankOptions:
@@ -101,6 +122,7 @@ def make_rank_options(options: LoadOptions, blueprint: Blueprint) -> RankOptions
         max_requests=whole_number("max_requests", options.max_requests),
         draft=draft_kind(options.draft),
         activations=options.activations,
+        offload=_offloaded(options),
     )
     require_compatible_devices(
         rank_options.devices, blueprint.layout, trainable=rank_options.trainable, exact=bool(options.exact)
@@ -110,6 +132,16 @@ def make_rank_options(options: LoadOptions, blueprint: Blueprint) -> RankOptions
     if options.exact:
         require_stable_positions(blueprint.rotaries, max_length)
     return rank_options
+
+
+def _offloaded(options: LoadOptions) -> tuple[str, ...]:
+    names: Any = options.offload or ()
+    if isinstance(names, str) or not isinstance(names, Collection):
+        names = [names]
+    offloaded = {one_of("offload", name, OFFLOADS) for name in names}
+    if offloaded and not options.trainable and options.lora is None:
+        raise ValueError("offload is for training; pass trainable=True or lora= too")
+    return tuple(sorted(offloaded))
 
 
 def _optional_count(name: str, value: Any) -> int | None:

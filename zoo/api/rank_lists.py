@@ -77,9 +77,10 @@ def _for_each_rank(name: str, noun: str, value: Any, layout: Layout) -> list[Any
     if values is None:
         return [value] * layout.size
     if len(values) != layout.size:
+        context = f" x cp={layout.cp}" if layout.cp > 1 else ""
         raise ValueError(
             f"{name} lists {len(values)} {noun}, but the layout has {layout.size} ranks "
-            f"(tp={layout.tp} x pp={layout.pp} x dp={layout.dp})"
+            f"(tp={layout.tp}{context} x pp={layout.pp} x dp={layout.dp})"
         )
     return values
 

@@ -6,6 +6,7 @@ from typing import Self
 
 from torch import nn
 
+from parallel.communicator import Communicator
 from parallel.placement import Site
 from zoo.core.adapters import AdapterChoice
 from zoo.kernels.attention import AttentionSpec
@@ -22,7 +23,7 @@ class Scope(Site):
     kernels: Kernels
     attend: Callable[["Scope", AttentionSpec], nn.Module]
     layer: int | None = None  # the global index of the layer being built
-    expert_parallel: bool = False  # whether tp ranks hold whole experts
+    ep: Communicator = field(default_factory=Communicator)  # the ranks that divide the experts, as whole ones
     adapters: AdapterChoice = field(default_factory=AdapterChoice)
     shares_keys: str | None = None
     reads_keys: str | None = None

@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperCommand
 
 from zoo.cli import calibrate, chat, embed, eval, export, generate, plan, serve, train, verify
-from zoo.cli.load_flags import DEFAULT_LORA_RANK, HELP_SECTION, Command
+from zoo.cli.load_flags import DEFAULT_LORA_RANK, HELP_SECTION, TP_RANKS, Command
 from zoo.core.terminal import printable
 
 # The commands that take a model, in the order of the help.
@@ -32,12 +32,14 @@ COMMANDS: dict[str, Command] = {
 
 class _ModelCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """typer has no option whose value may be left out, so `--lora` alone gets one here."""
+        """typer has no option whose value may be left out, so such a flag gets one here."""
         completed = list(args)
         for index, argument in enumerate(args):
-            is_followed_by_value = index + 1 < len(args) and not args[index + 1].startswith("-")
-            if argument == "--lora" and not is_followed_by_value:
+            following = args[index + 1] if index + 1 < len(args) else "-"
+            if argument == "--lora" and following.startswith("-"):
                 completed[index] = f"--lora={DEFAULT_LORA_RANK}"
+            if argument == "--expert-parallel" and not following.isdecimal():
+                completed[index] = f"--expert-parallel={TP_RANKS}"
         return super().parse_args(ctx, completed)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:

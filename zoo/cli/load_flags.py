@@ -14,6 +14,7 @@ from zoo.core.sizes import parse_size
 
 HELP_SECTION = "Loading"
 DEFAULT_LORA_RANK = 16
+TP_RANKS = "tp"  # what `--expert-parallel` stands for without a number
 
 # What a command receives: the keyword arguments of `zoo.load` whose flags were given.
 Loading = dict[str, Any]
@@ -60,6 +61,18 @@ def _entries(text: str) -> list[str]:
     return [entry.strip(" '\"") for entry in text.strip(" []()").split(",")]
 
 
+def _parse_ranks(flag: str, text: str) -> int | bool:
+    if text == TP_RANKS:
+        return True
+    if not text.isdecimal():
+        raise ValueError(f"{flag} must be a number of ranks, or stand alone for the tp ranks, not {text!r}")
+    return int(text)
+
+
+def _parse_names(flag: str, text: str) -> list[str]:
+    return _entries(text)
+
+
 def _parse_adapter(flag: str, text: str) -> str | bool:
     return False if text.lower() == "false" else text
 
@@ -92,6 +105,8 @@ _KINDS = {
     "devices": _Kind(str, "DEVICE", parse_devices),
     "adapter": _Kind(str, "FOLDER", _parse_adapter),
     "lora": _Kind(str, "[RANK|JSON|FOLDER]", _parse_lora),
+    "ranks": _Kind(str, "[N]", _parse_ranks),
+    "names": _Kind(str, "NAMES", _parse_names),
 }
 
 
@@ -114,7 +129,7 @@ def with_load_flags(refused: Mapping[str, str] | None = None) -> Callable[[Comma
             loading = {}
             for option in options:
                 value = arguments.pop(option.name)
-                if value == option.default:
+                if value is None or value == option.default:
                     continue
                 flag = flag_of(option.name)
                 if option.name in reasons:
@@ -135,6 +150,7 @@ def _parameter(option: Field, is_hidden: bool) -> inspect.Parameter:
     kind = _KINDS[option.metadata["flag"]]
     # typer gives a switch a --no- form too, unless its flag is named. One that is off by default needs none.
     names = [flag_of(option.name)] if option.default is False else []
+    default = None if option.default is False and kind.type is not bool else option.default
     flag = Option(
         *names,
         help=option.metadata["summary"],
@@ -144,5 +160,5 @@ def _parameter(option: Field, is_hidden: bool) -> inspect.Parameter:
     )
     annotation: Any = Annotated[kind.type | None, flag]
     return inspect.Parameter(
-        option.name, inspect.Parameter.KEYWORD_ONLY, default=option.default, annotation=annotation
+        option.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
     )

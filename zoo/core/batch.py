@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from parallel.communicator import Communicator
 from zoo.core.adapters import NO_ADAPTER
 from zoo.core.bundle import Bundle
+from zoo.core.context import Context
 from zoo.core.prompt import Prompt
 
 PAGE = 16  # the number of tokens in a page of the KV cache
@@ -110,6 +112,10 @@ class Batch:
     adapters: Tensor | int = NO_ADAPTER  # in the form of `AdapterChoice.slots`
     dropout_seed: int | None = None  # for an adapter's dropout, in a pass that has a backward
     dropout_generator: torch.Generator | None = None  # draws the masks for `dropout`
+    # Under context parallelism, the chunks and tensors above are this rank's spans of the documents. `whole`
+    # is then the batch of all their tokens, fillers included, and `context` says how they are divided.
+    context: Context | None = None
+    whole: "Batch | None" = None
 
     @classmethod
     def pack(
@@ -131,6 +137,17 @@ class Batch:
             adapters=_pack_adapters(chunks, decode_rows, device),
         )
 
+    @classmethod
+    def share(cls, documents: Sequence[Chunk], cp: Communicator, device: torch.device) -> "Batch":
+        """This cp rank's part of the batch of whole `documents`."""
+        if cp.size == 1:
+            return cls.pack(documents, device)
+        context = Context(cp, [len(document.ids) for document in documents], device)
+        batch = cls.pack(chunks_of_share(documents, context), device)
+        batch.context = context
+        batch.whole = cls.pack(_with_fillers(documents, context), device)
+        return batch
+
     def placed_chunks(self) -> Iterator[tuple[slice, Chunk]]:
         """Each chunk, with its rows on the flat axis."""
         row = 0
@@ -145,6 +162,22 @@ class Batch:
         if keep_chance:
             mask.div_(keep_chance)
         return x * mask
+
+
+def chunks_of_share(documents: Sequence[Chunk], context: Context) -> list[Chunk]:
+    """A chunk for each of this cp rank's spans."""
+    documents = _with_fillers(documents, context)
+    chunks = []
+    for index, positions in context.spans:
+        document = documents[index]
+        ids = document.ids[positions.start : positions.stop]
+        chunks.append(document._replace(ids=ids, start=positions.start))
+    return chunks
+
+
+def _with_fillers(documents: Sequence[Chunk], context: Context) -> list[Chunk]:
+    filler = Chunk.whole(Prompt([0], adapter=documents[0].prompt.adapter))
+    return [*documents, *[filler] * (len(context.lengths) - len(documents))]
 
 
 def upload(values: np.ndarray, device: torch.device) -> Tensor:

@@ -16,13 +16,19 @@ def require_compatible_devices(
     if pair := _unlike_pair(devices, layout, "tp"):
         raise ValueError(
             f"the tp={layout.tp} ranks of a stage must all be on CPUs or all on GPUs, but {pair}; "
-            "ranks are numbered with tp fastest, then pp, then dp"
+            "ranks are numbered with tp fastest, then cp, pp and dp"
         )
     if trainable and (pair := _unlike_pair(devices, layout, "dp")):
         raise ValueError(
             f"in training, a stage must be on the same kind of device in all dp={layout.dp} replicas, "
             f"which share its weights, but {pair}"
         )
+    if pair := _unlike_pair(devices, layout, "cp"):
+        raise ValueError(
+            f"the cp={layout.cp} ranks of a sample must all be on CPUs or all on GPUs, but {pair}"
+        )
+    if layout.experts_span_replicas and (pair := _unlike_pair(devices, layout, "dp")):
+        raise ValueError(f"the ranks that trade tokens for their experts must be of one kind, but {pair}")
     if exact and (pair := _unlike_pair(devices, layout, "pp") or _unlike_pair(devices, layout, "dp")):
         raise ValueError(f"exact=True cannot mix CPUs and GPUs, which round differently, but {pair}")
 

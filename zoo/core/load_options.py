@@ -22,7 +22,18 @@ MEASURED = "measured"  # the value of `layers` that has the ranks time their wor
 
 # How an option's value is written on the command line. `zoo/cli/load_flags.py` reads each kind.
 FlagKind = Literal[
-    "text", "integer", "number", "switch", "sizes", "json", "layers", "devices", "adapter", "lora"
+    "text",
+    "integer",
+    "number",
+    "switch",
+    "sizes",
+    "json",
+    "layers",
+    "devices",
+    "adapter",
+    "lora",
+    "ranks",
+    "names",
 ]
 
 
@@ -41,11 +52,14 @@ class LoadOptions:
     pp: int = _option(1, "integer", "Stages that split the layers.")
     _: KW_ONLY
     dp: int | None = _option(None, "integer", "Replicas of the model, which share the work.")
+    cp: int = _option(1, "integer", "Ranks that share the tokens of each sample, in training and scoring.")
     layers: Sequence[int] | str | None = _option(
         None, "layers", "How many layers each stage has, as in 4,12,14; or measured, for equal times."
     )
     pipeline: str = _option("1f1b", "text", "The schedule of training: 1f1b, interleaved or zero-bubble.")
-    expert_parallel: bool = _option(False, "switch", "Give each tp rank whole experts, not parts of each.")
+    expert_parallel: bool | int = _option(
+        False, "ranks", "Ranks that hold whole experts and trade tokens: the tp ranks if left out."
+    )
     device: Any = _option("auto", "devices", "auto, cpu, cuda, or one device for each rank: cuda:0,cuda:1.")
     memory: Sizes = _option(None, "sizes", "The memory that a rank may use, or each rank's: 8GB,64GB.")
     timeout: float = _option(600.0, "number", "Seconds for which a rank may give no sign of life.")
@@ -75,6 +89,9 @@ class LoadOptions:
         "lora",
         "A LoRA to train on a frozen base: of this rank (16 if left out) on all linear layers, "
         "with these fields of PEFT's LoraConfig, or from this adapter on.",
+    )
+    offload: Sequence[str] | str | None = _option(
+        None, "names", "What training keeps in the host's memory: optimizer, activations or both."
     )
     seed: int = _option(0, "integer", "The seed of random weights and of a fresh head.")
 

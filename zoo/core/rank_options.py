@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 from zoo.core.devices import is_gpu
 
+OFFLOADS = ("activations", "optimizer")
+
 
 @dataclass(frozen=True)
 class RankOptions:
@@ -24,6 +26,7 @@ class RankOptions:
     draft: str | None = None  # "ngram", "mtp" or "checkpoint"
     activations: str | None = None
     memory_sizes: tuple[int | None, ...] = ()  # each rank's `memory`, or None where the user gave none
+    offload: tuple[str, ...] = ()  # of `OFFLOADS`
     rank: int | None = None
 
     def for_rank(self, rank: int) -> "RankOptions":

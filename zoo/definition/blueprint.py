@@ -12,13 +12,13 @@ from torch import nn
 from loaders.formats.peft.lora import Lora
 from loaders.names import Inventory
 from loaders.quantized.layer import Scheme
+from parallel.communicator import Communicator
 from parallel.layer_cut import Costs, cut_layers, least_counts
 from parallel.layers import VocabularyTable
 from parallel.mesh import Layout, Mesh
 from parallel.placement import placed_weights
 from zoo.blocks import ComposedExperts, Rotary, Router, Scope
 from zoo.blocks.attention.cached import CachedAttention, cached_attentions
-from zoo.blocks.experts.mixture import mixtures
 from zoo.blocks.lora import attach_factors
 from zoo.core.config import recording_reads
 from zoo.core.groups import PageGroups
@@ -53,7 +53,6 @@ class Blueprint:
         layout: Layout,
         quantization: Any = None,
         *,
-        expert_parallel: bool = False,
         exact: bool = False,
     ) -> None:
         """Refuses a config or a layout that cannot be built. `quantization` is the `quantization_config`."""
@@ -61,7 +60,6 @@ class Blueprint:
         self.task = task
         self.dtype = dtype
         self.quantization = quantization
-        self.expert_parallel = expert_parallel
         self.exact = exact
 
         # The `with_` methods set and describe these.
@@ -90,7 +88,7 @@ class Blueprint:
         family.heads.shard(layout.tp, 0)  # refuses a tp that the heads do not allow
         self.layout = layout if layout.layers else self.with_layers(layout)
         if layout.tp > 1:
-            self._sketch_all_layers(layout.tp, rank=0)  # each block refuses a tp that cannot split it
+            self._sketch_all_layers(layout.tp, 0, layout.ep)  # each block refuses a tp that cannot split it
         self._is_frozen = True
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -197,23 +195,31 @@ class Blueprint:
 
     def spans(self, tp: int, rank: int) -> Mapping[str, Span]:
         """The entries of a tp rank's bundle, and the layers that each must reach."""
-        return bundle_spans(self._sketch_all_layers(tp, rank)) if self.has_bundle else {}
+        return bundle_spans(self._sketch_all_layers(tp, rank, self.layout.ep)) if self.has_bundle else {}
 
     def sketch_rank(self, rank: int) -> Network:
         """What `rank` of this blueprint's layout holds, to be checked or measured but never run."""
-        tp_rank, stage, _ = self.layout.coordinates(rank)
-        return self.sketch(self.layout.tp, tp_rank, self._layer_ranges(stage, spans={}))
+        layout = self.layout
+        place = layout.coordinates(rank)
+        ep = Communicator(layout.ep_rank(rank), layout.ep)
+        return self.sketch(layout.tp, place.tp, self._layer_ranges(place.pp, spans={}), ep=ep)
 
     def sketch(
-        self, tp: int, rank: int, ranges: Sequence[LayerRange], only: Container[int] | None = None
+        self,
+        tp: int,
+        rank: int,
+        ranges: Sequence[LayerRange],
+        only: Container[int] | None = None,
+        ep: Communicator | None = None,
     ) -> Network:
-        """A part of any layout, to be checked or measured but never run."""
-        scope = self._scope(Mesh.unconnected(Layout(tp), rank), Kernels())
+        """A part of any layout, to be checked or measured but never run. `ep` is its place among experts."""
+        mesh = replace(Mesh.unconnected(Layout(tp), rank), ep=ep or Communicator())
+        scope = self._scope(mesh, Kernels())
         return Network(self.family, scope, ranges, self.task, only)
 
-    def _sketch_all_layers(self, tp: int = 1, rank: int = 0) -> Network:
+    def _sketch_all_layers(self, tp: int = 1, rank: int = 0, ep: int = 1) -> Network:
         all_layers = LayerRange.of(self.family, range(self.family.depth), first=True, last=True)
-        return self.sketch(tp, rank, [all_layers])
+        return self.sketch(tp, rank, [all_layers], ep=Communicator(0, ep))
 
     def _layer_ranges(self, stage: int, spans: Mapping[str, Span]) -> list[LayerRange]:
         layout = self.layout
@@ -240,7 +246,7 @@ class Blueprint:
             exact=self.exact,
             kernels=kernels,
             attend=CachedAttention,
-            expert_parallel=self.expert_parallel,
+            ep=mesh.ep,
         )
 
     def _paged_states(self, layers: range) -> dict[str, Paged]:
@@ -251,10 +257,6 @@ class Blueprint:
         _refuse_plain_parameters(self.whole)
         if self.exact:
             require_exact_blocks(self.whole, self.family, self.task)
-        if self.expert_parallel and not mixtures(self.whole):
-            raise ValueError(
-                f"expert_parallel=True needs experts, and this {self.family.architectures[0]} has none"
-            )
 
 
 def _refuse_plain_parameters(whole: Network) -> None:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 
 from parallel.launch import Rank
-from parallel.mesh import Coordinates
 from zoo.engine.dispatcher import Dispatcher, ReplicaWork
 from zoo.engine.limits import SchedulerLimits
 from zoo.engine.pace import StepCosts
@@ -45,7 +44,7 @@ class Engine:
         self.mesh = self.runner.mesh
         self._timeline = self.runner.stage.timeline
         layout = self.mesh.layout
-        self._sampling_rank = layout.rank_at(Coordinates(pp=layout.pp - 1))  # within the replica
+        self._sampling_rank = (layout.pp - 1) * layout.tp  # within the replica
         self._clear()
 
     def forget(self) -> None:
@@ -100,7 +99,7 @@ class Engine:
         for runner in self.runners:
             runner.forget()
         self.scheduler = Scheduler(self.limits, self._costs)
-        self.dispatcher = Dispatcher(self.rank, self.mesh.dp.size)
+        self.dispatcher = Dispatcher(self.rank, self.mesh.copies.size)
         self._in_flight: deque[_InFlight] = deque()  # in the order in which they come back to this rank
 
     def _lead(self, messages: SimpleQueue[Message], weight_version: int) -> None:
@@ -122,14 +121,14 @@ class Engine:
 
             report = scheduler.report()
             report.weight_version = weight_version
-            if reports := self.mesh.dp.gather_objects(report):
+            if reports := self.mesh.copies.gather_objects(report):
                 self.dispatcher.report(reports)
             if work.seconds is None:
                 return
 
     def _next_work(self, messages: SimpleQueue[Message], is_start_of_run: bool) -> ReplicaWork:
         """The first replica reads the messages, and sends each other replica its work."""
-        dp = self.mesh.dp
+        dp = self.mesh.copies
         if dp.rank != 0:
             return dp.fetch(0)
         work = self.dispatcher.dispatch(messages, is_start_of_run)
@@ -141,7 +140,7 @@ class Engine:
         """Take at least one step. Stop at the deadline, when a request ends, or when a message comes."""
         scheduler = self.scheduler
         # Several replicas report together, so one that stopped early would only wait for the others.
-        may_stop_early = self.mesh.dp.size == 1
+        may_stop_early = self.mesh.copies.size == 1
 
         while scheduler.unfinished:
             while len(self._in_flight) < scheduler.most_steps_in_flight:

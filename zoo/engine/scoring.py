@@ -59,7 +59,7 @@ def run_passes(
         if layer in layers:
             keep(indices, layer, split_by_prompt(hidden, batch))
 
-    replica_indices = range(mesh.dp.rank, len(prompts), mesh.dp.size)
+    replica_indices = range(mesh.copies.rank, len(prompts), mesh.copies.size)
     lengths = [len(prompts[index].ids) for index in replica_indices]
     # There must be enough micro-batches to give every stage work.
     microbatch_tokens = min(max_tokens, math.ceil(sum(lengths) / mesh.pp.size))

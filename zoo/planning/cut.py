@@ -112,7 +112,7 @@ class _Needs:
     def _sort(self, rank: int) -> tuple:
         """Ranks of one sort need the same with any layers."""
         layout = self._layout
-        tp_rank, stage, _ = layout.coordinates(rank)
+        tp_rank, stage, *_ = layout.coordinates(rank)
         parts = self._planner.parts(rank)
         without_layers = self._planner.rank_with(layout, rank, [range(0)] * len(layout.range_numbers(stage)))
         fixed_needs = (without_layers.least_bytes, without_layers.working, without_layers.cache_bytes)

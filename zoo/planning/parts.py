@@ -11,6 +11,7 @@ from torch import nn
 from loaders.formats.peft.lora import Lora
 from loaders.quantized import format_of
 from loaders.quantized.layer import Scheme
+from parallel.communicator import Communicator
 from parallel.layers import Product
 from parallel.placement import Placement, Sharded, placed_weights
 from zoo.blocks.lora import Factors, adapted_products
@@ -75,7 +76,8 @@ class Parts:
         """What a rank holds of each kind of layer."""
         no_ends = LayerRange.of(self._blueprint.family, range(0), first=False, last=False)
         kinds = sorted(set(self.kinds))
-        network = self._blueprint.sketch(tp, tp_rank, [no_ends], only=kinds)
+        ep = Communicator(tp_rank, tp) if self._blueprint.layout.ep > 1 else None
+        network = self._blueprint.sketch(tp, tp_rank, [no_ends], only=kinds, ep=ep)
         return {kind: self._measure(network.layers[kind]) for kind in kinds}
 
     def _measure(self, module: nn.Module) -> Part:

@@ -92,14 +92,14 @@ class Planner:
 
     def rank_with(self, layout: Layout, rank: int, ranges: Sequence[range]) -> RankPlan:
         """What `rank` would hold if it had `ranges`, whatever layers the layout has."""
-        tp_rank, stage, _ = layout.coordinates(rank)
+        tp_rank, stage, *_ = layout.coordinates(rank)
         is_last_stage = stage == layout.pp - 1
         parts = self.parts(rank)
         ends = parts.ends(layout.tp, tp_rank, stage == 0, is_last_stage)
         part_of_kind = parts.layers(layout.tp, tp_rank)
 
         weight_bytes = ends.weight_bytes
-        trained_values = ends.trained_values(layout.dp)
+        trained_values = ends.trained_values(layout.replica_count)
         footprints = []
         states: list[Paged | Slot] = []
         for layers in ranges:
@@ -108,7 +108,7 @@ class Planner:
             for kind, count in Counter(kinds).items():
                 part = part_of_kind[kind]
                 weight_bytes += part.weight_bytes * count
-                trained_values += part.trained_values(layout.dp) * count
+                trained_values += part.trained_values(layout.replica_count) * count
                 footprint_counts[part.footprint] += count
             footprints.append(footprint_counts)
             # Each range has a cache of its own, so each copies the keys that it reads from before its start.

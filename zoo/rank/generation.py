@@ -15,7 +15,7 @@ from zoo.text.grammars.token_table import TokenTable
 def scheduler_limits(runtime: Runtime) -> SchedulerLimits:
     """The limits of the replica with the fewest pages, since a request may go to any replica."""
     assert runtime.engine is not None
-    pages = min(runtime.mesh.dp.all_gather_objects(runtime.limits.pages))
+    pages = min(runtime.mesh.copies.all_gather_objects(runtime.limits.pages))
     return replace(runtime.limits, pages=pages)
 
 

@@ -59,12 +59,12 @@ class LoraRuntime(TrainableRuntime):
         load_weights(nn.ModuleList(self._trained_twins), source, self.mesh.device)
         for factors in self._factors.values():
             factors.load(lora.source, self.mesh.device)
-        if self.blueprint.expert_parallel:
+        if self.mesh.ep.size > 1:
             # A rank with no experts has no factors, but it must still join each sum of the backward pass.
             self.module.embedding.register_forward_hook(_require_output_grad)
 
     def refresh(self) -> None:
-        dp = self.mesh.dp
+        dp = self.mesh.copies
         for master, twin in self._trained_twins.items():
             for name in master.placements:
                 twin.write(name, all_rows(master.get_parameter(name), dp, twin.weight_dtype))

@@ -35,7 +35,7 @@ class ModelToLoad:
         """What launched ranks must agree on. Their programs have compared the checkpoints already."""
         blueprint = self.blueprint
         model = (type(blueprint.family), blueprint.task, str(blueprint.dtype), blueprint.layout)
-        choices = (blueprint.exact, blueprint.expert_parallel, blueprint.lora, blueprint.schemes)
+        choices = (blueprint.exact, blueprint.lora, blueprint.schemes)
         return model, choices, self.options, self.seed
 
 

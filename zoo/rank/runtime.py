@@ -94,7 +94,8 @@ class Runtime(Resident):
 
     def start(self) -> None:
         """Every rank calls this at once, when all have their weights."""
-        self.mesh.tp.connect()
+        for group in self.mesh.tp, self.mesh.cp, self.mesh.ep:
+            group.connect()
         if self.options.on_gpu:
             _gpu_runtimes.add(self)
         if self.blueprint.task.name == "generate":

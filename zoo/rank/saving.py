@@ -157,7 +157,7 @@ def _write_weights(runtime: Runtime, save: Save, export: Export | None) -> None:
     with runtime.weights() as module:
         gatherer = Gatherer(module, mesh.replica, lora_change)
         for key, name in names_by_key.items():
-            tensor = gatherer.gather(key) if mesh.dp.rank == 0 else None
+            tensor = gatherer.gather(key) if mesh.copies.rank == 0 else None
             # Waiting for rank 0 here also keeps the other ranks from sending faster than the disk takes.
             with mesh.world.together():
                 if export and tensor is not None:

@@ -50,7 +50,7 @@ class TrainableRuntime(Runtime):
         load_stage(replace(self.stage, network=self.module), self.blueprint, source, self.options)
 
     def start(self) -> None:
-        for group in self.mesh.dp, self.mesh.world:
+        for group in self.mesh.copies, self.mesh.expert_copies, self.mesh.world:
             group.connect()
         self.trainer = Trainer(self.master, self.blueprint.family, self.blueprint.layout.pipeline)
         super().start()
@@ -91,7 +91,7 @@ class TrainableRuntime(Runtime):
         """Bring the copy for inference up to date. Every rank must call this at once."""
         copies = placed_weights(self.stage.network)
         for (module, name, _), master in zip(copies, self.trainer.shards.weights, strict=True):
-            module.write(name, all_rows(master, self.mesh.dp, module.weight_dtype))
+            module.write(name, all_rows(master, self.mesh.copies, module.weight_dtype))
 
     def weights_changed(self) -> None:
         self._is_copy_stale = True
@@ -99,14 +99,14 @@ class TrainableRuntime(Runtime):
 
     @contextmanager
     def weights(self) -> Iterator[nn.Module]:
-        if self.mesh.dp.size == 1:
+        if self.mesh.copies.size == 1:
             yield self.module
         else:
-            with unsharded(self.module, self.mesh.dp):
+            with unsharded(self.module, self.mesh.copies):
                 yield self.module
 
     def update(self, slices: Mapping[Region, Tensor]) -> None:
-        dp = self.mesh.dp
+        dp = self.mesh.copies
         if dp.size == 1:
             super().update(slices)
             return

@@ -56,7 +56,7 @@ def _opened(part: Tensor | SharedTensor) -> Tensor:
 def get_weight(runtime: Runtime, key: str) -> Tensor | None:
     """The whole tensor, on rank 0."""
     with runtime.weights() as module:
-        if runtime.mesh.dp.rank != 0:
+        if runtime.mesh.copies.rank != 0:
             return None
         return Gatherer(module, runtime.mesh.replica).gather(key)
 

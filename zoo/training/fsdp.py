@@ -28,7 +28,7 @@ def shard_over_replicas(root: nn.Module, network: Network, mesh: Mesh) -> None:
     for module in (network.embedding, *layers):
         module.register_forward_hook(partial(_inject_zero_gradients, [module]))
     network.final.register_forward_hook(partial(_inject_zero_gradients, [network.final, network.head]))
-    device_mesh = DeviceMesh.from_group(mesh.dp.group, mesh.device.type)
+    device_mesh = DeviceMesh.from_group(mesh.copies.group, mesh.device.type)
 
     def make_unit(module: nn.Module, dtype: torch.dtype | None) -> None:
         policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)

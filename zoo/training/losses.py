@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from parallel.collectives import copy_to_tp
 from parallel.communicator import Communicator
 from zoo.blocks import LanguageHead
+from zoo.core.context import Context
 from zoo.kernels.autograd import Differentiable
 from zoo.kernels.losses import Head
 from zoo.training.gradient_injection import inject_gradients
-from zoo.training.samples import Group, LossInput, inputs_of, samples_of
+from zoo.training.samples import MASKED, Group, LossInput, inputs_of, samples_of
 
 # A user's function of `(out, sample)`, which returns a loss, or a loss and a dict of metrics.
 LossFunction = Callable[[Any, Any], Any]
@@ -54,17 +55,27 @@ class Loss:
     scale: float  # multiplies the gradients, but not the loss that is reported
 
     def __call__(
-        self, head: nn.Module, hidden: Tensor, groups: Sequence[Group], tp: Communicator, totals: LossTotals
+        self,
+        head: nn.Module,
+        hidden: Tensor,
+        groups: Sequence[Group],
+        tp: Communicator,
+        totals: LossTotals,
+        context: Context | None = None,
     ) -> Tensor:
-        """Add a micro-batch's loss to `totals`, and return the scalar that its backward pass starts from."""
-        if self.function is None:
-            return self._cross_entropy(head, hidden, groups, tp, totals)
+        """Add a micro-batch's loss to `totals`, and return the scalar that its backward pass starts from.
 
-        outputs = self._head_outputs(head, hidden, groups, tp)
+        With a `context`, `hidden` is this cp rank's share of the tokens.
+        """
+        if self.function is None:
+            return self._cross_entropy(head, hidden, groups, tp, totals, context)
+
+        outputs = self._head_outputs(head, hidden, groups, tp, context)
         # The user's function runs on one rank, in an autograd graph of its own. Only its gradient enters the
         # model's graph, so the ranks stay in step whatever the function does.
         gradient = torch.zeros_like(outputs)
-        if tp.rank == 0 and totals.failure is None:
+        sharing = [tp] if context is None else [tp, context.cp]
+        if all(group.rank == 0 for group in sharing) and totals.failure is None:
             leaf = outputs.detach().requires_grad_(torch.is_grad_enabled())
             if isinstance(head, LanguageHead):
                 outs = _language_outs(leaf, groups)
@@ -73,33 +84,56 @@ class Loss:
             _run_loss_function(self.function, outs, groups, leaf, totals)
             if leaf.grad is not None:
                 gradient = leaf.grad * self.scale
-        if tp.size > 1 and outputs.requires_grad:
-            gradient = tp.all_reduce(gradient)
+        for group in sharing:
+            if group.size > 1 and outputs.requires_grad:
+                gradient = group.all_reduce(gradient)
         return inject_gradients(outputs.new_zeros(()), [outputs], [gradient])
 
     def _cross_entropy(
-        self, head: nn.Module, hidden: Tensor, groups: Sequence[Group], tp: Communicator, totals: LossTotals
+        self,
+        head: nn.Module,
+        hidden: Tensor,
+        groups: Sequence[Group],
+        tp: Communicator,
+        totals: LossTotals,
+        context: Context | None,
     ) -> Tensor:
         assert isinstance(head, LanguageHead)
         fused_head = self._fused_head(head, hidden, tp)
         next_ids = _target_ids(groups, hidden.device)[:, 0]
+        if context is not None:
+            next_ids = context.take(next_ids, MASKED)
         loss_sum = fused_head.cross_entropy(copy_to_tp(hidden, tp), next_ids)
         if tp.rank == 0:
             totals.loss += loss_sum.item() / self.targets
         return loss_sum * (self.scale / self.targets)
 
     def _head_outputs(
-        self, head: nn.Module, hidden: Tensor, groups: Sequence[Group], tp: Communicator
+        self,
+        head: nn.Module,
+        hidden: Tensor,
+        groups: Sequence[Group],
+        tp: Communicator,
+        context: Context | None,
     ) -> Tensor:
         """One row for each token: its entropy and log-probs from a language head, or else its values."""
         if isinstance(head, LanguageHead):
             fused_head = self._fused_head(head, hidden, tp)
             target_ids = _target_ids(groups, hidden.device)
+            if context is not None:
+                target_ids = context.take(target_ids)
             logprobs, entropy = fused_head.logprobs(copy_to_tp(hidden, tp), target_ids, entropy=True)
-            return torch.cat([entropy[:, None], logprobs], 1)
+            outputs = torch.cat([entropy[:, None], logprobs], 1)
+            return outputs if context is None else context.join(outputs)
         # A value head may pool over a document, so it gets the documents one at a time.
         lengths = [len(sample.prompt.ids) for sample in samples_of(groups)]
-        return torch.cat([head(states) for states in hidden.split(lengths)])
+        if context is None:
+            return torch.cat([head(states) for states in hidden.split(lengths)])
+        # The cp ranks' gradients of the head are summed, so each passes back only that of its own tokens.
+        hidden = context.gather(hidden)[: context.token_count]
+        outputs = torch.cat([head(states) for states in hidden.split(lengths)])
+        padded = F.pad(outputs, (0, 0, 0, len(context.lengths) - context.document_count))
+        return context.join(padded.index_select(0, context.rows))
 
     def _fused_head(self, head: LanguageHead, hidden: Tensor, tp: Communicator) -> Head:
         assert isinstance(head.kernels, Differentiable)

@@ -266,11 +266,11 @@ class _TrainedPiece(NamedTuple):
 def _all_shards(placements_by_rank: Sequence[Sequence[Placement]], layout: Layout) -> Iterator[Shard]:
     """The shards of all replicas, from the placements of the ranks of one."""
     pieces = []
-    for rank, placements in enumerate(placements_by_rank):
+    for rank, placements in zip(layout.replica_ranks(0), placements_by_rank, strict=True):
         for weight_index, placement in enumerate(placements):
             if placement.trained:
                 pieces += [_TrainedPiece(rank, weight_index, placement, piece) for piece in placement.pieces]
-    cuts = _row_cuts(pieces, layout.dp)
+    cuts = _row_cuts(pieces, layout.replica_count)
     seen_uses = set()
     for piece in pieces:
         # Unless a weight is partial, the tp ranks of a stage compute the same gradient for their copies of a
@@ -278,7 +278,7 @@ def _all_shards(placements_by_rank: Sequence[Sequence[Placement]], layout: Layou
         use = (layout.coordinates(piece.rank).pp, piece.weight_index, piece.region)
         adds_gradient = piece.placement.partial or use not in seen_uses
         seen_uses.add(use)
-        for replica, rows, forms in _divide_among_replicas(piece, cuts[piece.region], layout.dp):
+        for replica, rows, forms in _divide_among_replicas(piece, cuts[piece.region], layout.replica_count):
             rank = layout.counterpart(piece.rank, replica)
             box = (rows, *piece.piece.target[1:])
             yield Shard(rank, piece.weight_index, box, forms, adds_gradient)

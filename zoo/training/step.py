@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from parallel.communicator import Refusal
 from zoo.core.adapters import NO_ADAPTER
-from zoo.core.batch import Batch, Chunk
+from zoo.core.batch import Batch, Chunk, chunks_of_share
+from zoo.core.context import Context
 from zoo.engine.forward_order import forward_order
 from zoo.training.accumulation import accumulating_gradients
 from zoo.training.activation_checkpointing import checkpointed_layers
@@ -21,6 +21,7 @@ from zoo.training.losses import Loss, LossTotals
 from zoo.training.pipeline.run import PipelineRun
 from zoo.training.router_loss import RouterLoss
 from zoo.training.samples import Group, samples_of
+from zoo.training.totals import sum_over_replicas
 from zoo.training.trainer import Trainer
 from zoo.training.vision_weights import has_images
 
@@ -106,7 +107,8 @@ class _Pass:
         self.totals = LossTotals()
         self.expert_load = ExpertLoad(self.network)
         self.microbatches = step.microbatches[self.mesh.dp.rank :: self.mesh.dp.size]
-        self.chunks = [self._documents(groups) for groups in self.microbatches]
+        self.documents = [self._documents(groups) for groups in self.microbatches]
+        self.chunks = [self._share_of(documents) for documents in self.documents]
         self._ranges = self.network.range_by_number
 
     def _documents(self, groups: Sequence[Group]) -> list[Chunk]:
@@ -115,6 +117,12 @@ class _Pass:
             # An empty micro-batch still runs, to keep the replicas in step. Its one token counts for nothing.
             prompts = [self.trainer.family.prompt([0], {})]
         return [Chunk.whole(replace(prompt, adapter=self.step.adapter)) for prompt in prompts]
+
+    def _share_of(self, documents: list[Chunk]) -> list[Chunk]:
+        if self.mesh.cp.size == 1:
+            return documents
+        lengths = [len(document.ids) for document in documents]
+        return chunks_of_share(documents, Context(self.mesh.cp, lengths, self.mesh.device))
 
     def run(self, *, backward: bool) -> LossTotals:
         """Run all micro-batches, and return the totals of all replicas."""
@@ -128,9 +136,9 @@ class _Pass:
                     self._run_sequentially()
         finally:
             del root.run_microbatch
-        if self.mesh.dp.size > 1:
+        if self.mesh.copies.size > 1:
             root.reshard()  # type: ignore[operator]
-        totals = self._sum_over_replicas()
+        totals = sum_over_replicas(self.totals, self.mesh)
         if self.computes_loss and self.step.chosen_experts:
             totals.expert_load = self.expert_load.total(self.mesh)
         return totals
@@ -166,48 +174,28 @@ class _Pass:
             while batch.router_logits:
                 router_logits.append(batch.router_logits.pop())
 
-        with self.expert_load.counting() if groups else nullcontext():
+        has_tokens = bool(groups) and not (batch.context and batch.context.has_filler)
+        with self.expert_load.counting() if has_tokens else nullcontext():
             hidden = self.network(batch, hidden, take_router_logits, layer_range)
         take_router_logits()
-        if self.router_loss is not None and groups and router_logits:
+        if self.router_loss is not None and has_tokens and router_logits:
             hidden = self.router_loss(hidden, router_logits)
         if not layer_range.last:
             return hidden
         if groups and self.computes_loss:
-            return self.step.loss(self.network.head, hidden, groups, self.mesh.tp, self.totals)
+            return self.step.loss(self.network.head, hidden, groups, self.mesh.tp, self.totals, batch.context)
         # Without a loss, a backward pass must still go through the stages, to keep the ranks in step.
         zero_loss = hidden.new_zeros((), dtype=torch.float32)
         return inject_gradients(zero_loss, [hidden], [torch.zeros_like(hidden)])
 
     def _make_batch(self, index: int, range_number: int) -> Batch:
-        batch = Batch.pack(self.chunks[index], self.mesh.device)
+        batch = Batch.share(self.documents[index], self.mesh.cp, self.mesh.device)
         batch.router_logits = None if self.router_loss is None else []
         # The seed leaves out the tp rank, so that the tp ranks share their dropout masks.
-        seed = hash((self.step.seed, self.trainer.passes, index, self.mesh.dp.rank, range_number))
+        seed = hash((self.step.seed, self.trainer.passes, index, self.mesh.copies.rank, range_number))
         batch.dropout = self.step.dropout
         batch.dropout_seed = seed if self.step.backward else None
         if self.step.dropout:
             # torch's global generator is left to the program's own threads.
             batch.dropout_generator = torch.Generator(self.mesh.device).manual_seed(seed)
         return batch
-
-    def _sum_over_replicas(self) -> LossTotals:
-        """The totals of the whole call. If the loss function failed anywhere, all ranks raise its error."""
-        layout = self.mesh.layout
-        totals = LossTotals()
-        for rank, rank_totals in enumerate(self.mesh.world.all_gather_objects(self.totals)):
-            if rank_totals.failure is not None:
-                raise Refusal(rank_totals.failure)
-            totals.loss += rank_totals.loss
-            for name, value in rank_totals.metrics.items():
-                totals.metrics[name] += value
-            replica = layout.coordinates(rank).dp
-            for index, tensors in rank_totals.outputs.items():
-                totals.outputs[replica, index] = tensors
-        # A tensor with a value for each token has one element for a sample with one prediction, and was then
-        # summed as a metric. If any sample's tensor of that name has another size, it is no metric.
-        for tensors in totals.outputs.values():
-            for name, tensor in tensors.items():
-                if tensor.numel() != 1:
-                    totals.metrics.pop(name, None)
-        return totals

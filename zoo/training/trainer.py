@@ -48,7 +48,7 @@ class Trainer:
         self.mesh = stage.mesh
         self.network = stage.network
         self.root = RootModule(self.network)
-        if self.mesh.dp.size > 1:
+        if self.mesh.copies.size > 1:
             shard_over_replicas(self.root, self.network, self.mesh)
         self.shards = Shards(self.network, self.mesh)
         self.optimizer: RankOptimizer | None = None

@@ -55,6 +55,12 @@ class CachedAttention(Stateful):
                 k = _rounded_to_fp8(k, key_scale)
                 v = _rounded_to_fp8(v, value_scale)
             packed = kernels.packed_attention_lse if lse else kernels.packed_attention
+            if batch.context is not None:
+                assert batch.whole is not None and batch.whole.sequences is not None
+                q, k, v = map(batch.context.gather, (q, k, v))
+                result = packed(q, k, v, self.spec, batch.whole.sequences)
+                rows = batch.context.rows
+                return tuple(part[rows] for part in result) if lse else result[rows]
             return packed(q, k, v, self.spec, batch.sequences)
         if self.writes_pages:
             self.claim(batch.memo)

@@ -26,7 +26,7 @@ class _Band:
 
 
 class ExpertWeights(nn.Module):
-    """`count` MLPs under `at`. A tp rank holds a part of each, or with `at.expert_parallel` whole ones.
+    """`count` MLPs under `at`. A tp rank holds a part of each, or else the `at.ep` ranks whole ones.
 
     `keys` name the gate, up and down layers of expert N under `at / N`. None means stacks only.
     `stacked` names the tensors of all experts, `[count, 2 * inner, width]` and `[count, width, inner]`.
@@ -60,9 +60,9 @@ class ExpertWeights(nn.Module):
         self.count = count
         self.inner = inner
         self.width = width
-        self.are_whole = at.expert_parallel and at.tp.size > 1
+        self.are_whole = at.ep.size > 1
         if self.are_whole:
-            self.local_ids = split(count, at.tp.size, at.tp.rank)
+            self.local_ids = split(count, at.ep.size, at.ep.rank)
             inner_columns = range(inner)
         else:
             self.local_ids = range(count)
@@ -144,8 +144,12 @@ class ExpertWeights(nn.Module):
         bias_shape = (len(self.local_ids), sum(len(band.rows) for band in bands))
         weight_shape = (*bias_shape, len(columns))
         trained = bool(self.local_ids)  # FSDP2 cannot reduce an empty gradient
-        weight = Placement(weight_shape, tuple(weights), trained=trained, reversible=not at.transposed)
-        bias_placement = Placement(bias_shape, tuple(biases), trained=trained) if bias else None
+        weight = Placement(
+            weight_shape, tuple(weights), trained=trained, reversible=not at.transposed, of_experts=True
+        )
+        bias_placement = (
+            Placement(bias_shape, tuple(biases), trained=trained, of_experts=True) if bias else None
+        )
         return Product(at, weight, bias_placement)
 
     def forward(self, x: Tensor, experts: Tensor) -> Tensor:

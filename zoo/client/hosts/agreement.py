@@ -109,7 +109,7 @@ def choices(checkpoint: Checkpoint, blueprint: Blueprint) -> dict[str, str]:
         "task": str(blueprint.task),
         "layers": str([len(layers) for layers in blueprint.layout.layers]),
         "vision": str(checkpoint.vision),
-        "expert_parallel": str(blueprint.expert_parallel),
+        "expert_parallel": str(blueprint.layout.ep),
     }
 
 

@@ -56,8 +56,8 @@ class SharedOpening(Opening):
 
     def may_sample(self, blueprint: Blueprint) -> bool:
         layout = blueprint.layout
-        tp_rank, stage, _ = layout.coordinates(self._callers.rank)
-        return tp_rank == 0 and stage == layout.pp - 1
+        place = layout.coordinates(self._callers.rank)
+        return place.tp == 0 and place.pp == layout.pp - 1
 
     def finish(self, blueprint: Blueprint, save_only: SaveOnlyTensors) -> SaveOnlyTensors:
         kept = self._reader.kept_part(save_only, blueprint)

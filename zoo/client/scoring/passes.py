@@ -21,7 +21,7 @@ class Passes:
     def __init__(self, client: Client, adapters: Adapters, layout: Layout, pass_tokens: int) -> None:
         self._client = client
         self._adapters = adapters
-        self._call_tokens = pass_tokens * _PASSES_IN_A_CALL * layout.pp * layout.dp
+        self._call_tokens = pass_tokens * _PASSES_IN_A_CALL * layout.pp * layout.replica_count
 
     def read(self, prompts: Sequence[Prompt], reader: Reader, adapter: AdapterName) -> list[Tensor]:
         """For each prompt, what `reader` makes of its final hidden states on the last stage."""

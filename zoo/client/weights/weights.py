@@ -97,7 +97,11 @@ class Weights:
         if self._client.ranks.local:
             return on_ranks.WholeTensors(tensors)
         layout = self._blueprint.layout
-        slices_by_rank = [slices_of(pieces, tensors) for pieces in self._pieces_by_rank] * layout.dp
+        first_ranks = layout.replica_ranks(0)
+        first_slices = [slices_of(pieces, tensors) for pieces in self._pieces_by_rank]
+        slices_by_rank = [
+            first_slices[first_ranks.index(layout.counterpart(rank, 0))] for rank in range(layout.size)
+        ]
         payloads = []
         for rank, slices in enumerate(slices_by_rank):
             on_gpu = self._options.for_rank(rank).on_gpu

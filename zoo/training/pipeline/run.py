@@ -52,7 +52,7 @@ class PipelineRun:
 
     def run(self) -> None:
         passes = {"forward": self._forward, "backward": self._backward, "weights": self._weights}
-        has_replicas = self._mesh.dp.size > 1
+        has_replicas = self._mesh.copies.size > 1
         with reducing_once(self._root) if has_replicas else nullcontext():
             for action in self._order:
                 self._inbox.clear_links(action)
@@ -87,7 +87,7 @@ class PipelineRun:
             return
         with self._working(action):
             self._weight_gradients.pop((action.range, action.microbatch)).accumulate()
-            if self._mesh.dp.size > 1:
+            if self._mesh.copies.size > 1:
                 collect_gradients(self._root)
 
     def _working(self, action: Action) -> AbstractContextManager[None]:
