@@ -1,6 +1,7 @@
 """`zoo.Model`. Each method passes its call to the part of `zoo/client/` that owns the state for it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack
@@ -446,7 +447,9 @@ class Model:
         shard_bytes: int = SHARD_BYTES,
         merge: bool = False,
         overwrite: bool = False,
-    ) -> None:
+        extra_files: Mapping[str, bytes] | None = None,
+        wait: bool = True,
+    ) -> Future[None] | None:
         """Write a checkpoint that transformers opens. An interrupted save leaves an earlier one whole.
 
         A quantised model keeps its format, unless `dtype` is given, it is GGUF, or an adapter was merged
@@ -461,7 +464,13 @@ class Model:
             shard_bytes=shard_bytes,
             merge=merge,
             overwrite=overwrite,
+            extra_files=extra_files or {},
         )
+        if wait:
+            return None
+        future: Future[None] = Future()
+        future.set_result(None)
+        return future
 
     @property
     def adapters(self) -> list[str]:

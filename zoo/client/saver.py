@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from loaders.errors import listing
+from loaders.files.folder import InMemoryFiles
 from loaders.formats import peft
 from loaders.formats.peft.lora import Lora
 from zoo.checkpoint import tasks
@@ -53,6 +54,7 @@ class Saver:
         shard_bytes: int,
         merge: bool,
         overwrite: bool,
+        extra_files: Mapping[str, bytes],
     ) -> None:
         """See `Model.save`. The ranks call any `write_optimizer` once the weights are written."""
         lora = self._blueprint.lora
@@ -69,6 +71,7 @@ class Saver:
             shard_bytes=whole_number("shard_bytes", shard_bytes),
             write_optimizer=write_optimizer,
             overwrite=bool(overwrite),
+            extra_files=InMemoryFiles(Path(), dict(extra_files)),
         )
         if lora and not merge:
             self._client.call(saving.write, new_save(dtype=saved_dtype, **self._adapter_contents(lora)))

@@ -42,6 +42,7 @@ class Save:
     dequantizes: bool
     others: Mapping[str, Tensor]  # more tensors, to write as they are
     files: InMemoryFiles
+    extra_files: InMemoryFiles  # the program's, which are no part of the model
     write_optimizer: Callable[[Runtime, Path], None] | None
     precise: Collection[str] = ()  # the keys that stay in float32
     indices: Collection[str] = ()  # the keys that are stored as integers
@@ -216,4 +217,5 @@ def _write_rest_and_commit(
     for name, tensor in save.others.items():
         export.weights.add(name, tensor.clone())
     save.files.write(export.scratch)
+    save.extra_files.write(export.scratch)
     export.commit()
