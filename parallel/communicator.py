@@ -1,16 +1,20 @@
 """What a group of ranks can do together, whatever carries the bytes."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal
+from functools import reduce
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
-# In a group of up to this size, each rank sends its part of an all-gather to every other. That is one trip of
-# a slow link, where the way through rank 0 is two.
+# In a group of up to this size, each rank sends its value of an all-reduce to every other. That is one trip
+# of a slow link, where the way up a tree and down again is at least two.
 _MOST_RANKS_TO_EXCHANGE = 4
+
+_Value = TypeVar("_Value")
 
 
 class Refusal(Exception):
@@ -109,7 +113,10 @@ class Communicator:
         raise NotImplementedError
 
     def broadcast(self, message: Any = None, source: int = 0) -> Any:
-        """Return the message of the rank `source` on every rank."""
+        """Return the message of the rank `source` on every rank.
+
+        `source` sends it to each rank itself, since other ranks may not pass on a call, and may be busy.
+        """
         if self.rank != source:
             return self.fetch(source)
         self._post_to_others(message)
@@ -125,10 +132,32 @@ class Communicator:
 
     def all_gather_objects(self, message: Any) -> list[Any]:
         """Every rank's message on every rank."""
-        if self.size > _MOST_RANKS_TO_EXCHANGE:
-            return self.broadcast(self.gather_objects(message))
-        self._post_to_others(message)
-        return [message if rank == self.rank else self.fetch(rank) for rank in range(self.size)]
+        return self.all_reduce_objects([message], operator.add)
+
+    def all_reduce_objects(self, value: _Value, merge: Callable[[_Value, _Value], _Value]) -> _Value:
+        """All ranks' values merged into one, which is the same on each. A rank sends up to log2(size) times.
+
+        `merge` gets what some consecutive ranks gave, and then what the next ones gave. The grouping depends
+        only on the group's size. `merge` must not raise, or change its arguments.
+        """
+        if self.size <= _MOST_RANKS_TO_EXCHANGE:
+            self._post_to_others(value)
+            values = [value if rank == self.rank else self.fetch(rank) for rank in range(self.size)]
+            return reduce(merge, values)
+
+        # In this binomial tree, a rank speaks for as many ranks as its lowest bit is worth.
+        span = self.rank & -self.rank or self.size
+        distances = [1 << bit for bit in range((span - 1).bit_length())]
+        children = [self.rank + distance for distance in distances if self.rank + distance < self.size]
+        for child in children:
+            value = merge(value, self.fetch(child))
+        if self.rank != 0:
+            parent = self.rank - span
+            self.post(value, parent)
+            value = self.fetch(parent)
+        for child in reversed(children):
+            self.post(value, child)
+        return value
 
     def _post_to_others(self, message: Any) -> None:
         for rank in range(self.size):
@@ -143,6 +172,11 @@ class Communicator:
             yield
         except Exception as error:
             failure = error
-        for rank_failure in self.all_gather_objects(failure):
-            if rank_failure is not None:
-                raise Refusal(rank_failure)
+        failure = self.all_reduce_objects(failure, first_given)
+        if failure is not None:
+            raise Refusal(failure)
+
+
+def first_given(earlier: _Value | None, later: _Value | None) -> _Value | None:
+    """The merge for `all_reduce_objects` that finds the lowest rank's value that is not None."""
+    return later if earlier is None else earlier
