@@ -27,8 +27,8 @@ from parallel.transport.sockets import SocketLink, Sockets
 from parallel.transport.vocabulary import NotData
 from zoo.client.vocabulary import allow_zoo
 from zoo.core.prompt import Prompt
+from zoo.engine.readers import read_logprobs
 from zoo.engine.sampling.params import SamplingParams
-from zoo.engine.scoring import read_logprobs
 from zoo.rank import models, saving
 
 KEY = "k" * 32
@@ -202,7 +202,7 @@ def test_nothing_outside_the_vocabulary_is_read(tmp_path):
         ("function", "zoo.rank.models:start"),
         ("partial", "builtins:getattr", [[], ("dict", [], [])]),
         ("partial", "zoo.rank.saving:write", [[], ("dict", [], [])]),
-        ("partial", "zoo.engine.scoring:read_scores", [[("function", "zoo.rank.saving:write")], {}]),
+        ("partial", "zoo.engine.readers:read_scores", [[("function", "zoo.rank.saving:write")], {}]),
         ("converted", "io:FileIO", [str(marker), "w"]),
         ("converted", "numpy:ndarray", [bytearray(8), "|O", [1]]),
         ("converted", "torch:Tensor", [bytearray(4), "torch.float32", [1000]]),

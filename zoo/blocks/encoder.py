@@ -1,6 +1,7 @@
 """The input of an encoder: words, token types and learned positions."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -52,7 +53,7 @@ class EncoderEmbedding(nn.Module):
         if self.positions is not None:
             positions = batch.positions
             if self.padding_id is not None:
-                positions = _unpadded_positions(batch, self.padding_id)
+                positions = batch.from_whole(partial(_unpadded_positions, padding_id=self.padding_id))
             x = self.kernels.add(x, self.positions(positions))
         x = self.norm(x)
         if batch.dropout:

@@ -160,3 +160,8 @@ class ValueHead(nn.Module):
         if self.before is not None:
             rows = self.before(rows)
         return self.linear(rows, precise=True)
+
+
+def pools(head: nn.Module) -> bool:
+    """Whether the head must get all the states of one prompt together."""
+    return getattr(head, "scored", -1) is None

@@ -16,8 +16,7 @@ from loaders.files.folder import InMemoryFiles
 from loaders.tensors.sources import InMemory
 from parallel.transport.vocabulary import Conversion, NotData, vocabulary
 from zoo.core.prompt import Prompt
-from zoo.engine import pooling
-from zoo.engine import scoring as readers
+from zoo.engine import pooling, readers
 from zoo.rank import (
     adapters,
     captures,

@@ -1,6 +1,6 @@
 """A batch: the tokens of several sequences on one flat axis, and where their state lies in the cache."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -78,6 +78,15 @@ class Chunk(NamedTuple):
         return self.start + len(self.ids)
 
 
+class Filler(Prompt):
+    """A token that counts for nothing. A rank that has no tokens runs it to stay in step with the others."""
+
+
+def filler_for(prompt: Prompt) -> Chunk:
+    """A filler that takes the same adapter as `prompt`."""
+    return Chunk.whole(Filler([0], adapter=prompt.adapter))
+
+
 class DecodeRows(NamedTuple):
     """Rows of one token each, from sequences that are past their prompts."""
 
@@ -148,6 +157,17 @@ class Batch:
         batch.whole = cls.pack(_with_fillers(documents, context), device)
         return batch
 
+    @property
+    def is_filler(self) -> bool:
+        """Whether the batch's only token is a filler."""
+        return len(self.chunks) == 1 and isinstance(self.chunks[0].prompt, Filler)
+
+    def from_whole(self, compute: Callable[["Batch"], Tensor]) -> Tensor:
+        """This batch's rows of what `compute` makes of whole documents, such as each token's next id."""
+        if self.context is None or self.whole is None:
+            return compute(self)
+        return compute(self.whole).index_select(0, self.context.rows)
+
     def placed_chunks(self) -> Iterator[tuple[slice, Chunk]]:
         """Each chunk, with its rows on the flat axis."""
         row = 0
@@ -176,7 +196,7 @@ def chunks_of_share(documents: Sequence[Chunk], context: Context) -> list[Chunk]
 
 
 def _with_fillers(documents: Sequence[Chunk], context: Context) -> list[Chunk]:
-    filler = Chunk.whole(Prompt([0], adapter=documents[0].prompt.adapter))
+    filler = filler_for(documents[0].prompt)
     return [*documents, *[filler] * (len(context.lengths) - len(documents))]
 
 

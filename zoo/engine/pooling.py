@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.core.batch import Batch
-from zoo.engine.scoring import split_by_prompt
+from zoo.engine.readers import ChunkResults, read_whole_prompts
 
 
 def _mean_sqrt_length(states: Tensor, skipped: int) -> Tensor:
@@ -31,9 +31,11 @@ POOLINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
 
 def read_pooled(
     modes: Sequence[str], skipped: int, head: nn.Module, hidden: Tensor, batch: Batch
-) -> Sequence[Tensor]:
-    """For each prompt, the concatenation of its vectors under each of `modes`."""
-    vectors = []
-    for states in split_by_prompt(hidden.float(), batch):
-        vectors += [POOLINGS[mode](states, skipped) for mode in modes]
-    return torch.stack(vectors).view(len(batch.chunks), -1).cpu().unbind()
+) -> ChunkResults:
+    """The concatenation of a prompt's vectors under each of `modes`."""
+
+    def pool(states: Tensor) -> Tensor:
+        states = states.float()
+        return torch.cat([POOLINGS[mode](states, skipped) for mode in modes])
+
+    return read_whole_prompts(pool, hidden, batch)

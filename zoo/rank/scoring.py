@@ -6,8 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from zoo.blocks.attention.cached import CachedAttention, cached_attentions
+from zoo.core.batch import Batch
 from zoo.core.prompt import Prompt
-from zoo.engine.scoring import Reader, Results, run_passes
+from zoo.engine.readers import Reader
+from zoo.engine.scoring import Results, run_passes
 from zoo.kernels.capture_lock import working_on
 from zoo.rank.runtime import Runtime
 
@@ -26,8 +28,10 @@ def key_and_value_peaks(runtime: Runtime, prompts: Sequence[Prompt]) -> list[tup
     stage = runtime.serving()
     peaks = []
 
-    def record_peaks(block: CachedAttention, inputs: tuple[Tensor, ...]) -> None:
-        keys, values = inputs[1:3]
+    def record_peaks(block: CachedAttention, inputs: tuple[Tensor, Tensor, Tensor, Batch]) -> None:
+        _, keys, values, batch = inputs
+        if batch.is_filler:
+            return
         peaks.append((stage.mesh.tp.rank, block.layer, keys.abs().max().item(), values.abs().max().item()))
 
     hooks = []

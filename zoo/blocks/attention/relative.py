@@ -1,7 +1,6 @@
 """Attention both ways, with a learned bias for each head and each bucket of distances."""
 
 import math
-from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +11,7 @@ from parallel.placement import Placement, Sharded
 from zoo.blocks.bundle import BundleReader, BundleWriter
 from zoo.blocks.scope import Scope
 from zoo.core.batch import Batch
+from zoo.core.context import Span
 
 _ENTRY = "relative_bias"
 
@@ -53,17 +53,26 @@ class RelativeAttention(nn.Module):
         assert batch.sequences is not None
         dtype = torch.float32 if q.is_cpu else q.dtype  # 16-bit attention is slower on a CPU
         table = self.read_entry(batch)[0].view(self.buckets, -1).to(dtype)
-        longest = batch.sequences.longest_query
+        context = batch.context
+        if context is None:
+            lengths = batch.sequences.starts.diff().tolist()
+            spans = [Span(document, range(length)) for document, length in enumerate(lengths)]
+        else:
+            lengths = context.lengths
+            spans = context.spans
+            k, v = context.gather(torch.stack([k, v], 1)).unbind(1)
+        longest = max(lengths)
         offsets = torch.arange(1 - longest, longest, device=q.device)
         by_distance = table[self._buckets(offsets)].T.contiguous()
         bias = by_distance.unfold(1, longest, 1).flip(1)  # [heads, query, key]
-        heads = [x.to(dtype).transpose(0, 1)[None] for x in (q, k, v)]
+        queries = _by_head(q, dtype).split([len(span.positions) for span in spans], 2)
+        keys = _by_head(k, dtype).split(lengths, 2)
+        values = _by_head(v, dtype).split(lengths, 2)
         outputs = []
-        for start, end in pairwise(batch.sequences.starts.tolist()):
-            sequence_bias = bias[None, :, : end - start, : end - start]
-            query, key, value = (x[:, :, start:end] for x in heads)
-            out = F.scaled_dot_product_attention(query, key, value, sequence_bias, scale=self.scale)
-            outputs.append(out[0].transpose(0, 1))
+        for query, (document, positions) in zip(queries, spans, strict=True):
+            span_bias = bias[None, :, positions.start : positions.stop, : lengths[document]]
+            inputs = query, keys[document], values[document], span_bias
+            outputs.append(F.scaled_dot_product_attention(*inputs, scale=self.scale)[0].transpose(0, 1))
         return torch.cat(outputs).to(q.dtype)
 
     def _buckets(self, offsets: Tensor) -> Tensor:
@@ -75,3 +84,8 @@ class RelativeAttention(nn.Module):
         growth = ratios.log() / math.log(self.max_distance / near_count)
         far_buckets = (near_count + (growth * (half - near_count)).long()).clamp(max=half - 1)
         return torch.where(distances < near_count, distances, far_buckets) + half * (offsets > 0)
+
+
+def _by_head(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`[tokens, heads, size]` as `[1, heads, tokens, size]`."""
+    return x.to(dtype).transpose(0, 1)[None]

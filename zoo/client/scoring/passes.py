@@ -9,7 +9,8 @@ from parallel.mesh import Layout
 from zoo.client.adapters import AdapterName, Adapters
 from zoo.client.client import Client
 from zoo.core.prompt import Prompt
-from zoo.engine.scoring import Reader, split_by_budget
+from zoo.engine.readers import Reader
+from zoo.engine.scoring import split_by_budget
 from zoo.rank.scoring import read_prompts
 from zoo.text.prompts import namer
 

@@ -18,7 +18,7 @@ from zoo.core.checks import number, one_of, whole_number
 from zoo.core.prompt import Prompt
 from zoo.data.prefixes import require_prediction
 from zoo.definition.blueprint import Blueprint
-from zoo.engine.scoring import PromptWithTargets, read_continuations, read_logprobs, read_outputs, read_scores
+from zoo.engine.readers import PromptWithTargets, read_continuations, read_logprobs, read_outputs, read_scores
 from zoo.text.prompts import PromptReader, Prompts
 
 
