@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -94,8 +95,8 @@ class Factors(Sharded):
         is_up_partial = base.partial or pieces.has_split_columns
         down = Placement((*experts, rank, inputs), tuple(pieces.downs), is_down_partial, base.trained)
         up = Placement((*experts, outputs, rank), tuple(pieces.ups), is_up_partial, base.trained)
-        self.declare("down", down)
-        self.declare("up", up)
+        self.declare("down", replace(down, of_experts=base.of_experts))
+        self.declare("up", replace(up, of_experts=base.of_experts))
         self.scales = torch.zeros(*experts, rank, 1, dtype=torch.float32, device="cpu")
         for piece, scale in zip(pieces.downs, pieces.scales, strict=True):
             piece.view(self.scales).fill_(scale)

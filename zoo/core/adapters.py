@@ -32,8 +32,8 @@ class AdapterChoice:
         return self.slots
 
     @contextmanager
-    def only(self, slot: int) -> Iterator[None]:
-        """Give all rows one adapter, for work on one prompt whose rows are not tokens, such as its images."""
+    def only(self, slot: Tensor | int) -> Iterator[None]:
+        """Choose the adapter for rows that are not the batch's tokens, such as those of a prompt's images."""
         batch_slots = self.slots
         self.slots = slot
         try:

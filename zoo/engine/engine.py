@@ -7,6 +7,7 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from parallel.launch import Rank
@@ -18,6 +19,8 @@ from zoo.engine.request import Message
 from zoo.engine.runner import Runner, StepOutput
 from zoo.engine.scheduler import ScheduledStep, Scheduler
 from zoo.engine.state.storage import Cache
+
+_IDLE_STEP = ScheduledStep(StepPlan(is_idle=True), admission_ids=np.zeros(0, np.int64))
 
 
 class _InFlight(NamedTuple):
@@ -32,6 +35,9 @@ class Engine:
 
     There is a runner for each range of the rank's layers. A step passes along the stages once for each of
     them, which is a lap. Other steps run between its laps, so that the stages work side by side.
+
+    Where the experts span replicas, all replicas start the same laps in the same order. One that has nothing
+    to compute takes an idle step, in which its experts serve the others.
     """
 
     def __init__(self, rank: Rank, runners: Sequence[Runner], costs: StepCosts | None = None) -> None:
@@ -45,6 +51,7 @@ class Engine:
         self._timeline = self.runner.stage.timeline
         layout = self.mesh.layout
         self._sampling_rank = (layout.pp - 1) * layout.tp  # within the replica
+        self._are_replicas_in_step = layout.experts_span_replicas
         self._clear()
 
     def forget(self) -> None:
@@ -142,18 +149,24 @@ class Engine:
         # Several replicas report together, so one that stopped early would only wait for the others.
         may_stop_early = self.mesh.copies.size == 1
 
-        while scheduler.unfinished:
-            while len(self._in_flight) < scheduler.most_steps_in_flight:
+        while self._largest(len(scheduler.unfinished)):
+            while len(self._in_flight) < self._largest(scheduler.most_steps_in_flight):
                 step = scheduler.next_step()
-                if step is None:
+                if not self._largest(step is not None):
                     break
-                self._start_lap(step, lap=0, start_time=time.monotonic())
+                self._start_lap(step or _IDLE_STEP, lap=0, start_time=time.monotonic())
             if self._in_flight and not self._advance_oldest_step():
                 continue
             if may_stop_early and (scheduler.progress.finished or not messages.empty()):
                 return
-            if time.monotonic() >= deadline:
+            if self._largest(time.monotonic() >= deadline):
                 return
+
+    def _largest(self, value: int) -> int:
+        """The largest `value` of the replicas that are in step with this one, so that all decide alike."""
+        if not self._are_replicas_in_step:
+            return value
+        return self.mesh.copies.all_reduce_objects(value, max)
 
     def _start_lap(self, step: ScheduledStep, lap: int, start_time: float) -> None:
         # The other ranks have kept the plan, and so None is enough for them to start its next lap.
@@ -167,6 +180,8 @@ class Engine:
         if laps < len(self.runners):
             self._start_lap(step, laps, start_time)
             return False
+        if step.plan.is_idle:
+            return True
         tokens = output.wait() if output else None
         if self.limits.stages > 1:
             with self._timeline.wait("wait for tokens"):
@@ -195,13 +210,13 @@ class Engine:
             lap = 0
             if plan is None:
                 plan, lap = next_laps.popleft()
-            elif not plan.row_count:
+            elif not (plan.row_count or plan.is_idle):
                 break
             runner = self.runners[lap]
             output = runner.run(plan)
             if lap + 1 < len(self.runners):
                 next_laps.append((plan, lap + 1))
-            elif runner.sampler:
+            elif runner.sampler and not plan.is_idle:
                 tokens = output.wait() if output else None
                 replica.post(tokens, 0)
         for runner in self.runners:

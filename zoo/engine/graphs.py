@@ -54,14 +54,15 @@ class CapturedStep:
 class DecodeGraphs:
     """A CPU captures each kind of step once it recurs. A GPU captures only in `capture_all`."""
 
-    def __init__(self, kernels: Kernels, mesh: Mesh, tables: SlotTables) -> None:
+    def __init__(self, kernels: Kernels, mesh: Mesh, tables: SlotTables, trades: bool) -> None:
         self.kernels = kernels
         self.device = mesh.device
         self.tables = tables
         self.enabled = True  # False while the program's own hooks or blocks are in the network
         self.steps: dict[StepKind, CapturedStep] = {}
-        # Collectives that are staged through the host cannot be captured.
-        self._can_capture = not mesh.tp.is_staged
+        # Collectives that are staged through the host cannot be captured. Nor can a step that `trades` tokens
+        # between experts, since the sizes of its messages depend on the tokens.
+        self._can_capture = not (mesh.tp.is_staged or trades)
         self._cpu_runs_by_size: Counter[int] = Counter()
         self._gpu_tables: GpuPageTables | None = None
         self._gpu_steps_have_adapters = False

@@ -40,7 +40,10 @@ class Prefill(NamedTuple):
 
 @dataclass
 class StepPlan:
-    """A step computes the `prefills` and then the `decodes`. A plan with no rows ends a run of the engine."""
+    """A step computes the `prefills` and then the `decodes`.
+
+    A plan with no rows ends a run of the engine, unless it `is_idle`.
+    """
 
     # int64 [3, rows]: each row's slot, position and token id. Rows that repeat a slot hold its drafts.
     decodes: np.ndarray = field(default_factory=lambda: np.zeros((3, 0), np.int64))
@@ -53,6 +56,8 @@ class StepPlan:
     new_pages: list[int] = field(default_factory=list)
     # The source of each state slot that is overwritten before the step.
     state_copies: dict[int, int] = field(default_factory=dict)
+    # Whether the replica has nothing of its own in this step, and only lends its experts to the others.
+    is_idle: bool = False
 
     @property
     def row_count(self) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zoo.blocks.experts.weights import trading_experts
 from zoo.core.batch import Batch, Chunk, upload
 from zoo.core.bundle import DRAFTED_FROM
 from zoo.definition.network import LayerRange
@@ -51,7 +52,9 @@ class Runner:
         self.device = stage.mesh.device
         self.tables = SlotTables(limits, storage.strides, max_length)
         self.batches = BatchBuilder(self.tables, self.device)
-        self.graphs = DecodeGraphs(stage.kernels, self.mesh, self.tables)
+        layers = [stage.network.layers[index] for index in layer_range.layers]
+        self._trading_experts = [experts for layer in layers for experts in trading_experts(layer)]
+        self.graphs = DecodeGraphs(stage.kernels, self.mesh, self.tables, bool(self._trading_experts))
 
         # Only the rank that samples has a sampler, and perhaps a drafter.
         self.sampler: Sampler | None = None
@@ -108,7 +111,9 @@ class Runner:
         output = None
         with working_on(self.device):
             self._apply_updates(plan)
-            if plan.row_count:
+            if plan.is_idle:
+                self._serve_other_replicas()
+            elif plan.row_count:
                 output = self._step(plan, target_states)
                 if self.drafter:
                     tokens = output.wait() if output else None
@@ -155,6 +160,11 @@ class Runner:
         targets, sources = upload(pairs, self.device).T
         is_zeroed = (sources == ZEROS)[:, None]
         states[targets] = states[sources].masked_fill_(is_zeroed, 0)
+
+    def _serve_other_replicas(self) -> None:
+        with self.stage.timeline.work("serve experts", range=self.range.number):
+            for experts in self._trading_experts:
+                experts.serve_others(self.device)
 
     def _step(self, plan: StepPlan, target_states: Tensor | None) -> StepOutput | None:
         chunks = [self.batches.chunk(prefill) for prefill in plan.prefills]

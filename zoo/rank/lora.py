@@ -59,9 +59,6 @@ class LoraRuntime(TrainableRuntime):
         load_weights(nn.ModuleList(self._trained_twins), source, self.mesh.device)
         for factors in self._factors.values():
             factors.load(lora.source, self.mesh.device)
-        if self.mesh.ep.size > 1:
-            # A rank with no experts has no factors, but it must still join each sum of the backward pass.
-            self.module.embedding.register_forward_hook(_require_output_grad)
 
     def refresh(self) -> None:
         dp = self.mesh.copies
@@ -109,7 +106,3 @@ def _borrow_weights(master: Sharded, twin: Sharded) -> None:
             delattr(master, name)
             master.register_buffer(name, twin.read(name), persistent=False)
     master.placements = {}
-
-
-def _require_output_grad(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-    return output.requires_grad_()

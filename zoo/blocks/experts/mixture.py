@@ -40,7 +40,12 @@ class ComposedExperts(Summed):
                 raise ValueError(
                     f"the router of {at.key} has a {type(part).__name__}, which is split over tp"
                 )
-        set_partial(router, True)  # each rank's copy sees only that rank's columns of the experts
+        if at.ep.size > 1 and not any(isinstance(part, ExpertWeights) for part in weights.modules()):
+            raise ValueError(
+                f"expert_parallel={at.ep.size} cannot divide the {type(weights).__name__} of {at.key}, "
+                "which has no ExpertWeights"
+            )
+        set_partial(router, True)  # each rank's copy sees only that rank's part of the experts' outputs
         self.kernels = at.kernels
         self.tp = at.tp
         self.router = router
@@ -85,6 +90,8 @@ class ComposedExperts(Summed):
         weights, experts = self.router(router_input, batch)
         if self.into is not None:
             x = self.into(x)
+        if isinstance(self.weights, ExpertWeights) and self.weights.sums_choices:
+            return self.weights(x, experts, weights.float())
         return self.kernels.combine(self.weights(x, experts), weights.float())
 
 

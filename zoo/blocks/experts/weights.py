@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from parallel.collectives import as_term, copy_to_tp, gather_from_tp, reduce_from_tp
 from parallel.layers import Product
 from parallel.partition import column_counts, shifted, split, split_columns
 from parallel.placement import Piece, Placement, Region
+from zoo.blocks.experts.trade import Trade
 from zoo.blocks.scope import Scope
+from zoo.core.adapters import NO_ADAPTER
 from zoo.kernels.routing import Gate
 
 
@@ -48,6 +52,7 @@ class ExpertWeights(nn.Module):
         bias: bool = False,
     ) -> None:
         super().__init__()
+        self.at = at
         self.kernels = at.kernels
         self.tp = at.tp
         self.gate = Gate.of(activation)
@@ -67,6 +72,10 @@ class ExpertWeights(nn.Module):
         else:
             self.local_ids = range(count)
             inner_columns = split_columns(inner, at.tp.size, at.tp.rank)
+        # Where the tp ranks divide the experts, each has all tokens already. Inference then needs no trade,
+        # and its steps can be captured. Training trades, so that a rank keeps only the rows that it computes.
+        trades = self.are_whole and (at.trainable or at.ep.size != at.tp.size)
+        self.trade = Trade(at, count) if trades else None
         # With exact sums, `forward` gives these columns of the output whole, and not a term of them all.
         self.outputs = split_columns(width, at.tp.size, at.tp.rank) if at.splits_exactly else None
 
@@ -152,26 +161,69 @@ class ExpertWeights(nn.Module):
         )
         return Product(at, weight, bias_placement)
 
-    def forward(self, x: Tensor, experts: Tensor) -> Tensor:
+    def forward(self, x: Tensor, experts: Tensor, weights: Tensor | None = None) -> Tensor:
         """This rank's term of each chosen expert's output, as `[tokens, chosen, width]`.
 
-        With exact sums, it is the whole of the columns `outputs` instead.
+        With exact sums, it is the whole of the columns `outputs` instead. If `sums_choices`, a call may give
+        the router's `weights`, and then gets the term of the weighted sum, as `[tokens, width]`.
         """
-        out = self._local_outputs(x, experts)
-        if not (self.outputs and self.are_whole):
+        if weights is not None:
+            return self._traded(x, experts, weights)
+        if self.trade:
+            out = self._traded(x, experts, None)
+        elif not self.are_whole:
+            return self._compute(x, experts)
+        elif self.local_ids:
+            out = self._compute(x, self.kernels.local_experts(experts, self.local_ids))
+        else:
+            out = x.new_zeros(*experts.shape, self.width)
+        if not self.outputs:
             return out
         # This sum is exact, since all its terms but one are zeros.
         whole = copy_to_tp(reduce_from_tp(out.contiguous(), self.tp), self.tp)
         return whole[..., self.outputs.start : self.outputs.stop]
 
-    def _local_outputs(self, x: Tensor, experts: Tensor) -> Tensor:
+    @property
+    def sums_choices(self) -> bool:
+        """Whether the ranks that hold the experts may sum their outputs, which makes the trade smaller.
+
+        That changes the order of the sum, and a subclass's own `forward` may need each output.
+        """
+        return self.trade is not None and not self.at.exact and type(self).forward is ExpertWeights.forward
+
+    def serve_others(self, device: torch.device) -> None:
+        """Take part in the trade with no tokens."""
+        x = torch.empty(0, self.width, dtype=self.at.dtype, device=device)
+        experts = torch.empty(0, 1, dtype=torch.int64, device=device)
+        with self.at.adapters.only(NO_ADAPTER):
+            self._traded(x, experts, experts.float())
+
+    def _traded(self, x: Tensor, experts: Tensor, weights: Tensor | None) -> Tensor:
+        """Each tp rank trades a share of the tokens. Its term has zeros for the others."""
+        assert self.trade is not None
+        token_count, chosen = experts.shape
+        tokens = split(token_count, self.tp.size, self.tp.rank)
+        share = slice(tokens.start, tokens.stop)
+        slots = self.at.adapters.for_rows(x)[share]
+        is_trained = any(weight.requires_grad for weight in self.parameters())
+        if weights is not None:
+            out = self.trade(x[share], experts[share], weights[share], slots, self._compute, is_trained)
+        else:
+            # Each choice travels as a token of its own, and so its output comes back alone.
+            x = x[share].repeat_interleave(chosen, 0)
+            slots = slots.repeat_interleave(chosen, 0)
+            experts = experts[share].reshape(-1, 1)
+            ones = torch.ones_like(experts, dtype=torch.float32)
+            out = self.trade(x, experts, ones, slots, self._compute, is_trained)
+            out = out.view(len(tokens), chosen, self.width)
+        if self.tp.size == 1:
+            return out
+        return F.pad(out, [0, 0] * (out.dim() - 1) + [tokens.start, token_count - tokens.stop])
+
+    def _compute(self, x: Tensor, experts: Tensor) -> Tensor:
+        """The outputs of this rank's experts, or of its parts of them. `experts` index `local_ids`."""
         kernels = self.kernels
         tp = self.tp
-        if not self.local_ids:
-            # These zeros depend on x, because the backward pass must reach x's sum over the ranks.
-            return kernels.scale(x, 0.0)[:, None].expand(-1, experts.shape[1], -1)
-        if self.are_whole:
-            experts = kernels.local_experts(experts, self.local_ids)
         experts = kernels.sort_choices(experts, len(self.local_ids))
 
         inner = self.gate_up.matrix.routed_product(x, experts)
@@ -190,3 +242,8 @@ class ExpertWeights(nn.Module):
             # Every rank has a copy of this bias, but the sum over the ranks must count it once.
             bias = as_term(bias, tp) if tp.rank == 0 or bias.requires_grad else None
         return out if bias is None else kernels.add_expert_biases(out, bias, experts)
+
+
+def trading_experts(model: nn.Module) -> list[ExpertWeights]:
+    """The experts of `model` whose ranks trade tokens, in the order in which a pass reaches them."""
+    return [module for module in model.modules() if isinstance(module, ExpertWeights) and module.trade]

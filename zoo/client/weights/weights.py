@@ -96,26 +96,29 @@ class Weights:
         """A caller that is a rank has the whole tensors already. A worker is sent only its own slices."""
         if self._client.ranks.local:
             return on_ranks.WholeTensors(tensors)
-        layout = self._blueprint.layout
-        first_ranks = layout.replica_ranks(0)
-        first_slices = [slices_of(pieces, tensors) for pieces in self._pieces_by_rank]
-        slices_by_rank = [
-            first_slices[first_ranks.index(layout.counterpart(rank, 0))] for rank in range(layout.size)
-        ]
+        slices_by_holder = {rank: slices_of(pieces, tensors) for rank, pieces in self._pieces.items()}
         payloads = []
-        for rank, slices in enumerate(slices_by_rank):
+        for rank, holder in enumerate(self._first_holders):
+            slices = slices_by_holder[holder]
             on_gpu = self._options.for_rank(rank).on_gpu
             payloads.append(on_ranks.Slices({form: _sendable(part, on_gpu) for form, part in slices.items()}))
         return ByRank(payloads)
 
     @cached_property
-    def _pieces_by_rank(self) -> list[list[Piece]]:
-        """What each rank of a replica holds."""
+    def _first_holders(self) -> list[int]:
+        """For each rank, the first one that holds all the same weights, its experts included."""
+        layout = self._blueprint.layout
+        ranks = range(layout.size)
+        return [min(set(layout.copy_ranks(rank)) & set(layout.expert_copy_ranks(rank))) for rank in ranks]
+
+    @cached_property
+    def _pieces(self) -> dict[int, list[Piece]]:
+        """What each of the `_first_holders` holds."""
         blueprint = self._blueprint
-        pieces_by_rank = []
-        for rank in blueprint.layout.replica_ranks(0):
+        pieces_by_rank = {}
+        for rank in set(self._first_holders):
             network = blueprint.adapted(blueprint.sketch_rank(rank))
-            pieces_by_rank.append(list(pieces_of(network)))
+            pieces_by_rank[rank] = list(pieces_of(network))
         return pieces_by_rank
 
 
