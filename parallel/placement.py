@@ -6,6 +6,7 @@ once. Two ranks that declare the same region hold copies of it; other regions ne
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from math import ceil, prod
 from typing import Any, Self
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from parallel.communicator import Communicator
 from parallel.matrix import Matrix
+from parallel.mesh import Layout, Mesh
 from parallel.partition import shifted
 
 # A part of a tensor, axis by axis. A single index drops its axis, as for one expert of a stack.
@@ -111,6 +113,71 @@ class Placement:
             row_count = rows.stop
         shape = (row_count, *regions[0].shape[1:])
         return cls(shape, tuple(pieces), partial)
+
+    # Training divides a weight's rows among the ranks that hold copies of it.
+
+    def copies(self, mesh: Mesh) -> Communicator:
+        return mesh.expert_copies if self.of_experts else mesh.copies
+
+    def copy_ranks(self, layout: Layout, rank: int) -> list[int]:
+        """The members of `copies`, if this is a weight of `rank`."""
+        return layout.expert_copy_ranks(rank) if self.of_experts else layout.copy_ranks(rank)
+
+    def copy_count(self, layout: Layout) -> int:
+        if self.of_experts and layout.ep > 1:
+            return layout.ranks_per_stage // layout.ep
+        return layout.replica_count
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether the first axis counts experts or groups, of which there may be fewer than of ranks."""
+        if self.of_experts:
+            return True
+        target = self.pieces[0].target if self.pieces else ()
+        return len(target) > 1 and isinstance(target[0], int)
+
+    @property
+    def folded_shape(self) -> tuple[int, ...]:
+        """The shape whose rows are divided. The members of a stack lie one below another in it."""
+        if not self.is_stack:
+            return self.shape
+        members, rows, *rest = self.shape
+        return (members * rows, *rest)
+
+    def shard_height(self, copy_count: int) -> int:
+        """How many rows each copy's rank keeps, for as long as there are rows left."""
+        return ceil(self.folded_shape[0] / copy_count)
+
+    def shard_rows(self, copy_count: int, index: int) -> range:
+        height = self.shard_height(copy_count)
+        return range(self.folded_shape[0])[index * height : (index + 1) * height]
+
+    def shard_values(self, layout: Layout) -> int:
+        """How many values a rank keeps in training. Those that have fewer rows are padded to this size."""
+        return self.shard_height(self.copy_count(layout)) * prod(self.folded_shape[1:])
+
+    def piece_rows(self, piece: Piece) -> range:
+        """The rows of the folded weight in which `piece` lies."""
+        if self.is_stack:
+            member, rows = piece.target[:2]
+            assert isinstance(member, int) and isinstance(rows, range)
+            return shifted(rows, member * self.shape[1])
+        rows = piece.target[0] if piece.target else range(self.shape[0])
+        return rows if isinstance(rows, range) else range(rows, rows + 1)
+
+    def piece_within(self, piece: Piece, rows: range) -> Piece | None:
+        """What `rows` of the folded weight have of `piece`, with its target counted from their start."""
+        piece_rows = self.piece_rows(piece)
+        overlap = range(max(rows.start, piece_rows.start), min(rows.stop, piece_rows.stop))
+        if not overlap:
+            return None
+        target_rows = shifted(overlap, -rows.start)
+        if not piece.forms[0].shape:  # a scalar is one entry of its weight
+            return Piece(piece.forms, (target_rows.start,))
+        forms = piece.forms
+        if overlap != piece_rows:
+            forms = tuple(form.narrow(0, shifted(overlap, -piece_rows.start)) for form in forms)
+        return Piece(forms, (target_rows, *piece.target[2 if self.is_stack else 1 :]))
 
 
 @dataclass(frozen=True)
