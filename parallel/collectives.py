@@ -8,7 +8,7 @@ from torch import Tensor
 
 from parallel.communicator import Communicator
 
-# The attribute in which `with_one_gradient_sum` keeps a tensor's result of `copy_to_tp`, by communicator.
+# The attribute in which `with_copy` keeps a tensor's result of `copy_to_tp`, by communicator.
 _COPIES = "tp_copies"
 
 
@@ -67,8 +67,13 @@ def with_one_gradient_sum(x: Tensor, tp: Communicator) -> Tensor:
     if tp.size == 1 or not x.requires_grad:
         return x
     alias = x.view_as(x)  # the copy refers to `x`, so keeping it on `x` itself would make a cycle
-    vars(alias)[_COPIES] = {tp: copy_to_tp(x, tp)}
-    return alias
+    return with_copy(alias, copy_to_tp(x, tp), tp)
+
+
+def with_copy(x: Tensor, copy: Tensor, tp: Communicator) -> Tensor:
+    """Return `x`, for which `copy_to_tp` gives `copy` from now on. Its maker sees to the gradients' sum."""
+    vars(x)[_COPIES] = {tp: copy}
+    return x
 
 
 def as_term(whole: Tensor, tp: Communicator) -> Tensor:

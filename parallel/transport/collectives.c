@@ -1,10 +1,11 @@
-/* All-reduce and all-gather in shared memory. All their state is in the segment, so a call that was recorded
-   can be replayed. Data that is larger than a rank's buffer takes several rounds. */
+/* Collectives in shared memory. All their state is in the segment, so a call that was recorded can be
+   replayed. Data that is larger than a rank's buffer takes several rounds. */
 #include "floats.h"
 #include "segment.h"
 
 enum {
     BLOCK = 512,                    /* the entries that are reduced at a time, in an array on the stack */
+    LINE = 64,                      /* the bytes of a cache line */
     REDUCE_SCATTER_BYTES = 1 << 14, /* from this size on, a second round pays for dividing the arithmetic */
 };
 
@@ -152,6 +153,85 @@ int all_gather(const word *args) {
             int64_t end = min(rows * row_bytes[rank].i, done + BUFFER_BYTES);
             copy_to_column(column, output_stride, buffer_of(view, rank, round), row_bytes[rank].i, done, end);
             column += row_bytes[rank].i;
+        }
+    }
+    return OK;
+}
+
+/* Below, a rank's buffer has a slot for each rank that reads from it. The buffer's last line is left over. */
+INLINE int64_t slot_bytes(const segment_view *view) { return (BUFFER_BYTES / LINE - 1) / view->size * LINE; }
+
+/* How much of `total` goes in the round that starts at `done`. */
+INLINE int64_t part_of_round(int64_t total, int64_t done, int64_t slot) {
+    return total > done ? min(total - done, slot) : 0;
+}
+
+/* Sums the ranks' inputs, and gives each rank the next part of the sum. Arguments: the segment's view, the
+   input, the output, their dtype, and then for each rank the number of entries that it gets. */
+int reduce_scatter(const word *args) {
+    const segment_view *view = args[0].p;
+    const char *input = args[1].p;
+    char *output = args[2].p;
+    int dtype = args[3].i;
+    const word *entries = args + 4;
+    if (view->aborted) return ABORTED;
+
+    int64_t size = entry_bytes(dtype);
+    int64_t slot = slot_bytes(view) / size;
+    int64_t most_entries = 0;
+    for (int64_t rank = 0; rank < view->size; rank++)
+        if (entries[rank].i > most_entries) most_entries = entries[rank].i;
+    for (int64_t done = 0; done < most_entries; done += slot) {
+        uint32_t round = next_round(view);
+        int64_t start = 0;
+        for (int64_t rank = 0; rank < view->size; rank++) {
+            int64_t count = part_of_round(entries[rank].i, done, slot);
+            char *target = buffer_of(view, view->rank, round) + rank * slot * size;
+            if (count) memcpy(target, input + (start + done) * size, count * size);
+            start += entries[rank].i;
+        }
+        if (barrier(view, round) != OK) return ABORTED;
+        int64_t count = part_of_round(entries[view->rank].i, done, slot);
+        if (count) reduce(dtype, view, round, view->rank * slot, count, 0, output + done * size);
+    }
+    return OK;
+}
+
+/* Sends each rank the next bytes of the input, and lays what arrives end to end. Arguments: the segment's
+   view, the input, the output, the bytes sent to each rank, and then the bytes received from each. */
+int all_to_all(const word *args) {
+    const segment_view *view = args[0].p;
+    const char *input = args[1].p;
+    char *output = args[2].p;
+    const word *sent = args + 3;
+    const word *received = sent + view->size;
+    if (view->aborted) return ABORTED;
+
+    /* A rank knows only its own sizes, so each says in its buffer's last byte whether it has more to send. */
+    int64_t slot = slot_bytes(view);
+    char goes_on = 1;
+    for (int64_t done = 0; goes_on; done += slot) {
+        uint32_t round = next_round(view);
+        char *buffer = buffer_of(view, view->rank, round);
+        char has_more = 0;
+        int64_t start = 0;
+        for (int64_t rank = 0; rank < view->size; rank++) {
+            int64_t bytes = part_of_round(sent[rank].i, done, slot);
+            if (bytes) memcpy(buffer + rank * slot, input + start + done, bytes);
+            has_more |= sent[rank].i > done + slot;
+            start += sent[rank].i;
+        }
+        buffer[BUFFER_BYTES - 1] = has_more;
+        if (barrier(view, round) != OK) return ABORTED;
+
+        goes_on = 0;
+        start = 0;
+        for (int64_t rank = 0; rank < view->size; rank++) {
+            const char *source = buffer_of(view, rank, round);
+            int64_t bytes = part_of_round(received[rank].i, done, slot);
+            if (bytes) memcpy(output + start + done, source + view->rank * slot, bytes);
+            goes_on |= source[BUFFER_BYTES - 1];
+            start += received[rank].i;
         }
     }
     return OK;

@@ -15,6 +15,9 @@ from parallel.transport.host import GroupCommunicator
 from parallel.transport.stall import StallDetector
 
 _GRAPH_REGISTER = "NCCL_GRAPH_REGISTER"
+# torch 2.13 has renamed these two.
+_all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def gpu_identity(device: torch.device | int) -> str:
@@ -55,6 +58,15 @@ class StagedCommunicator(Communicator):
 
     def all_gather(self, tensor: Tensor, sizes: Sequence[int]) -> Tensor:
         return self._host.all_gather(tensor.cpu(), sizes).to(tensor.device)
+
+    def all_gather_rows(self, share: Tensor, counts: Sequence[int]) -> Tensor:
+        return self._host.all_gather_rows(share.cpu(), counts).to(share.device)
+
+    def reduce_scatter_rows(self, term: Tensor, counts: Sequence[int]) -> Tensor:
+        return self._host.reduce_scatter_rows(term.cpu(), counts).to(term.device)
+
+    def all_to_all_rows(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        return self._host.all_to_all_rows(rows.cpu(), sent, received).to(rows.device)
 
     def send(self, tensor: Tensor, to: int) -> None:
         self._host.send(tensor.cpu(), to)
@@ -106,6 +118,31 @@ class NcclCommunicator(StagedCommunicator):
         if tensor.is_cpu:
             return self._host.all_gather(tensor, sizes)
         return GroupCommunicator.all_gather(self._host, tensor, sizes)
+
+    def all_gather_rows(self, share: Tensor, counts: Sequence[int]) -> Tensor:
+        if share.is_cpu:
+            return self._host.all_gather_rows(share, counts)
+        if self.size == 1 or len(set(counts)) > 1:  # NCCL's own collective needs equal shares
+            return Communicator.all_gather_rows(self, share, counts)
+        whole = share.new_empty((sum(counts), *share.shape[1:]))
+        _all_gather_single(whole, share.detach().contiguous(), group=self.group)
+        return whole
+
+    def reduce_scatter_rows(self, term: Tensor, counts: Sequence[int]) -> Tensor:
+        if term.is_cpu:
+            return self._host.reduce_scatter_rows(term, counts)
+        if self.size == 1 or len(set(counts)) > 1:
+            return Communicator.reduce_scatter_rows(self, term, counts)
+        total = term.new_empty((counts[self.rank], *term.shape[1:]))
+        _reduce_scatter_single(total, term.detach().contiguous(), group=self.group)
+        return total
+
+    def all_to_all_rows(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        if rows.is_cpu or self.size == 1:
+            return self._host.all_to_all_rows(rows, sent, received)
+        arrived = rows.new_empty((sum(received), *rows.shape[1:]))
+        dist.all_to_all_single(arrived, rows.detach().contiguous(), list(received), list(sent), self.group)
+        return arrived
 
     def send(self, tensor: Tensor, to: int) -> None:
         self._forget_completed_sends()

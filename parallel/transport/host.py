@@ -142,3 +142,34 @@ class SharedCommunicator(GroupCommunicator):
         gathered = torch.empty((*leading_shape, sum(sizes)), dtype=tensor.dtype, device="cpu")
         self._segment.call(library().all_gather, tensor.contiguous(), gathered, row_count, *row_bytes)
         return gathered
+
+    def all_gather_rows(self, share: Tensor, counts: Sequence[int]) -> Tensor:
+        row_shape = share.shape[1:]
+        sizes = [count * math.prod(row_shape) for count in counts]
+        return self.all_gather(share.detach().flatten(), sizes).view(sum(counts), *row_shape)
+
+    def reduce_scatter_rows(self, term: Tensor, counts: Sequence[int]) -> Tensor:
+        native_dtype = _NATIVE_DTYPES.get(term.dtype)
+        if native_dtype is None:
+            return super().reduce_scatter_rows(term, counts)
+        _require_rows(term, sum(counts))
+        row_shape = term.shape[1:]
+        total = term.new_empty((counts[self.rank], *row_shape))
+        sizes = [count * math.prod(row_shape) for count in counts]
+        self._segment.call(library().reduce_scatter, term.contiguous(), total, native_dtype, *sizes)
+        return total
+
+    def all_to_all_rows(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        _require_rows(rows, sum(sent))
+        row_shape = rows.shape[1:]
+        arrived = rows.new_empty((sum(received), *row_shape))
+        row_bytes = math.prod(row_shape) * rows.itemsize
+        sizes = [count * row_bytes for count in (*sent, *received)]
+        self._segment.call(library().all_to_all, rows.contiguous(), arrived, *sizes)
+        return arrived
+
+
+def _require_rows(tensor: Tensor, count: int) -> None:
+    """The C code would read past the end of a tensor that is too short."""
+    if len(tensor) != count:
+        raise ValueError(f"shape {list(tensor.shape)} does not have the {count} rows that are to be sent")

@@ -67,4 +67,22 @@ def check_all_to_all(group):
         assert received[peer].unique().tolist() == [10 * peer + group.rank]
 
 
-CHECKS = (check_all_reduce, check_all_gather, check_all_write_before_any_reads, check_all_to_all)
+def check_rows(group):
+    """Counts that are equal, uneven, zero, and larger than the buffers of shared memory."""
+    rank, size = group.rank, group.size
+    for dtype in torch.float32, torch.bfloat16, torch.int64:
+        for counts in [2] * 4, [3, 0, 1, 5], [0] * 4, [1, 9001, 0, 4000]:
+            counts = counts[:size]
+            wholes = [(4 * noise(seed, sum(counts), 3, 5)).round().to(dtype) for seed in range(size)]
+            assert torch.equal(group.all_gather_rows(wholes[0].split(counts)[rank], counts), wholes[0])
+            total = group.reduce_scatter_rows(wholes[rank], counts)
+            assert torch.equal(total, sum(wholes).split(counts)[rank])
+
+            # Each rank sends the same counts, turned by its own number.
+            sent = [counts[source:] + counts[:source] for source in range(size)]
+            parts = [whole.split(sizes)[rank] for whole, sizes in zip(wholes, sent, strict=True)]
+            arrived = group.all_to_all_rows(wholes[rank], sent[rank], [len(part) for part in parts])
+            assert torch.equal(arrived, torch.cat(parts))
+
+
+CHECKS = (check_all_reduce, check_all_gather, check_all_write_before_any_reads, check_all_to_all, check_rows)

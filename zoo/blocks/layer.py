@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from parallel.collectives import reduce_from_tp, with_one_gradient_sum
 from parallel.layers import Summed, is_summed, term_of
+from parallel.sequence import TokenShares
 from zoo.blocks.norms import RMSNorm
 from zoo.blocks.scope import Scope
+from zoo.blocks.shares import after_dropout, call_on_share, is_token_wise
 from zoo.core.batch import Batch
 
 
@@ -45,6 +47,7 @@ class Residual(nn.Module):
     ) -> None:
         super().__init__()
         self.kernels = at.kernels
+        self.exact = at.exact
         self.scale = scale
         self.before = before
         self.block = block
@@ -52,7 +55,13 @@ class Residual(nn.Module):
         self.around = around
         self.next_norm: _NextNorm | None = None
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    @property
+    def takes_shares(self) -> bool:
+        return all(map(is_token_wise, (self.before, self.after, self.around)))
+
+    def forward(self, x: Tensor, batch: Batch, shares: TokenShares | None = None) -> Tensor:
+        if shares is not None:
+            return self._forward_share(x, batch, shares)
         # The residual before this one may have made our norm already: see `fuse_adds_and_norms`.
         previous_sum, normed = batch.memo.pop(self.before, (None, None))
         if previous_sum is not x:
@@ -69,6 +78,15 @@ class Residual(nn.Module):
             return x
         x = self.kernels.add(x, y, self.scale)
         return x if self.around is None else self.around(x)
+
+    def _forward_share(self, x: Tensor, batch: Batch, shares: TokenShares) -> Tensor:
+        with shares.summing_gradients(self.before, self.after, self.around):
+            normed = x if self.before is None else self.before(x)
+            y = shares.run(self.block, normed, batch, exact=self.exact)
+            if self.after is not None:
+                y = self.after(y)
+            x = self.kernels.add(x, after_dropout(y, batch, shares), self.scale)
+            return x if self.around is None else self.around(x)
 
 
 class Normed(Summed):
@@ -113,14 +131,16 @@ class SideBySide(Summed):
 class Layer(nn.Module):
     """Blocks in turn, each under the name that it has in `model.module`."""
 
+    takes_shares = True
+
     def __init__(self, **blocks: nn.Module) -> None:
         super().__init__()
         for name, block in blocks.items():
             self.add_module(name, block)
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, batch: Batch, shares: TokenShares | None = None) -> Tensor:
         for block in self.children():
-            x = block(x, batch)
+            x = call_on_share(block, x, batch, shares)
         return x
 
 

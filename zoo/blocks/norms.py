@@ -16,6 +16,7 @@ class RMSNorm(Sharded):
     `per_head` marks a norm that each rank applies to its own heads.
     """
 
+    token_wise = True
     weight: Tensor | None
 
     def __init__(
@@ -41,6 +42,7 @@ class RMSNorm(Sharded):
 class LayerNorm(Sharded):
     """A layer norm. `per_head` marks one that each rank applies to its own heads."""
 
+    token_wise = True
     weight: Tensor | None
     bias: Tensor | None
 

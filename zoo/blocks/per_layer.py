@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from parallel.layers import Linear, VocabularyTable
+from parallel.sequence import TokenShares
 from zoo.blocks.bundle import BundleReader, BundleWriter
 from zoo.blocks.norms import RMSNorm
 from zoo.blocks.scope import Scope
@@ -75,11 +76,13 @@ class PerLayerInput(nn.Module):
 class LayerScalar(nn.Module):
     """The hidden states times the stored number `key`, which is not trained."""
 
+    takes_shares = True
+
     def __init__(self, at: Scope, key: str) -> None:
         super().__init__()
         self.factor = Weight(at, key, 1, trained=False)
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, batch: Batch, shares: TokenShares | None = None) -> Tensor:
         return x * self.factor()
 
 

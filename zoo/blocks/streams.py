@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from parallel.layers import Product
 from parallel.placement import Placement
+from parallel.sequence import TokenShares
 from zoo.blocks.scope import Scope
+from zoo.blocks.shares import after_dropout, is_token_wise
 from zoo.blocks.weight import Weight
 from zoo.core.batch import Batch
 
@@ -40,6 +42,8 @@ class OutOfStreams(nn.Module):
 
     The same weights may also give the logits of further gates, whose sizes are `more`.
     """
+
+    token_wise = True
 
     def __init__(self, at: Scope, name: str, streams: Streams, more: tuple[int, ...] = ()) -> None:
         super().__init__()
@@ -78,15 +82,28 @@ class HyperConnection(nn.Module):
         self.kernels = at.kernels
         self.streams = streams
         self.gates = OutOfStreams(at, name, streams, (streams.count, streams.count**2))
+        self.exact = at.exact
         self.before = before
         self.block = block
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    @property
+    def takes_shares(self) -> bool:
+        return is_token_wise(self.before)
+
+    def forward(self, x: Tensor, batch: Batch, shares: TokenShares | None = None) -> Tensor:
+        if shares is None:
+            gated_sum, *logits = self.gates.with_logits(x)
+            y = self.block(self.before(gated_sum), batch)
+            if batch.dropout:
+                y = batch.dropped(y)
+            return self._mixed(x, y, *logits)
+        with shares.summing_gradients(self.gates, self.before):
+            gated_sum, *logits = self.gates.with_logits(x)
+            y = shares.run(self.block, self.before(gated_sum), batch, exact=self.exact)
+        return self._mixed(x, after_dropout(y, batch, shares), *logits)
+
+    def _mixed(self, x: Tensor, y: Tensor, share_logits: Tensor, mixing_logits: Tensor) -> Tensor:
         streams = self.streams
-        gated_sum, share_logits, mixing_logits = self.gates.with_logits(x)
-        y = self.block(self.before(gated_sum), batch)
-        if batch.dropout:
-            y = batch.dropped(y)
         mixing_logits = mixing_logits.unflatten(1, (streams.count, -1))
         mixing = self.kernels.sinkhorn(mixing_logits, streams.eps, streams.iterations)
         shares = 2 * self.kernels.activate(share_logits, "sigmoid")[:, None]

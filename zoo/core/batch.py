@@ -121,6 +121,7 @@ class Batch:
     adapters: Tensor | int = NO_ADAPTER  # in the form of `AdapterChoice.slots`
     dropout_seed: int | None = None  # for an adapter's dropout, in a pass that has a backward
     dropout_generator: torch.Generator | None = None  # draws the masks for `dropout`
+    allows_tiles: bool = False  # whether a block may work on some tokens at a time, and do so again
     # Under context parallelism, the chunks and tensors above are this rank's spans of the documents. `whole`
     # is then the batch of all their tokens, fillers included, and `context` says how they are divided.
     context: Context | None = None

@@ -42,6 +42,11 @@ class Boundary:
     width: int  # of the hidden states
     entries: Mapping[str, Entry] = field(default_factory=dict)
 
+    @property
+    def carries_shares(self) -> bool:
+        """Whether a tp rank's share of the tokens can cross alone. The entries have rows for all tokens."""
+        return not self.entries
+
     def shape(self, tokens: int, image_rows: int = 0) -> tuple[int, int]:
         rows = tokens + image_rows if self._image_widths else tokens
         return rows, self._packed_width

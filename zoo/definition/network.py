@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from torch import Tensor, nn
 
 from parallel.layers import VocabularyTable
+from parallel.sequence import TokenShares
 from parallel.stage import PPMissingLayer, stage_layers
 from zoo.blocks import Scope
 from zoo.blocks.layer import fuse_adds_and_norms
+from zoo.blocks.shares import call_on_share, is_token_wise
 from zoo.core.batch import Batch
 from zoo.core.bundle import Boundary
 from zoo.definition.family import Family
@@ -91,11 +93,15 @@ class Network(nn.Module):
         hidden: Tensor | None = None,
         watch: Callable[[int, Tensor], None] | None = None,
         layer_range: LayerRange | None = None,
+        shares: TokenShares | None = None,
     ) -> Tensor:
         """The output of `layer_range`, by default the only one. The last range gives the head's input.
 
         `hidden` is the previous range's output. `watch` is called with each layer's index and input, and
         then with the number of layers and the final states.
+
+        With `shares`, the states between layers are this tp rank's share of the tokens. So are those that
+        cross a boundary which `carries_shares`. The head's input has all tokens.
         """
         if layer_range is None:
             (layer_range,) = self.ranges
@@ -104,18 +110,28 @@ class Network(nn.Module):
             states = self.embedding(batch)
         else:
             states = layer_range.inbound.unpack(hidden, len(batch.ids), batch.bundle)
+        if shares and (hidden is None or not layer_range.inbound.carries_shares):
+            states = shares.divide(states)
 
         for index in layer_range.layers:
             if watch:
                 watch(index, states)
-            states = self.layers[index](states, batch)
+            states = call_on_share(self.layers[index], states, batch, shares)
 
         if not layer_range.last:
+            if shares and not layer_range.outbound.carries_shares:
+                states = shares.join(states)
             return layer_range.outbound.pack(states, batch.bundle)
-        states = self.final(states)
+        states = self.final(states) if shares is None else self._final_from_share(states, shares)
         if watch:
             watch(layer_range.layers.stop, states)
         return states
+
+    def _final_from_share(self, states: Tensor, shares: TokenShares) -> Tensor:
+        if not is_token_wise(self.final):
+            return self.final(shares.join(states))
+        with shares.summing_gradients(self.final):
+            return shares.join(self.final(states))
 
 
 def _embedding_table(family: Family, at: Scope) -> VocabularyTable:

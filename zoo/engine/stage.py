@@ -9,6 +9,7 @@ from torch import Tensor
 
 from parallel.mesh import Mesh
 from parallel.partition import split
+from parallel.sequence import TokenShares
 from zoo.core.batch import Chunk
 from zoo.core.bundle import Boundary
 from zoo.core.timeline import Timeline
@@ -25,6 +26,7 @@ class Stage:
     mesh: Mesh
     dtype: torch.dtype
     timeline: Timeline = field(default_factory=Timeline)
+    divides_tokens: bool = False  # whether the tp ranks use sequence parallelism
 
     @property
     def is_sampling_rank(self) -> bool:
@@ -58,6 +60,8 @@ class Stage:
         token_count = sum(len(chunk.ids) for chunk in chunks) + decode_rows
         image_rows = sum(chunk.image_rows for chunk in chunks)
         row_count, width = boundary.shape(token_count, image_rows)
+        if self._sends_shares(boundary) and (shares := TokenShares.of(tp, token_count)):
+            row_count = shares.count
         with self.timeline.wait("receive", from_stage=source):
             if not self._is_shared_by_tp(boundary, source):
                 return self.mesh.pp.receive((row_count, width), self.dtype, source)
@@ -71,12 +75,15 @@ class Stage:
             values = values[:, columns.start : columns.stop]
         self.mesh.pp.send(values, to)
 
+    def _sends_shares(self, boundary: Boundary) -> bool:
+        return self.divides_tokens and boundary.carries_shares
+
     def _is_shared_by_tp(self, boundary: Boundary, other_stage: int) -> bool:
         """Whether each tp rank carries only some columns, so that a value crosses between hosts just once.
 
         All tp ranks have the same hidden states, but each has its own entries of the bundle.
         """
-        if self.mesh.tp.size == 1 or boundary.entries:
+        if self.mesh.tp.size == 1 or boundary.entries or self._sends_shares(boundary):
             return False
         hosts = self._hosts_by_stage[self.mesh.pp.rank]
         other_hosts = self._hosts_by_stage[other_stage]

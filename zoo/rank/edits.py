@@ -95,8 +95,10 @@ class ModuleWatch:
         is_same_version = weight_version == self.weight_version
         has_changed_values = is_same_version and not torch.equal(checksums, self._checksums)
         self._checksums = checksums
-        alteration = first_difference(self._structure, record_structure(self._module))
-        return Edits(has_changed_values, alteration)
+        return Edits(has_changed_values, self.find_alteration())
+
+    def find_alteration(self) -> str | None:
+        return first_difference(self._structure, record_structure(self._module)) if self.is_active else None
 
     def _refuse_replaced_tensors(self) -> None:
         replaced_names = []

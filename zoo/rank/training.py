@@ -22,8 +22,17 @@ def forward_backward(runtime: TrainableRuntime, step: TrainingStep | LocalStep) 
     if step.loss.function is None and not step.loss.targets:
         cause = "there are no targets, so there is no mean loss: every label after a sample's first is masked"
         raise Refusal(ValueError(f"{cause}. Leave such a batch out, or give it together with other samples"))
-    totals = run_step(runtime.trainer, step)
+    if "activations" in runtime.options.offload:
+        step = replace(step, checkpointing=True, offloads=True)
+    totals = run_step(runtime.trainer, replace(step, is_altered=_is_altered(runtime)))
     return replace(totals, targets=step.loss.targets)
+
+
+def _is_altered(runtime: TrainableRuntime) -> bool:
+    """Whether the module of any rank of this replica is not as it was loaded."""
+    if runtime.watch is None:
+        return False
+    return any(runtime.mesh.replica.all_gather_objects(runtime.watch.find_alteration() is not None))
 
 
 def gradient(runtime: TrainableRuntime, key: str) -> Tensor | None:

@@ -1,22 +1,24 @@
 """Activation checkpointing: each layer keeps only its input, and runs again in the backward pass."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from torch import Tensor
+from torch.autograd.graph import save_on_cpu
 
+from parallel.sequence import TokenShares
 from zoo.core.adapters import AdapterChoice
 from zoo.core.batch import Batch
 from zoo.definition.network import Network
 
 
 @contextmanager
-def checkpointed_layers(network: Network) -> Iterator[None]:
-    """Checkpoint every layer of this stage for as long as the block lasts."""
+def checkpointed_layers(network: Network, offloads: bool = False) -> Iterator[None]:
+    """Checkpoint this stage's layers within the block. With `offloads`, their inputs wait on the host."""
     layers = [network.layers[index] for index in network.local]
     for layer in layers:
-        layer.forward = partial(_checkpointed_forward, layer.forward, network.adapters)
+        layer.forward = partial(_checkpointed_forward, layer.forward, network.adapters, offloads)
     try:
         yield
     finally:
@@ -25,7 +27,12 @@ def checkpointed_layers(network: Network) -> Iterator[None]:
 
 
 def _checkpointed_forward(
-    forward: Callable[[Tensor, Batch], Tensor], adapters: AdapterChoice, x: Tensor, batch: Batch
+    forward: Callable[..., Tensor],
+    adapters: AdapterChoice,
+    offloads: bool,
+    x: Tensor,
+    batch: Batch,
+    *shares: TokenShares,
 ) -> Tensor:
     from torch.utils.checkpoint import checkpoint
 
@@ -40,6 +47,8 @@ def _checkpointed_forward(
         adapters.follow(batch)
         if generator is not None and generator_state is not None:
             generator.set_state(generator_state)
-        return forward(x, batch)
+        return forward(x, batch, *shares)
 
-    return checkpoint(run_layer, x, use_reentrant=False)
+    # The layer's input is the one tensor that `checkpoint` saves outside the layer.
+    with save_on_cpu(pin_memory=True) if offloads and x.is_cuda else nullcontext():
+        return checkpoint(run_layer, x, use_reentrant=False)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from parallel.sequence import TokenShares
 from zoo.core.adapters import NO_ADAPTER
 from zoo.core.batch import Batch, Chunk, chunks_of_share
 from zoo.core.context import Context
@@ -39,10 +40,15 @@ class TrainingStep:
     router_loss: float  # the weight of the routers' auxiliary loss
     chosen_experts: int = 0  # how many experts each token chooses, as the router loss counts them
     adapter: int = NO_ADAPTER
+    offloads: bool = False  # whether the checkpointed layers' inputs wait in the host's memory
+    # Whether the program has put a hook or a block of its own into the module, which must then see all tokens
+    # at once. That rules out sequence parallelism and tiles.
+    is_altered: bool = False
 
 
 def run_step(trainer: Trainer, step: TrainingStep) -> LossTotals:
     """Compute the loss, and with `step.backward` accumulate its gradients. Every rank must call this."""
+    trainer.stage = replace(trainer.stage, divides_tokens=not step.is_altered)
     router_loss = RouterLoss(step.chosen_experts) if step.router_loss else None
     with torch.inference_mode(False):
         if step.backward:
@@ -75,7 +81,9 @@ def _forward_backward(trainer: Trainer, step: TrainingStep, router_loss: RouterL
     is_float16 = trainer.stage.dtype == torch.float16
     set_aside = has_loss_function or is_float16
 
-    checkpointing = checkpointed_layers(trainer.network) if step.checkpointing else nullcontext()
+    checkpointing = (
+        checkpointed_layers(trainer.network, step.offloads) if step.checkpointing else nullcontext()
+    )
     with accumulating_gradients(trainer, set_aside=set_aside), checkpointing:
         if is_float16:
             totals = with_loss_scaling(trainer, backward, step.loss.scale)
@@ -176,7 +184,7 @@ class _Pass:
 
         has_tokens = bool(groups) and not (batch.context and batch.context.has_filler)
         with self.expert_load.counting() if has_tokens else nullcontext():
-            hidden = self.network(batch, hidden, take_router_logits, layer_range)
+            hidden = self.network(batch, hidden, take_router_logits, layer_range, self._token_shares(batch))
         take_router_logits()
         if self.router_loss is not None and has_tokens and router_logits:
             hidden = self.router_loss(hidden, router_logits)
@@ -188,11 +196,18 @@ class _Pass:
         zero_loss = hidden.new_zeros((), dtype=torch.float32)
         return inject_gradients(zero_loss, [hidden], [torch.zeros_like(hidden)])
 
+    def _token_shares(self, batch: Batch) -> TokenShares | None:
+        if not self.trainer.stage.divides_tokens:
+            return None
+        # A checkpointed layer keeps none of its blocks' inputs in any case.
+        return TokenShares.of(self.mesh.tp, len(batch.ids), gathers_again=not self.step.checkpointing)
+
     def _make_batch(self, index: int, range_number: int) -> Batch:
         batch = Batch.share(self.documents[index], self.mesh.cp, self.mesh.device)
         batch.router_logits = None if self.router_loss is None else []
         # The seed leaves out the tp rank, so that the tp ranks share their dropout masks.
         seed = hash((self.step.seed, self.trainer.passes, index, self.mesh.copies.rank, range_number))
+        batch.allows_tiles = self.step.checkpointing and not self.step.is_altered
         batch.dropout = self.step.dropout
         batch.dropout_seed = seed if self.step.backward else None
         if self.step.dropout:
