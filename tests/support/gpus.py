@@ -34,7 +34,7 @@ class Gpus:
 
     def load(self, arch, tp=1, pp=1, dp=1, shared=False, **options):
         """On a GPU for each rank, or if `shared` on one for all. The model is closed after the test."""
-        size = tp * pp * dp
+        size = tp * pp * dp * options.get("cp", 1)
         if not shared and "device" not in options and size > torch.cuda.device_count():
             pytest.skip(f"needs {size} GPUs")
         options = {"device": ["cuda:0"] * size if shared else "cuda", "cache_bytes": 2**24} | options
