@@ -22,7 +22,7 @@ from benchmarks.timing import REPEATS, seconds
 from benchmarks.workloads import BATCH, LONG, MODEL, Workload
 from parallel.launch import Workers
 from parallel.mesh import PIPELINES, Layout
-from zoo.data.packing import pack
+from zoo.training.packing import pack
 
 PARTS = ("training", "generation", "measured")
 _ONE_RANK = "one rank"

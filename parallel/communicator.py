@@ -145,19 +145,32 @@ class Communicator:
             values = [value if rank == self.rank else self.fetch(rank) for rank in range(self.size)]
             return reduce(merge, values)
 
-        # In this binomial tree, a rank speaks for as many ranks as its lowest bit is worth.
-        span = self.rank & -self.rank or self.size
-        distances = [1 << bit for bit in range((span - 1).bit_length())]
-        children = [self.rank + distance for distance in distances if self.rank + distance < self.size]
-        for child in children:
-            value = merge(value, self.fetch(child))
-        if self.rank != 0:
-            parent = self.rank - span
-            self.post(value, parent)
+        parent, children = self._tree()
+        value = self._merge_upwards(value, merge)
+        if parent is not None:
             value = self.fetch(parent)
         for child in reversed(children):
             self.post(value, child)
         return value
+
+    def reduce_objects(self, value: _Value, merge: Callable[[_Value, _Value], _Value]) -> _Value | None:
+        """Like `all_reduce_objects`, but only rank 0 gets the result. The others get None."""
+        value = self._merge_upwards(value, merge)
+        return value if self.rank == 0 else None
+
+    def _merge_upwards(self, value: _Value, merge: Callable[[_Value, _Value], _Value]) -> _Value:
+        parent, children = self._tree()
+        for child in children:
+            value = merge(value, self.fetch(child))
+        if parent is not None:
+            self.post(value, parent)
+        return value
+
+    def _tree(self) -> tuple[int | None, list[int]]:
+        """Parent and children in a binomial tree, where a rank heads as many as its lowest bit is worth."""
+        span = self.rank & -self.rank or self.size
+        children = [self.rank + (1 << bit) for bit in range((span - 1).bit_length())]
+        return self.rank - span if self.rank else None, [child for child in children if child < self.size]
 
     def _post_to_others(self, message: Any) -> None:
         for rank in range(self.size):

@@ -2,7 +2,7 @@
 
 Usually every rank's program makes the same calls, and the ranks check that before each one. With `follow`,
 the other ranks' programs wait while rank 0 leads: it sends them each of its calls, and they run it too.
-Such a call costs one round trip: the call goes out, and each rank's `_Ending` comes back.
+The call goes straight to each rank, and the ranks then merge their `_Ending`.
 """
 
 import atexit
@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from parallel.communicator import Refusal, Unsendable
+from parallel.communicator import Refusal, Unsendable, first_given
 from parallel.launch.digest import digest
 from parallel.launch.faults import REFUSAL_SECONDS, START_SECONDS, Fault
-from parallel.launch.ranks import Caller, OnNote, Rank, launched_local_index
+from parallel.launch.ranks import Caller, OnNote, Rank, arguments_of, calls_by_rank, launched_local_index
 from parallel.launch.rendezvous import make_default_group
 from parallel.launch.supervised import Call, Executor, Supervised
 from parallel.launch.watchdog import Watchdog
@@ -56,6 +56,7 @@ class Launched(Supervised):
         index_on_host = transport.host_ranks.index(transport.rank)
         self.size = transport.size
         self.local = Rank(transport, launched_local_index(default=index_on_host), core_share)
+        self._control = transport.control
         self._pids = [peer.pid for peer in transport.peers]
         self._launched_executor = _LaunchedExecutor(transport, self.local, timeout)
         _executors.add(self._launched_executor)
@@ -68,6 +69,11 @@ class Launched(Supervised):
     @property
     def has_other_callers(self) -> bool:
         return not self._launched_executor.is_leading
+
+    def merge_over_callers(self, value: Any, merge: Callable[[Any, Any], Any]) -> Any:
+        control = self._control
+        # The value is no argument of the call, since the programs must agree on those.
+        return self.call(lambda _, merge: control.all_reduce_objects(value, merge), merge)
 
     def follow(self, farewell: Any = None) -> Any:
         while True:
@@ -119,29 +125,60 @@ def _destroy_default_group() -> None:
 class _CallSummary(NamedTuple):
     """What a rank tells the others about the call that its program has made."""
 
+    rank: int
     name: str
-    digests: list[bytes] | None  # of the function and of each argument, or None if the rank is following
+    digest: bytes | None  # of the function and the arguments, or None if the rank is following
 
     @classmethod
-    def of(cls, call: Call) -> "_CallSummary":
+    def of(cls, call: Call, rank: int) -> "_CallSummary":
         if call.function is _follow_call:
-            return cls("follow", None)
+            return cls(rank, "follow", None)
         name = getattr(call.function, "__qualname__", type(call.function).__name__)
-        return cls(name, [digest(value) for value in (call.function, *call.args)])
+        return cls(rank, name, digest((call.function, *call.args)))
 
     @property
     def is_following(self) -> bool:
-        return self.digests is None
+        return self.digest is None
+
+
+class _Calls(NamedTuple):
+    """The calls of some consecutive ranks."""
+
+    first: _CallSummary
+    follower_count: int
+    first_other: _CallSummary | None = None  # the first that differs from `first`
+
+    def merged(self, later: "_Calls") -> "_Calls":
+        later_other = later.first_other if later.first.digest == self.first.digest else later.first
+        follower_count = self.follower_count + later.follower_count
+        return _Calls(self.first, follower_count, first_given(self.first_other, later_other))
+
+    def require_same(self) -> None:
+        other = self.first_other
+        if other is None:
+            return
+        if other.name == self.first.name:
+            difference = f"rank {other.rank} called {other.name} with different arguments"
+        else:
+            difference = f"rank {other.rank} called {other.name} where rank 0 called {self.first.name}"
+        raise Refusal(ValueError(f"the ranks made different calls: {difference}"))
 
 
 class _Ending(NamedTuple):
-    """What a rank tells the others once its part of a call is done."""
+    """How the call has ended on some consecutive ranks."""
 
-    refusal: Exception | None = None
+    refusal_count: int = 0
+    first_refusal: tuple[int, Exception] | None = None  # with its rank
     # These are rank 0's, if the other ranks' programs have made the call too.
     result: Any = None
     notes: Sequence[Any] = ()
     why_unsent: str | None = None  # if those two could not be sent
+
+    def merged(self, later: "_Ending") -> "_Ending":
+        return self._replace(
+            refusal_count=self.refusal_count + later.refusal_count,
+            first_refusal=first_given(self.first_refusal, later.first_refusal),
+        )
 
 
 class _LaunchedExecutor(Executor):
@@ -186,12 +223,13 @@ class _LaunchedExecutor(Executor):
 
     def _run_in_step(self, call: Call) -> Any:
         if not self._has_leader:
-            summaries = self._transport.control.all_gather_objects(_CallSummary.of(call))
+            control = self._transport.control
+            summary = _CallSummary.of(call, control.rank)
+            calls = control.all_reduce_objects(_Calls(summary, int(summary.is_following)), _Calls.merged)
             self._transport.flush()
-            first, *others = summaries
-            self._has_leader = not first.is_following and all(summary.is_following for summary in others)
+            self._has_leader = not calls.first.is_following and calls.follower_count == control.size - 1
             if not self._has_leader:
-                _require_same_calls(summaries)
+                calls.require_same()
                 return self._run_on_all_callers(call)
         return self._lead(call) if self.is_leading else self._follow_leader(call)
 
@@ -210,7 +248,7 @@ class _LaunchedExecutor(Executor):
             control.broadcast(_LEADER_FOLLOWS)
             return self._end_following(call)
         try:
-            control.broadcast((call.function, call.args))
+            control.scatter(calls_by_rank(call.function, call.args, control.size))
         except Unsendable as error:
             control.broadcast(_CALL_WITHDRAWN)
             raise Refusal(ValueError(f"the call cannot be sent to the ranks that follow: {error}")) from error
@@ -239,26 +277,24 @@ class _LaunchedExecutor(Executor):
         result = None
         local_refusal = None
         try:
-            result = call.function(self._rank, *call.args)
+            result = call.function(self._rank, *arguments_of(control.rank, call.args))
         except Refusal as refusal:
             local_refusal = refusal.error
             # If the others have not refused too, they may wait for this rank in a collective for ever.
             fault = Fault.refused_alone(control.rank, local_refusal)
             self._watchdog.expect_call_to_end(REFUSAL_SECONDS, otherwise=fault)
 
-        ending = _Ending(local_refusal)
+        ending = _Ending() if local_refusal is None else _Ending(1, (control.rank, local_refusal))
         if control.rank == 0 and local_refusal is None and call.shared_notes is not None:
             ending = self._ending_with(result, call.shared_notes)
-        endings = control.all_gather_objects(ending)
+        shared = control.all_reduce_objects(ending, _Ending.merged)
         self._transport.flush()
         self._watchdog.require_no_missed_fault()
 
-        refusing_ranks = [rank for rank, each in enumerate(endings) if each.refusal is not None]
-        if local_refusal is not None and len(refusing_ranks) == control.size:
+        if local_refusal is not None and shared.refusal_count == control.size:
             raise Refusal(local_refusal)
-        if refusing_ranks:
-            raise Fault.refused_alone(refusing_ranks[0], endings[refusing_ranks[0]].refusal)
-        shared = endings[0]
+        if shared.first_refusal is not None:
+            raise Fault.refused_alone(*shared.first_refusal)
         if shared.why_unsent is not None:
             raise Refusal(ValueError(f"the result cannot be sent to the other ranks: {shared.why_unsent}"))
         if control.rank == 0:  # whose caller got the notes as they came
@@ -284,15 +320,3 @@ class _LaunchedExecutor(Executor):
     def _free(self) -> None:
         self._rank.release()
         self._transport.close()
-
-
-def _require_same_calls(summaries: list[_CallSummary]) -> None:
-    first = summaries[0]
-    for rank, summary in enumerate(summaries):
-        if summary.digests == first.digests:
-            continue
-        if summary.name == first.name:
-            difference = f"rank {rank} called {summary.name} with different arguments"
-        else:
-            difference = f"rank {rank} called {summary.name} where rank 0 called {first.name}"
-        raise Refusal(ValueError(f"the ranks made different calls: {difference}"))

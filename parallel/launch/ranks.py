@@ -49,9 +49,25 @@ class Caller:
 
 @dataclass(frozen=True)
 class ByRank:
-    """An argument of a call on workers. Each worker is sent only its own entry of `values`."""
+    """An argument of which each rank gets, and is sent, only its entry of `values`.
+
+    Ranks that have the same object as their entry share its pickled form. All entries are pickled before any
+    is sent, unless they are `streamed`. That spares memory, but one that cannot be pickled ends the workers.
+    """
 
     values: Sequence[Any]
+    streamed: bool = False
+
+
+def calls_by_rank(function: Callable[..., Any], args: Sequence[Any], size: int) -> list[tuple[Any, ...]]:
+    """The function and the arguments of each of `size` ranks. Ranks whose calls are alike get one object."""
+    calls: dict[tuple[int, ...], tuple[Any, ...]] = {}
+    all_arguments = [arguments_of(rank, args) for rank in range(size)]
+    return [calls.setdefault(tuple(map(id, each)), (function, each)) for each in all_arguments]
+
+
+def arguments_of(rank: int, args: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(argument.values[rank] if isinstance(argument, ByRank) else argument for argument in args)
 
 
 class Resident:
@@ -259,6 +275,10 @@ class Ranks(ABC):
         if self.local is not None and self.local.index == 0 and not self._ended:
             self.local.message_queue(queue_name).put(message)
 
+    def merge_over_callers(self, value: Any, merge: Callable[[Any, Any], Any]) -> Any:
+        """The values that the programs of launched ranks give, merged as by `all_reduce_objects`."""
+        return value
+
     def follow(self, farewell: Any = None) -> Any:
         """On a launched rank other than 0, run each call that rank 0 makes, until rank 0 calls `follow` too.
 
@@ -340,7 +360,7 @@ class InProcess(Ranks):
         try:
             self.local.caller = Caller() if on_note is None else _InProcessCaller(on_note)
             self._calling_thread = threading.get_ident()
-            return function(self.local, *args)
+            return function(self.local, *arguments_of(0, args))
         except Refusal as refusal:
             error = refusal.error
         finally:

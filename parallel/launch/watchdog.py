@@ -2,6 +2,8 @@
 
 Each rank keeps a heartbeat in the store: a number that grows, or "closed N" once the rank has closed after
 finishing N calls. The first rank to find a fault writes it under the key "fault", and all ranks raise it.
+
+A rank watches only a few others, or the store's load would grow with the square of the world.
 """
 
 import json
@@ -43,12 +45,13 @@ class Watchdog:
 
         # The watchdog has its own connection to the store, which no wait of the program's can hold up.
         self._store = transport.store.clone()  # type: ignore[attr-defined]
-        self._heartbeat_keys = [f"beat-{rank}" for rank in range(transport.size)]
-        self._heartbeats = [""] * transport.size
+        watched = watched_ranks(transport.rank, transport.size)
+        self._heartbeat_keys = {rank: f"beat-{rank}" for rank in watched}
+        self._heartbeats = dict.fromkeys(watched, "")
         # For each rank, the seconds since its heartbeat changed. This rank reads its own heartbeat back too,
         # so its own entry tells for how long the store has not answered.
-        self._silence = [0.0] * transport.size
-        for key in self._heartbeat_keys:
+        self._silence = dict.fromkeys(watched, 0.0)
+        for key in self._heartbeat_keys.values():
             self._store.compare_set(key, "", "0")
 
         self._fault_lock = threading.Lock()
@@ -149,7 +152,8 @@ class Watchdog:
         return Fault(cause, trace)
 
     def _read_heartbeats(self) -> None:
-        for rank, stored in enumerate(self._store.multi_get(self._heartbeat_keys)):
+        all_stored = self._store.multi_get(list(self._heartbeat_keys.values()))
+        for rank, stored in zip(self._heartbeat_keys, all_stored, strict=True):
             heartbeat = stored.decode()
             if heartbeat != self._heartbeats[rank]:
                 self._heartbeats[rank] = heartbeat
@@ -158,7 +162,7 @@ class Watchdog:
     def _measure_silences(self) -> None:
         # Counting intervals, unlike reading a clock, leaves out the time that this process spent suspended.
         while not self._stopped.wait(self._interval) and self.fault is None:
-            for rank in range(self._transport.size):
+            for rank in self._heartbeat_keys:
                 self._silence[rank] += self._interval
             fault = self._find_fault() if self.is_in_call else None
             if fault is not None:
@@ -169,7 +173,7 @@ class Watchdog:
             return Fault(
                 "the host of the program's rank 0, which keeps the store, did not respond or has gone"
             )
-        for rank in range(self._transport.size):
+        for rank in self._heartbeat_keys:
             fault = self._fault_of(rank)
             if fault is not None:
                 return fault
@@ -197,6 +201,16 @@ class Watchdog:
         if has_dropped_connections or silence > self._silence_limit:
             return Fault(f"rank {rank} dropped its connections and fell silent: it or its host has died")
         return None
+
+
+def watched_ranks(rank: int, size: int) -> list[int]:
+    """`rank` itself, rank 0, and the ranks that are a power of two away.
+
+    Those include its parent and its children in the tree that ends a call. So whichever rank waits there for
+    a lost one finds the fault, even if all others have left the call.
+    """
+    distances = [1 << bit for bit in range((size - 1).bit_length())]
+    return sorted({0, rank, *((rank + sign * distance) % size for distance in distances for sign in (-1, 1))})
 
 
 def _is_dead(pid: int) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 
 from parallel.launch.channel import WorkerChannels
 from parallel.launch.faults import REFUSAL_SECONDS, START_SECONDS, Fault
-from parallel.launch.ranks import ByRank, check_size_and_timeout
+from parallel.launch.ranks import ByRank, calls_by_rank, check_size_and_timeout
 from parallel.launch.supervised import Call, Executor, Supervised
 from parallel.resources import usable_cores
 from parallel.transport import wire
@@ -91,18 +91,21 @@ class _WorkerPool(Executor):
         return self._wait_for_results(call, self._timeout)[0]
 
     def _send_call(self, call: Call) -> None:
-        pickled_call = _pickle_call(call, rank=0)
+        calls = calls_by_rank(call.function, call.args, self._size)
+        is_streamed = any(isinstance(argument, ByRank) and argument.streamed for argument in call.args)
+        distinct_calls = {id(each): each for each in (calls[:1] if is_streamed else calls)}
+        pickled_calls = {identity: _pickle_call(each) for identity, each in distinct_calls.items()}
         if not self.pids:
             # Each worker reports its pid once it has started, as if that were the result of a call.
             self.pids = self._wait_for_results(Call(id, ()), max(self._timeout, START_SECONDS))
         surroundings = wire.dumps((sys.path, os.getcwd(), self._sent_message_count))
-        differs_by_rank = any(isinstance(argument, ByRank) for argument in call.args)
         for rank, channel in enumerate(self._channels.ranks):
-            if differs_by_rank and rank > 0:
-                try:
-                    pickled_call = _pickle_call(call, rank)
-                except ValueError as error:  # the ranks before this one have begun, so they are out of step
-                    raise Fault(f"rank {rank} could not be called: {error}") from error
+            try:
+                pickled_call = pickled_calls.get(id(calls[rank])) or _pickle_call(calls[rank])
+            except ValueError as error:  # the ranks before this one have begun, so they are out of step
+                raise Fault(f"rank {rank} could not be called: {error}") from error
+            if is_streamed:
+                pickled_calls.clear()
             with self._errors_as_faults(rank):
                 channel.send_bytes(surroundings)
                 channel.send_bytes(pickled_call)
@@ -230,10 +233,8 @@ def _threads_per_rank(size: int) -> int:
     return max(1, total // size)
 
 
-def _pickle_call(call: Call, rank: int) -> memoryview:
-    """The function and the arguments that `rank` gets."""
-    args = [argument.values[rank] if isinstance(argument, ByRank) else argument for argument in call.args]
+def _pickle_call(call: tuple[Any, ...]) -> memoryview:
     try:
-        return wire.dumps((call.function, args))
+        return wire.dumps(call)
     except Exception as error:
         raise ValueError(f"the call cannot be sent to the workers: {error}") from error

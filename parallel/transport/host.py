@@ -33,6 +33,8 @@ class GroupCommunicator(Communicator):
         super().__init__(rank, size)
         self._group = group
         self._links = links
+        # Whether a message can be sent depends only on the kind of mailbox, so one of each speaks for all.
+        self._mailbox_by_kind = {mailbox.kind: mailbox for mailbox in reversed([*links.messages.values()])}
 
     @property
     def group(self) -> dist.ProcessGroup:  # type: ignore[override]
@@ -97,9 +99,17 @@ class GroupCommunicator(Communicator):
     def require_sendable(self, message: Any) -> Message:
         """Raise `Unsendable` unless every other rank can be sent `message`."""
         prepared = Message(message, self._links.gives_calls)
-        for mailbox in self._links.messages.values():
+        for mailbox in self._mailbox_by_kind.values():
             mailbox.check(prepared)
         return prepared
+
+    def scatter(self, messages: Sequence[Any]) -> None:
+        """Post `messages[r]` to each other rank r. Either all of them get theirs, or none does."""
+        prepared = {id(message): Message(message, self._links.gives_calls) for message in messages}
+        for rank, mailbox in self._links.messages.items():
+            mailbox.check(prepared[id(messages[rank])])
+        for rank, mailbox in self._links.messages.items():
+            mailbox.post(prepared[id(messages[rank])])
 
     def _post_to_others(self, message: Any) -> None:
         """Either all other ranks get the message, or none does."""

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -17,6 +18,8 @@ class Link(ABC):
 
     Whatever part of a write would have to wait goes into a backlog, which a thread works off in order.
     """
+
+    with_backlog: ClassVar[set["Link"]] = set()  # of this process, so that no flush has to ask every link
 
     def __init__(self) -> None:
         self._backlog: deque[Callable[[], object]] = deque()
@@ -47,6 +50,7 @@ class Link(ABC):
         with self._backlog_changed:
             self._backlog.append(job)
             if len(self._backlog) == 1:
+                Link.with_backlog.add(self)
                 threading.Thread(target=self._work_off_backlog, name="zoo-link", daemon=True).start()
 
     def _work_off_backlog(self) -> None:
@@ -57,6 +61,7 @@ class Link(ABC):
             with self._backlog_changed:
                 self._backlog.popleft()
                 if not self._backlog:
+                    Link.with_backlog.discard(self)
                     self._backlog_changed.notify_all()
                     return
 

@@ -55,6 +55,8 @@ class Message:
 class Mailbox:
     """The messages to and from one rank of this host."""
 
+    kind = "local"
+
     def __init__(self, link: Link) -> None:
         self._link = link
 
@@ -109,6 +111,7 @@ class RemoteMailbox(Mailbox):
         gives_calls: bool,
     ) -> None:
         super().__init__(link)
+        self.kind = "with the key" if key_mismatch is None else "without the key"
         self._peer = peer
         self._outgoing = outgoing
         self._incoming = incoming

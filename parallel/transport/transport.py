@@ -93,7 +93,7 @@ class Transport:
         self.cores_per_rank = self._host_core_count() // len(self.host_ranks)
         self._sockets.start(self.host_ranks)
         self.control = self._connect_hosts(list(range(self.size)), "gloo", ranks.all_gather, caller=0)
-        self._control_links = list(self._links)
+        self._control_links = set(self._links)
 
     @property
     def lost_ranks(self) -> set[int]:
@@ -112,7 +112,7 @@ class Transport:
 
     def flush(self) -> None:
         """Wait until what `control` has sent no longer depends on this process, which may then exit."""
-        for link in self._control_links:
+        for link in self._control_links & Link.with_backlog:
             link.flush()
 
     def abort(self) -> None:

@@ -21,7 +21,7 @@ from tests.training.support import (
     norm_of,
     reference,
 )
-from zoo.data.packing import pack
+from zoo.training.packing import pack
 
 TIED = "llama/tied-biased"
 

@@ -60,19 +60,31 @@ class SampleReader:
         self._is_labelled = labelled
         self._predicts_tokens = blueprint.task.name == "generate"
         self._prompt_fields = (*_PROMPT_FIELDS, *self._family.input_keys)
+        self._read_fields = (*self._prompt_fields, *DOCUMENT_FIELDS, *LABEL_FIELDS)
 
-    def read(self, items: Any, may_be_empty: bool = False) -> list[Group]:
+    def read(self, items: Iterable[Any]) -> list[Group]:
         """The groups to pack into micro-batches. Each item is a sample, or a list to keep together."""
-        if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
-            raise ValueError(f"samples must be a list of dicts with input_ids, not {items!r:.80}")
-        groups = []
-        for index, item in enumerate(items):
-            groups += self._groups_of(item, index)
-        if not groups and not may_be_empty:
-            raise ValueError("samples is empty")
-        return groups
+        return [group for index, item in enumerate(items) for group in self.groups_of(item, index)]
 
-    def _groups_of(self, item: Any, index: int) -> list[Group]:
+    def group_sizes(self, item: Any) -> list[int]:
+        """The tokens in each of an item's groups. This reads only what tells that, and refuses nothing."""
+        try:
+            if isinstance(item, list | tuple):
+                return [sum(sum(_document_lengths(member)) for member in item)]
+            lengths = _document_lengths(item)
+        except Exception:  # `groups_of` says what is wrong with it
+            return [1]
+        return lengths if self._is_labelled else [sum(lengths)]
+
+    def followed_part(self, item: Any) -> Any:
+        """An unchecked item without the fields that can make no difference to the step."""
+        if isinstance(item, list | tuple):
+            return [self.followed_part(member) for member in item]
+        if not isinstance(item, Mapping) or not self._is_labelled:
+            return item
+        return {key: item.get(key) for key in self._read_fields}
+
+    def groups_of(self, item: Any, index: int) -> list[Group]:
         name = f"sample {index}"
         if not isinstance(item, list | tuple):
             sample = self.check(item, name)
@@ -119,10 +131,9 @@ class SampleReader:
 
     def unread_fields(self, fields: Mapping[str, Any]) -> list[str]:
         """The names of the fields that hold numbers, and that only a loss function could follow."""
-        read_fields = (*self._prompt_fields, *DOCUMENT_FIELDS, *LABEL_FIELDS)
         unread = []
         for key, value in fields.items():
-            if key in read_fields or not _holds_numbers(value):
+            if key in self._read_fields or not _holds_numbers(value):
                 continue
             is_identifier = _IDENTIFIER_FIELD.fullmatch(str(key)) and isinstance(value, Real)
             if not is_identifier and not _HARMLESS_FIELD.fullmatch(str(key)):
@@ -225,6 +236,23 @@ class SampleReader:
                 fields["target_ids"], sample.name, token_count, self._family.vocabulary
             )
         return LossInput(token_count, fields, target_ids)
+
+
+def listed_samples(samples: Any) -> list[Any]:
+    if isinstance(samples, str | bytes | Mapping) or not isinstance(samples, Iterable):
+        raise ValueError(f"samples must be a list of dicts with input_ids, not {samples!r:.80}")
+    return list(samples)
+
+
+def _document_lengths(sample: Any) -> list[int]:
+    if isinstance(sample, CheckedSample):
+        return [len(document.prompt.ids) for document in sample.documents]
+    ids = sample["input_ids"]
+    padded_length = ids.shape[-1] if hasattr(ids, "shape") else len(one_row(ids, ""))
+    fields = {key: sample[key] for key in DOCUMENT_FIELDS if sample.get(key) is not None}
+    if not fields:
+        return [padded_length]
+    return [span.stop - span.start for span in PaddedSample(fields, "", padded_length).spans]
 
 
 def _check_position_axes(sample: PaddedSample, prompts: Sequence[Prompt]) -> None:

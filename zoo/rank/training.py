@@ -14,25 +14,24 @@ from zoo.training.local_step import LocalStep
 from zoo.training.losses import LossTotals
 from zoo.training.optimizer import ParameterGroup, Status
 from zoo.training.step import TrainingStep, run_step
+from zoo.training.totals import outputs_of_replica, outputs_on_first_rank
 
 
 def forward_backward(runtime: TrainableRuntime, step: TrainingStep | LocalStep) -> LossTotals:
-    if isinstance(step, LocalStep):
-        step = step.joined(runtime.mesh)
-    if step.loss.function is None and not step.loss.targets:
+    """The totals have all replicas' outputs on rank 0, unless those go to each replica's own programs."""
+    mesh = runtime.mesh
+    joined = step.joined(mesh) if isinstance(step, LocalStep) else step
+    if joined.loss.function is None and not joined.loss.targets:
         cause = "there are no targets, so there is no mean loss: every label after a sample's first is masked"
         raise Refusal(ValueError(f"{cause}. Leave such a batch out, or give it together with other samples"))
-    if "activations" in runtime.options.offload:
-        step = replace(step, checkpointing=True, offloads=True)
-    totals = run_step(runtime.trainer, replace(step, is_altered=_is_altered(runtime)))
-    return replace(totals, targets=step.loss.targets)
-
-
-def _is_altered(runtime: TrainableRuntime) -> bool:
-    """Whether the module of any rank of this replica is not as it was loaded."""
-    if runtime.watch is None:
-        return False
-    return any(runtime.mesh.replica.all_gather_objects(runtime.watch.find_alteration() is not None))
+    totals = run_step(runtime.trainer, joined)
+    outputs = {}
+    if joined.loss.function is not None:
+        if isinstance(step, LocalStep) and step.is_local:
+            step.outputs.update(outputs_of_replica(totals.outputs, mesh))
+        else:
+            outputs = outputs_on_first_rank(totals.outputs, mesh)
+    return replace(totals, targets=joined.loss.targets, outputs=outputs)
 
 
 def gradient(runtime: TrainableRuntime, key: str) -> Tensor | None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from parallel.mesh import Mesh
 from zoo.blocks.experts.mixture import mixtures
 from zoo.blocks.experts.weights import ExpertWeights
+from zoo.training.totals import sum_by_key
 
 
 class ExpertLoad:
@@ -38,12 +39,8 @@ class ExpertLoad:
         """The counts of all stages and replicas, by the key of each layer's experts. Every rank must ask."""
         local_counts = {}
         if mesh.tp.rank == 0:  # the other tp ranks have counted the same choices
-            local_counts = {key: counts.tolist() for key, counts in self._counts.items()}
-        totals: dict[str, Tensor] = {}
-        for rank_counts in mesh.world.all_gather_objects(local_counts):
-            for key, counts in rank_counts.items():
-                totals[key] = torch.tensor(counts) + totals.get(key, 0)
-        return totals
+            local_counts = {key: counts.cpu() for key, counts in self._counts.items()}
+        return mesh.world.all_reduce_objects(local_counts, sum_by_key)
 
     def _count(
         self, experts: ExpertWeights, router: nn.Module, inputs: Any, output: tuple[Tensor, Tensor]

@@ -1,66 +1,114 @@
-"""A step with `local=True`, for which each replica's own program has brought the replica's samples."""
+"""A step of launched ranks, for which each rank's program has read only the samples of its replica."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from parallel.communicator import Refusal
-from parallel.launch.digest import digest
-from parallel.mesh import Mesh
+from parallel.communicator import Refusal, first_given
+from parallel.mesh import Layout, Mesh
+from zoo.training.packing import pack
 from zoo.training.samples import Group
 from zoo.training.step import TrainingStep
+from zoo.training.totals import Outputs
 
 
-class _SampleSummary(NamedTuple):
-    """What one rank tells the others about its samples."""
+class Failure(NamedTuple):
+    """An error that every rank must raise, unless a sample with a lower `index` has one too."""
 
-    digest: bytes
-    microbatch_count: int
+    error: Exception
+    index: int = 0
+
+
+class _Summary(NamedTuple):
+    """What some ranks have brought."""
+
+    microbatch_count: int  # the most of any replica
     target_count: int
+    failure: Failure | None
+
+    def merged(self, later: "_Summary") -> "_Summary":
+        failures = [failure for failure in (self.failure, later.failure) if failure is not None]
+        return _Summary(
+            max(self.microbatch_count, later.microbatch_count),
+            self.target_count + later.target_count,
+            min(failures, key=lambda failure: failure.index, default=None),
+        )
 
 
 @dataclass(frozen=True)
 class LocalStep:
     """`step` has the micro-batches and the count of targets of the replica of the rank `caller`.
 
-    `failure` is the error that the caller met while it read its samples, which every rank must then raise.
+    Under `local=True` each replica's programs have samples of their own. Otherwise all have one list, and
+    each also digests the next replica's part of it, so that two programs vouch for every sample.
     """
 
     step: TrainingStep
     caller: int
-    failure: Exception | None = None
+    token_budget: int
+    is_local: bool
+    digest: bytes = b""  # of this replica's samples
+    next_digest: bytes = b""
+    failure: Failure | None = None  # that the program met while it read its samples
+    # The call's result is rank 0's for every program. So under `local=True`, a rank leaves its outputs here.
+    outputs: Outputs = field(default_factory=dict)
 
-    def fingerprint(self) -> TrainingStep:
+    def fingerprint(self) -> tuple[TrainingStep, int, bool]:
         """The part of the call that all replicas must agree on, which is everything but the samples."""
         loss = replace(self.step.loss, targets=0)
-        return replace(self.step, microbatches=(), loss=loss)
+        token_budget = 0 if self.is_local else self.token_budget
+        return replace(self.step, microbatches=(), loss=loss), token_budget, self.is_local
 
     def joined(self, mesh: Mesh) -> TrainingStep:
-        """The step of all replicas, with the other replicas' micro-batches empty. Every rank must ask."""
-        with mesh.world.together():
-            if self.failure is not None:
-                raise self.failure
-            if self.caller != mesh.world.rank:
-                raise ValueError("local=True needs every rank to make the call, so none may be in follow()")
-        summaries = self._summaries_by_replica(mesh)
+        """The step with all replicas' count of targets, and as many micro-batches as theirs.
 
-        # The replicas take a step's micro-batches in turn, and each of them must run equally many.
-        count_per_replica = max(summary.microbatch_count for summary in summaries)
-        microbatches: list[Sequence[Group]] = [()] * (count_per_replica * mesh.dp.size)
-        for index, groups in enumerate(self.step.microbatches):
-            microbatches[index * mesh.dp.size + mesh.dp.rank] = groups
-        loss = replace(self.step.loss, targets=sum(summary.target_count for summary in summaries))
-        return replace(self.step, microbatches=microbatches, loss=loss)
+        Every rank must ask.
+        """
+        disagreement = self._disagreement(mesh)
+        is_first_of_replica = mesh.replica.rank == 0 and mesh.cp.rank == 0
+        local_summary = _Summary(
+            len(self.step.microbatches),
+            self.step.loss.targets if is_first_of_replica else 0,
+            first_given(self.failure, disagreement),
+        )
+        summary = mesh.world.all_reduce_objects(local_summary, _Summary.merged)
+        if summary.failure is not None:
+            raise Refusal(summary.failure.error)
+        loss = replace(self.step.loss, targets=summary.target_count)
+        return replace(self.step, microbatches=self._spread_over(summary.microbatch_count), loss=loss)
 
-    def _summaries_by_replica(self, mesh: Mesh) -> list[_SampleSummary]:
-        """Refuses the step unless all ranks of each replica have brought the same samples."""
-        step = self.step
-        layout = mesh.layout
-        local_summary = _SampleSummary(digest(step.microbatches), len(step.microbatches), step.loss.targets)
-        by_rank = mesh.world.all_gather_objects(local_summary)
-        by_replica = [by_rank[first_rank] for first_rank in layout.group("dp", 0)]
-        for rank, summary in enumerate(by_rank):
-            if summary != by_replica[layout.coordinates(rank).dp]:
-                message = f"rank {rank} gave other samples than the first rank of its replica"
-                raise Refusal(ValueError(message))
-        return by_replica
+    def _disagreement(self, mesh: Mesh) -> Failure | None:
+        """Compare this program's samples with those of the programs that must have the same."""
+        rank = mesh.world.rank
+        digests = (self.digest, self.next_digest) if self.failure is None else None
+        first_digests = mesh.replica.all_reduce_objects(digests, first_given)
+        first_digests = mesh.cp.all_reduce_objects(first_digests, first_given)
+        expected_digest = None
+        if not self.is_local:
+            mesh.dp.post(digests and self.next_digest, (mesh.dp.rank + 1) % mesh.dp.size)
+            expected_digest = mesh.dp.fetch((mesh.dp.rank - 1) % mesh.dp.size)
+
+        if self.caller != rank:
+            message = "local=True needs every rank to make the call, so none may be in follow()"
+        elif digests != first_digests:
+            message = f"rank {rank} gave other samples than the first rank of its replica"
+        elif expected_digest not in (None, self.digest):
+            other = mesh.layout.group("dp", rank)[mesh.dp.rank - 1]
+            message = (
+                f"the ranks made different calls: rank {rank} gave other samples than rank {other}. "
+                "Give all the same samples, or pass local=True"
+            )
+        else:
+            return None
+        return Failure(ValueError(message))
+
+    def _spread_over(self, count: int) -> Sequence[Sequence[Group]]:
+        """The replicas run in step, so one that needs fewer micro-batches than another makes them smaller."""
+        microbatches = list(self.step.microbatches)
+        if len(microbatches) == count:
+            return microbatches
+        groups = [group for microbatch in microbatches for group in microbatch]
+        packed = pack([group.tokens for group in groups], self.token_budget, Layout(), least=count)
+        if len(packed) > count:
+            return microbatches + [()] * (count - len(microbatches))
+        return [[groups[index] for index in indices] for indices in packed]

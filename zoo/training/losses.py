@@ -39,9 +39,8 @@ class LossTotals:
     targets: int = 0
     metrics: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     failure: Exception | None = None  # of the user's loss function
-    # The metrics that are tensors. A replica's totals have them by the sample's index, and the totals of a
-    # whole call by (replica, index).
-    outputs: dict[Any, dict[str, Tensor]] = field(default_factory=dict)
+    # The metrics that are tensors, by the sample's index.
+    outputs: dict[int, dict[str, Tensor]] = field(default_factory=dict)
     expert_load: dict[str, Tensor] = field(default_factory=dict)
 
 

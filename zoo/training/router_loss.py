@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from parallel.communicator import first_given
 from parallel.mesh import Mesh
 from zoo.blocks import Router
 from zoo.definition.blueprint import Blueprint
@@ -78,16 +79,19 @@ class RouterLoss:
     def finish_counting(self, mesh: Mesh) -> None:
         """Compute the loss and its gradient from the counts of all ranks. Every rank must call this."""
         # The tp ranks of a stage have counted the same choices, so only the first reports them.
-        local_sums = self._microbatch_sums if mesh.tp.rank == 0 else []
-        all_sums = []
-        for rank_sums in mesh.world.all_gather_objects(local_sums):
-            all_sums.extend(rank_sums)
-        if not all_sums:
+        is_reporting = mesh.tp.rank == 0 and self._microbatch_sums
+        local_sums = torch.stack(self._microbatch_sums).sum(0) if is_reporting else None
+        sums = mesh.world.all_reduce_objects(local_sums, _sum_of_given)
+        if sums is None:
             return
-        times_chosen, probability_sums = torch.stack(all_sums).sum(0)
+        times_chosen, probability_sums = sums
         expert_count = len(times_chosen)
         routed_tokens = times_chosen.sum() / self.top_k  # a token counts once for each layer of experts
         gradient = expert_count * times_chosen / routed_tokens**2
         # Every tp rank adds the gradient to its copy of the routers, and the copies' gradients are summed.
         self._gradient = (gradient / mesh.tp.size).to(mesh.device, torch.float32)
         self.value = float(gradient @ probability_sums)
+
+
+def _sum_of_given(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return first_given(first, second) if first is None or second is None else first + second

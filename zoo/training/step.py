@@ -29,9 +29,9 @@ from zoo.training.vision_weights import has_images
 
 @dataclass(frozen=True)
 class TrainingStep:
-    """One call of `forward_backward` or `evaluate`, as every rank gets it."""
+    """One call of `forward_backward` or `evaluate`, as the ranks of one replica get it."""
 
-    microbatches: Sequence[Sequence[Group]]  # of all replicas, which take them in turn
+    microbatches: Sequence[Sequence[Group]]  # of this rank's replica. All replicas have equally many
     loss: Loss
     backward: bool
     checkpointing: bool
@@ -114,7 +114,7 @@ class _Pass:
         self.computes_loss = computes_loss
         self.totals = LossTotals()
         self.expert_load = ExpertLoad(self.network)
-        self.microbatches = step.microbatches[self.mesh.dp.rank :: self.mesh.dp.size]
+        self.microbatches = step.microbatches
         self.documents = [self._documents(groups) for groups in self.microbatches]
         self.chunks = [self._share_of(documents) for documents in self.documents]
         self._ranges = self.network.range_by_number

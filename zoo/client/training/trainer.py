@@ -2,27 +2,25 @@
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from parallel.mesh import Layout
+from parallel.launch import ByRank
 from zoo.client.adapters import Adapters
 from zoo.client.changes import apply_change
 from zoo.client.client import Client
 from zoo.client.prompt_formats import PromptFormats
 from zoo.client.tasks import require_task
+from zoo.client.training.shares import Shares
 from zoo.core.checks import number, whole_number
 from zoo.data.labels.labeller import label_records
-from zoo.data.packing import pack
 from zoo.data.samples import SampleReader
 from zoo.definition.blueprint import Blueprint
 from zoo.rank import training
 from zoo.training.local_step import LocalStep
 from zoo.training.losses import Loss, LossFunction, LossTotals
 from zoo.training.router_loss import configured_weight, default_weight, experts_per_token
-from zoo.training.samples import Group
 from zoo.training.step import TrainingStep
 
 
@@ -115,47 +113,36 @@ class Trainer:
             adapter=self._adapters.resolve(adapter).slot,
         )
         token_budget = whole_number("microbatch_tokens", microbatch_tokens)
-        rank = self._client.ranks.local
-        if local and rank and self._blueprint.layout.dp > 1:
-            return self._run_local_step(empty_step, samples, token_budget, rank.index).loss
-        groups = self._sample_reader(empty_step).read(samples, may_be_empty=False)
-        step = _with_samples(empty_step, groups, token_budget, self._blueprint.layout)
-        return self._run(step, counts_targets=loss is None, group_count=len(groups)).loss
-
-    def _run_local_step(
-        self, empty_step: TrainingStep, samples: Iterable[Any], token_budget: int, rank: int
-    ) -> LossTotals:
-        """A step for which each replica brings its own samples. `rank` is that of this process."""
         layout = self._blueprint.layout
-        groups = []
-        failure = None
-        try:
-            groups = self._sample_reader(empty_step).read(samples, may_be_empty=True)
-        except ValueError as error:
-            failure = ValueError(
-                f"on rank {rank}, {error}"
-            )  # the other replicas must hear of it, or they hang
-        step = _with_samples(empty_step, groups, token_budget, replace(layout, dp=1))
-        return self._run(
-            LocalStep(step, rank, failure),
-            counts_targets=step.loss.function is None,
-            group_count=len(groups),
-            replica=layout.coordinates(rank).dp,
-        )
+        shares = Shares(empty_step, self._sample_reader(empty_step), token_budget, layout)
+
+        def run(step: TrainingStep | LocalStep | ByRank) -> float:
+            return self._run(step, counts_targets=loss is None, sample_count=shares.sample_count).loss
+
+        ranks = self._client.ranks
+        if ranks.local and layout.dp > 1:
+            if local:
+                return run(shares.for_local_samples(samples, ranks.local.index))
+            if ranks.has_other_callers:
+                try:
+                    return run(shares.for_common_samples(samples, ranks.local.index))
+                except ValueError:
+                    # Only a call shows that the others have begun to follow. They then need their samples.
+                    if ranks.has_other_callers:
+                        raise
+        return run(shares.for_all_ranks(samples))
 
     def _run(
-        self,
-        step: TrainingStep | LocalStep,
-        counts_targets: bool,
-        group_count: int,
-        replica: int | None = None,
+        self, step: TrainingStep | LocalStep | ByRank, counts_targets: bool, sample_count: int
     ) -> LossTotals:
-        """Run the step, and keep its measurements for this thread: all replicas' outputs, or one's."""
+        """Run the step, and keep its measurements for this thread."""
 
         def record(totals: LossTotals) -> None:
             metrics: dict[str, float] = {"targets": totals.targets} if counts_targets else {}
+            outputs = step.outputs if isinstance(step, LocalStep) and step.is_local else totals.outputs
+            indices = range(sample_count if outputs else 0)
             self.last_call.metrics = metrics | dict(totals.metrics)
-            self.last_call.outputs = _outputs_by_group(totals, group_count, replica)
+            self.last_call.outputs = [outputs.get(index, {}) for index in indices]
             self.last_call.expert_load = totals.expert_load
 
         return apply_change(self._client, training.forward_backward, step, record=record, recovers=True)
@@ -175,27 +162,3 @@ class Trainer:
         if is_wanted and not has_experts:
             raise ValueError(f"router_loss={router_loss!r} needs a model with experts")
         return configured_weight(family) if router_loss == "config" else float(router_loss)
-
-
-def _with_samples(
-    step: TrainingStep, groups: Sequence[Group], token_budget: int, layout: Layout
-) -> TrainingStep:
-    microbatches = []
-    for indices in pack([group.tokens for group in groups], token_budget, layout):
-        microbatches.append([groups[index] for index in indices])
-    target_count = 0
-    for group in groups:
-        target_count += sum(int((sample.targets >= 0).sum()) for sample in group.samples)
-    return replace(step, microbatches=microbatches, loss=replace(step.loss, targets=target_count))
-
-
-def _outputs_by_group(
-    totals: LossTotals, group_count: int, replica: int | None
-) -> list[Mapping[str, Tensor]]:
-    if not totals.outputs:
-        return []
-    outputs: list[Mapping[str, Tensor]] = [{} for _ in range(group_count)]
-    for (output_replica, index), tensors in totals.outputs.items():
-        if replica is None or output_replica == replica:
-            outputs[index] = tensors
-    return outputs

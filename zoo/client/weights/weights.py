@@ -102,7 +102,7 @@ class Weights:
             slices = slices_by_holder[holder]
             on_gpu = self._options.for_rank(rank).on_gpu
             payloads.append(on_ranks.Slices({form: _sendable(part, on_gpu) for form, part in slices.items()}))
-        return ByRank(payloads)
+        return ByRank(payloads, streamed=True)
 
     @cached_property
     def _first_holders(self) -> list[int]:
