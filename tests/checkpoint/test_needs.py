@@ -49,6 +49,13 @@ def test_a_rank_needs_exactly_what_it_reads(case):
             assert needed == read
 
 
+def test_a_replica_needs_only_its_own_experts():
+    (first, first_read), (last, last_read) = needed_and_read(tiny("olmoe").folder, Layout(dp=2, ep=2))
+    assert first == first_read and last == last_read
+    assert {name.split(".")[5] for name in first - last} == {"0", "1", "2"}
+    assert {name.split(".")[5] for name in last - first} == {"3", "4"}
+
+
 @pytest.mark.filterwarnings("ignore:the checkpoint asks for quantised activations")
 @pytest.mark.parametrize(
     "recipe",

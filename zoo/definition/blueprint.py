@@ -87,7 +87,7 @@ class Blueprint:
         self._head_weights = _weight_count(whole.head)
         family.heads.shard(layout.tp, 0)  # refuses a tp that the heads do not allow
         self.layout = layout if layout.layers else self.with_layers(layout)
-        if layout.tp > 1:
+        if layout.tp > 1 or layout.ep > 1:
             self._sketch_all_layers(layout.tp, 0, layout.ep)  # each block refuses a tp that cannot split it
         self._is_frozen = True
 
