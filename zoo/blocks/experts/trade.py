@@ -17,8 +17,8 @@ from parallel.rows import trade_rows
 from zoo.blocks.scope import Scope
 from zoo.kernels.autograd.operation import with_backward
 
-# Takes `[choices, width]` and the local experts as `[choices, 1]`, and gives `[choices, 1, width]`.
-Compute = Callable[[Tensor, Tensor], Tensor]
+# Takes `[choices, 1, width]`, with local experts and weights of `[choices, 1]`, and gives weighted outputs.
+Compute = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Counts(NamedTuple):
@@ -103,12 +103,12 @@ class Trade:
             return (rows * weights).to(rows.dtype)  # the backward pass must reach both messages
         experts, starts_row, slots = choices.detach()[:, 1:].long().T.contiguous()
         choice_rows = starts_row.cumsum(0) - 1
+        local_experts = experts[:, None] - self._first_expert
         adapters = self.at.adapters
         # In training, all replicas' tokens have the same adapter.
         with adapters.only(adapters.slots if self.at.trainable else slots[:, None]):
-            outputs = compute(_copy_rows(rows, choice_rows), experts[:, None] - self._first_expert)
-        outputs = self.at.kernels.combine(outputs, weights)
-        return _sum_copies(outputs, choice_rows, len(rows))
+            outputs = compute(_copy_rows(rows, choice_rows).unsqueeze(1), local_experts, weights)
+        return _sum_copies(outputs.squeeze(1), choice_rows, len(rows))
 
 
 def _requiring_gradient(x: Tensor) -> Tensor:

@@ -220,8 +220,11 @@ class ExpertWeights(nn.Module):
             return out
         return F.pad(out, [0, 0] * (out.dim() - 1) + [tokens.start, token_count - tokens.stop])
 
-    def _compute(self, x: Tensor, experts: Tensor) -> Tensor:
-        """The outputs of this rank's experts, or of its parts of them. `experts` index `local_ids`."""
+    def _compute(self, x: Tensor, experts: Tensor, weights: Tensor | None = None) -> Tensor:
+        """The outputs of this rank's experts, or of its parts of them. `experts` index `local_ids`.
+
+        Where each row has one choice, `weights` may scale the outputs.
+        """
         kernels = self.kernels
         tp = self.tp
         experts = kernels.sort_choices(experts, len(self.local_ids))
@@ -236,12 +239,17 @@ class ExpertWeights(nn.Module):
         if self.outputs and not self.are_whole:
             inner = copy_to_tp(gather_from_tp(inner, tp, column_counts(self.inner, tp.size)), tp)
 
-        out = self.down.matrix.routed_product(inner, experts)
         bias = self.down.used("bias")
+        if weights is not None and bias is None:
+            # This scales the outputs just as well, and spares the backward pass from keeping those.
+            return self.down.matrix.routed_product(kernels.combine(inner, weights).unsqueeze(1), experts)
+        out = self.down.matrix.routed_product(inner, experts)
         if bias is not None and not (self.are_whole or self.outputs):
             # Every rank has a copy of this bias, but the sum over the ranks must count it once.
             bias = as_term(bias, tp) if tp.rank == 0 or bias.requires_grad else None
-        return out if bias is None else kernels.add_expert_biases(out, bias, experts)
+        if bias is not None:
+            out = kernels.add_expert_biases(out, bias, experts)
+        return out if weights is None else kernels.combine(out, weights).unsqueeze(1)
 
 
 def trading_experts(model: nn.Module) -> list[ExpertWeights]:
