@@ -9,7 +9,7 @@ from peft import get_peft_model_state_dict
 import zoo
 from parallel.communicator import Communicator
 from parallel.partition import split
-from tests.blocks.trading_families import held_experts
+from tests.blocks.trading_families import held_experts, kept_values
 from tests.loaders.quantized import experts as quantized
 from tests.support.adapters import adapted
 from tests.support.checks import check
@@ -77,6 +77,14 @@ def test_a_token_is_sent_once_to_each_rank_that_it_needs(count, ep):
     ]
     assert counts.sent_rows == [is_held.any(1).sum() for is_held in held]
     assert counts.sent_choices == [is_held.sum() for is_held in held]
+
+
+def test_a_rank_keeps_only_the_choices_that_it_computes(load):
+    model = load(tiny("olmoe").folder, 2, trainable=True, expert_parallel=True)
+    experts = torch.tensor([[0, 1]] * 9 + [[2, 4]])  # the second rank holds the experts 3 and 4
+    # A choice has its input, its gate and up, its inner activations before and after weighing, and a weight.
+    values = 48 + 2 * 52 + 2 * 52 + 1
+    assert model._client.call(kept_values, experts) == [19 * values, values]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Mixtrals whose experts are a user's own modules. Workers import this file."""
 
+import torch
 from torch import nn
 
 import zoo
@@ -34,6 +35,22 @@ class IndivisibleExperts(Mixtral):
 def serve_in_reverse(runtime):
     """Have an idle replica go through its layers' experts in the wrong order."""
     runtime.engine.runner._trading_experts.reverse()
+
+
+def kept_values(runtime, experts):
+    """How many activations each rank's first experts keep for the backward pass, given these choices."""
+    weights = runtime.module.layers[0].mlp.block.weights
+    parameters = {weight.untyped_storage() for weight in weights.parameters()}
+    kept = []
+
+    def note(tensor):
+        if tensor.is_floating_point() and tensor.untyped_storage() not in parameters:
+            kept.append(tensor.numel())
+
+    x = torch.ones(len(experts), weights.width, requires_grad=True)
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
+        weights(x, experts, torch.ones(experts.shape))
+    return runtime.mesh.world.all_gather_objects(sum(kept))
 
 
 def held_experts(runtime):
