@@ -38,6 +38,8 @@ def test_a_language_model_scores_as_transformers_does(load, layout):
             assert torch.equal(top_ids, expected.topk(2).indices)
 
     ids = PROMPTS[1]
+    embeds = reference.model.get_input_embeddings()(torch.tensor(ids)).detach()
+    assert_close(model.logits([{"inputs_embeds": embeds}]), [reference.logits(ids)])
     logprobs = reference.logits(ids)[:-1].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
     for start, stop in (1, 2), (36, 37), (9, 37):
         ((total, _),) = model.loglikelihoods([(ids[:start], ids[start:stop])])

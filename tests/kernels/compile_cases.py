@@ -4,7 +4,7 @@ The shapes are Llama-3-8B's, and for experts Qwen3-30B-A3B's, unless a case is a
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from types import SimpleNamespace
@@ -106,6 +106,8 @@ def paged(queries, size=128, value_size=None, heads=(32, 8), stored=None, dtype=
 
 def packed(size=128, value_size=None, heads=(32, 8), dtype=torch.bfloat16, **features):
     sequences, value_size = sequences_of(UNEVEN, features.pop("reach", False)), value_size or size
+    if features.pop("spans", False):
+        sequences = replace(sequences, key_starts=sequences.starts, longest_key=sequences.longest_query)
     shapes = (heads[0], size), (heads[1], size), (heads[1], value_size)
     qkv = [empty(TOKENS, *shape, dtype=dtype) for shape in shapes]
     layout = AttentionSpec(*heads, size, 0.1, **features), sequences
@@ -123,6 +125,7 @@ case("paged_256", partial(paged, MIXED, 256, heads=(16, 8), window=1024), "mma",
 case("paged_512", partial(paged, MIXED, 512, heads=(32, 4)), "mma")
 case("paged_576_and_512", partial(paged, MIXED, 576, 512, heads=(128, 1)), "mma")
 case("packed", packed, "wgmma")
+case("packed_spans", partial(packed, spans=True), "wgmma")
 case("packed_72", partial(packed, 72, heads=(16, 16), causal=False), "wgmma")
 case("packed_192_and_128", partial(packed, 192, 128, heads=(16, 16)), "wgmma")
 case("packed_256", partial(packed, 256, heads=(16, 8)), "wgmma")

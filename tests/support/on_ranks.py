@@ -16,6 +16,9 @@ from torch import optim
 from parallel.layers import Product
 from parallel.mesh import Layout
 from parallel.placement import placed_weights
+from zoo.blocks.attention.cached import cached_attentions
+from zoo.core.batch import Batch, Chunk
+from zoo.core.prompt import Prompt
 from zoo.rank import budget, cache_memory
 
 
@@ -53,6 +56,33 @@ def weighted(out, sample):
 def pairwise(outs, samples):
     better, worse = (out.values[-1] for out in outs)
     return -F.logsigmoid(better - worse - samples[0]["margin"]).sum()
+
+
+def distilled(out, sample):
+    """Each of its terms needs the whole sample."""
+    loss = out.logprobs.cumsum(0).mean() + out.entropy.max() + out.target_logprobs.mean()
+    return loss, {"samples": 1, "logprobs": out.logprobs}
+
+
+def third_logprob(out, sample):
+    return out.logprobs[2]
+
+
+def squared_score(out, sample):
+    return out.score.square().sum()
+
+
+def kept_by_attention(runtime, length):
+    """The bytes that the first attention keeps on each rank for the backward pass of one sample."""
+    attention = cached_attentions(runtime.module)[0]
+    spec = attention.spec
+    batch = Batch.share([Chunk.whole(Prompt([0] * length))], runtime.mesh.cp, runtime.mesh.device)
+    shapes = [(len(batch.ids), heads, spec.head_size) for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
+    sizes = []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x)
+    with torch.enable_grad(), hooks:
+        attention(*(torch.ones(shape, requires_grad=True) for shape in shapes), batch)
+    return runtime.mesh.world.all_gather_objects(sum(sizes))
 
 
 def fails_backward(out, sample):

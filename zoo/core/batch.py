@@ -35,6 +35,10 @@ class Sequences:
     # int32 [tokens]: the position of the last key that each causal query sees, if some see past their own.
     reach: Tensor | None = None
     decoding: int = 0  # this many of the last sequences are known to have one query each
+    # int32 [sequences + 1], for attention with no cache: the offset of each sequence's keys, if they are more
+    # than its queries. Keys may then follow the first `lengths`, but only those that some query sees.
+    key_starts: Tensor | None = None
+    longest_key: int = 0
 
 
 @dataclass(frozen=True)

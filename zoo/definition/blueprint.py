@@ -27,6 +27,7 @@ from zoo.definition.boundaries import Span, boundary_before, bundle_spans
 from zoo.definition.exactness import require_exact_blocks
 from zoo.definition.family import Family
 from zoo.definition.network import LayerRange, Network, Task
+from zoo.definition.shared_tokens import require_shareable_tokens
 from zoo.kernels.attention import AttentionSpec
 from zoo.kernels.interface import Kernels
 
@@ -70,6 +71,7 @@ class Blueprint:
 
         whole = self.whole
         self._require_supported_blocks()
+        require_shareable_tokens(whole, layout.cp)
         self.weight_count = _weight_count(whole)
         self.weights_for_a_token = self.weight_count - _idle_expert_weight_count(whole)
 

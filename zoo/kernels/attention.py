@@ -1,6 +1,9 @@
 """What attention kernels are given, and the plain computation that they must match."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,36 +49,79 @@ def first_key(spec: AttentionSpec, position: int) -> int:
     return max(position - spec.window + 1, 0) if spec.window else 0
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, reach: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Attention and its log-sum-exp within one sequence.
+class Extent(NamedTuple):
+    """Where one sequence's queries and keys lie, in attention with no cache."""
 
-    The queries are the last of the keys, and `reach` indexes those keys.
-    """
-    keys = torch.arange(len(k), device=q.device)
-    queries = keys[len(k) - len(q) :]
-    if not spec.causal:
-        reach = queries + (spec.window - 1 if spec.window else len(k))
-    elif reach is None:
-        reach = queries
+    queries: slice
+    keys: slice
+    first_position: int  # of the first query, among the sequence's keys
+
+
+def extents(sequences: Sequences) -> Iterator[Extent]:
+    queries = [slice(*bounds) for bounds in pairwise(sequences.starts.tolist())]
+    if sequences.key_starts is None:
+        yield from (Extent(rows, rows, 0) for rows in queries)
+        return
+    keys = [slice(*bounds) for bounds in pairwise(sequences.key_starts.tolist())]
+    for rows, key_rows, length in zip(queries, keys, sequences.lengths.tolist(), strict=True):
+        yield Extent(rows, key_rows, length - (rows.stop - rows.start))
+
+
+class QueryBlock(NamedTuple):
+    """Some of a sequence's queries, and the keys that any of them sees."""
+
+    queries: slice
+    keys: slice
+    distance: Tensor  # [queries, keys]: the key's position less the query's
+    unseen: Tensor
+
+
+def query_blocks(
+    spec: AttentionSpec,
+    positions: range,
+    key_count: int,
+    reach: Tensor | None,
+    size: int,
+    device: torch.device,
+) -> Iterator[QueryBlock]:
+    """The queries at `positions`, `size` at a time."""
+    ahead = 0 if spec.causal else (spec.window or key_count) - 1
+    for start in range(0, len(positions), size):
+        rows = slice(start, start + size)
+        block = positions[rows]
+        queries = torch.arange(block.start, block.stop, device=device)
+        if spec.causal and reach is not None:
+            last_seen = reach[rows]
+            stop = int(last_seen.max()) + 1
+        else:
+            last_seen = queries + ahead
+            stop = block.stop + ahead
+        seen = slice(first_key(spec, block.start), min(stop, key_count))
+        keys = torch.arange(seen.start, seen.stop, device=device)
+        distance = keys - queries[:, None]
+        unseen = keys > last_seen[:, None]
+        if spec.window:
+            unseen |= distance <= -spec.window
+        yield QueryBlock(rows, seen, distance, unseen)
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, reach: Tensor | None, first_position: int
+) -> tuple[Tensor, Tensor]:
+    """Attention and its log-sum-exp within one sequence. `reach` and `first_position` index the keys."""
     k = k.float()
     v = v.float()
     out = q.new_empty(q.shape)  # a list of blocks would keep `malloc` from reusing the scores' room
     lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-    for start in range(0, len(q), _QUERY_BLOCK):
-        block = slice(start, start + _QUERY_BLOCK)
+    positions = range(first_position, first_position + len(q))
+    for block, keys, distance, unseen in query_blocks(spec, positions, len(k), reach, _QUERY_BLOCK, q.device):
         grouped = q[block].float().unflatten(1, (spec.kv_heads, -1))
-        scores = torch.einsum("qhgd,khd->hgqk", grouped, k) * spec.scale
-        distance = keys - queries[block, None]
+        scores = torch.einsum("qhgd,khd->hgqk", grouped, k[keys]) * spec.scale
         if spec.soft_cap:
             scores = torch.tanh(scores / spec.soft_cap) * spec.soft_cap
         if spec.slopes:
             scores = scores + scores.new_tensor(spec.slopes).view(spec.kv_heads, -1, 1, 1) * distance
-        unseen = keys > reach[block, None]
-        if spec.window:
-            unseen |= distance <= -spec.window
         scores = scores.masked_fill(unseen, -torch.inf)
-        out[block] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v).flatten(1, 2)
+        out[block] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v[keys]).flatten(1, 2)
         lse[block] = scores.logsumexp(-1).flatten(0, 1).T
     return out, lse

@@ -17,6 +17,7 @@ from zoo.kernels.attention import (
     LayerCache,
     Sequences,
     attend,
+    extents,
     first_key,
     to_fp8,
 )
@@ -197,7 +198,10 @@ class Kernels(RecurrentKernels):
     def packed_attention(
         self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sequences: Sequences
     ) -> Tensor:
-        """Attention over whole sequences with no cache. Tensors are `[tokens, heads, head_size]`."""
+        """Attention with no cache. Tensors are `[tokens, heads, head_size]`.
+
+        The sequences are whole, unless they have `key_starts`.
+        """
         return self.packed_attention_lse(q, k, v, spec, sequences)[0]
 
     def packed_attention_lse(
@@ -206,9 +210,9 @@ class Kernels(RecurrentKernels):
         """Also the natural log of each softmax's denominator, as float32 `[tokens, heads]`."""
         outs = []
         lses = []
-        for start, end in pairwise(sequences.starts.tolist()):
-            reach = None if sequences.reach is None else sequences.reach[start:end]
-            out, lse = attend(q[start:end], k[start:end], v[start:end], spec, reach)
+        for queries, keys, first_position in extents(sequences):
+            reach = None if sequences.reach is None else sequences.reach[queries]
+            out, lse = attend(q[queries], k[keys], v[keys], spec, reach, first_position)
             outs.append(out)
             lses.append(lse)
         return torch.cat(outs), torch.cat(lses)
@@ -254,7 +258,7 @@ class Kernels(RecurrentKernels):
                 k = k.float() * cache.scales[0]
                 v = v.float() * cache.scales[1]
             reach = None if sequences.reach is None else sequences.reach[start:end] - first
-            out[start:end], lse[start:end] = attend(q[start:end], k, v, spec, reach)
+            out[start:end], lse[start:end] = attend(q[start:end], k, v, spec, reach, len(k) - (end - start))
         return out, lse
 
     def captured_rows(self, rows: int) -> int | None:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from parallel.collectives import copy_to_tp
 from parallel.communicator import Communicator
 from zoo.blocks import LanguageHead
+from zoo.blocks.heads import pools
 from zoo.core.context import Context
 from zoo.kernels.autograd import Differentiable
 from zoo.kernels.losses import Head
@@ -124,15 +125,7 @@ class Loss:
             logprobs, entropy = fused_head.logprobs(copy_to_tp(hidden, tp), target_ids, entropy=True)
             outputs = torch.cat([entropy[:, None], logprobs], 1)
             return outputs if context is None else context.join(outputs)
-        # A value head may pool over a document, so it gets the documents one at a time.
-        lengths = [len(sample.prompt.ids) for sample in samples_of(groups)]
-        if context is None:
-            return torch.cat([head(states) for states in hidden.split(lengths)])
-        # The cp ranks' gradients of the head are summed, so each passes back only that of its own tokens.
-        hidden = context.gather(hidden)[: context.token_count]
-        outputs = torch.cat([head(states) for states in hidden.split(lengths)])
-        padded = F.pad(outputs, (0, 0, 0, len(context.lengths) - context.document_count))
-        return context.join(padded.index_select(0, context.rows))
+        return _values(head, hidden, groups, context)
 
     def _fused_head(self, head: LanguageHead, hidden: Tensor, tp: Communicator) -> Head:
         assert isinstance(head.kernels, Differentiable)
@@ -148,6 +141,20 @@ class Loss:
             self.temperature,
             head.table.sizes if head.kernels.exact else None,
         )
+
+
+def _values(head: nn.Module, hidden: Tensor, groups: Sequence[Group], context: Context | None) -> Tensor:
+    """A value head's outputs for all the documents' tokens."""
+    if not pools(head):
+        values = head(hidden)
+    elif context is None:
+        lengths = [len(sample.prompt.ids) for sample in samples_of(groups)]
+        values = torch.cat([head(states) for states in hidden.split(lengths)])
+    else:
+        documents = context.gather(hidden).split(context.lengths)
+        # The cp ranks' gradients are summed, so each must pass back only those of its own tokens' values.
+        values = torch.cat([head(states) for states in documents]).index_select(0, context.rows)
+    return values if context is None else context.join(values)
 
 
 def _target_ids(groups: Sequence[Group], device: torch.device) -> Tensor:

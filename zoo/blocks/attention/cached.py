@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from zoo.blocks.attention.gathered import gathered_attention
 from zoo.blocks.bundle import BundleReader, BundleWriter
 from zoo.blocks.scope import Scope
 from zoo.core.batch import Batch
@@ -54,13 +55,10 @@ class CachedAttention(Stateful):
                 key_scale, value_scale = self.scales
                 k = _rounded_to_fp8(k, key_scale)
                 v = _rounded_to_fp8(v, value_scale)
-            packed = kernels.packed_attention_lse if lse else kernels.packed_attention
             if batch.context is not None:
-                assert batch.whole is not None and batch.whole.sequences is not None
-                q, k, v = map(batch.context.gather, (q, k, v))
-                result = packed(q, k, v, self.spec, batch.whole.sequences)
-                rows = batch.context.rows
-                return tuple(part[rows] for part in result) if lse else result[rows]
+                results = gathered_attention(kernels, q, k, v, self.spec, batch)
+                return results if lse else results[0]
+            packed = kernels.packed_attention_lse if lse else kernels.packed_attention
             return packed(q, k, v, self.spec, batch.sequences)
         if self.writes_pages:
             self.claim(batch.memo)

@@ -116,6 +116,13 @@ static bool valid_tables(const Attention *a) {
     return true;
 }
 
+static bool valid_key_starts(const Attention *a) {
+    if (!a->key_starts) return true;
+    for (int64_t s = 0; s < a->sequences; s++)
+        if (length_of(a, s) < query_count(a, s) || key_count(a, s) < length_of(a, s)) return false;
+    return a->key_starts[0] >= 0 && a->key_starts[a->sequences] <= a->key_tokens;
+}
+
 static void clear_tokens(const Attention *a, int64_t first, int64_t end) {
     int64_t bytes = a->heads * a->cache.head_size * size_of(a->q.dtype);
     if (first < end) memset(a->out + first * bytes, 0, (end - first) * bytes);
@@ -147,4 +154,6 @@ ENTRY paged_attention(const Attention *a) {
     return valid_starts(a) && valid_tables(a) ? attend_all(a) : BAD_INDEX;
 }
 
-ENTRY packed_attention(const Attention *a) { return valid_starts(a) ? attend_all(a) : BAD_INDEX; }
+ENTRY packed_attention(const Attention *a) {
+    return valid_starts(a) && valid_key_starts(a) ? attend_all(a) : BAD_INDEX;
+}

@@ -21,9 +21,12 @@ typedef struct {
     const float *slopes;
     int64_t sequences;
     const int32_t *starts, *reach;
-    const int32_t *lengths, *tables;  // null for whole sequences, whose cache has no pages
+    const int32_t *lengths;  // null for whole sequences
+    const int32_t *tables;   // null if the cache has no pages
     int64_t table_stride, table_width;
-    Operand k, v;  // of whole sequences, in q's dtype
+    Operand k, v;               // if the cache has no pages, in q's dtype
+    const int32_t *key_starts;  // null if the keys' rows are those of the queries
+    int64_t key_tokens;
 } Attention;
 
 typedef struct {
@@ -32,8 +35,17 @@ typedef struct {
 
 INLINE int64_t group_size(const Attention *a) { return a->heads / a->cache.heads; }
 INLINE int64_t query_count(const Attention *a, int64_t s) { return a->starts[s + 1] - a->starts[s]; }
-INLINE int64_t key_count(const Attention *a, int64_t s) {
+INLINE int64_t length_of(const Attention *a, int64_t s) {
     return a->lengths ? a->lengths[s] : query_count(a, s);
+}
+
+INLINE int64_t key_count(const Attention *a, int64_t s) {
+    return a->key_starts ? a->key_starts[s + 1] - a->key_starts[s] : length_of(a, s);
+}
+
+// The row of `k` and `v` that has the key at `position`.
+INLINE int64_t key_row(const Attention *a, int64_t s, int64_t position) {
+    return (a->key_starts ? a->key_starts : a->starts)[s] + position;
 }
 
 INLINE int64_t page_of(const Attention *a, int64_t s, int64_t index) {
@@ -49,7 +61,7 @@ INLINE float *lse_at(const Attention *a, int64_t token, int64_t head) {
 }
 
 INLINE int64_t position_of(const Attention *a, int64_t s, int64_t query) {
-    return key_count(a, s) - query_count(a, s) + query;
+    return length_of(a, s) - query_count(a, s) + query;
 }
 
 INLINE Span keys_seen(const Attention *a, int64_t s, int64_t query) {

@@ -43,11 +43,11 @@ static void read_block(const Attention *a, const Task *task, const Task *followi
     }
 }
 
-// For a whole sequence, whose pages are made in `spare`.
+// For a sequence that no cache holds, whose pages are made in `spare`.
 static void fill_block(const Attention *a, const Task *task, Block *block, float *spare) {
     int64_t page_size = PAGE * padded_head_size(&a->cache);
     for (int64_t index = block->first, i = 0; index < block->end; index++, i++, spare += 2 * page_size) {
-        fill_page(a, task->head, a->starts[task->sequence] + index * PAGE,
+        fill_page(a, task->head, key_row(a, task->sequence, index * PAGE),
                   MIN(PAGE, task->end_key - index * PAGE), spare, spare + page_size);
         block->keys[i] = block->next_keys[i] = (const char *)spare;
         block->values[i] = (const char *)(spare + page_size);
@@ -147,9 +147,10 @@ INLINE void weigh(int dtype, const Cache *c, Row *row, float top, int count, con
 }
 
 // Whole sequences go a head at a time, in pieces of rows that the processor would not fetch by itself.
-INLINE void find_next_head(const Attention *a, Row *row, int64_t token, int64_t head, int64_t kv_head) {
-    row->next_head[0] = row_at(&a->q, token, head), row->next_head[1] = row_at(&a->k, token, kv_head);
-    row->next_head[2] = row_at(&a->v, token, kv_head), row->next_head[3] = output_at(a, token, head);
+INLINE void find_next_head(const Attention *a, const Task *task, Row *row, int64_t token, int64_t head) {
+    int64_t key = key_row(a, task->sequence, row->position), kv_head = task->head + 1;
+    row->next_head[0] = row_at(&a->q, token, head), row->next_head[1] = row_at(&a->k, key, kv_head);
+    row->next_head[2] = row_at(&a->v, key, kv_head), row->next_head[3] = output_at(a, token, head);
 }
 
 // One tile of rows meets those pages of a block that it sees.
@@ -204,7 +205,7 @@ void run_task(const Attention *a, const Task *task, const Task *following) {
         row->position = position_of(a, s, query), row->seen = keys_seen(a, s, query);
         row->out = output_at(a, token, head), row->lse = lse_at(a, token, head);
         if (a->tables) fetch_bytes(row->out, c->head_size * size_of(a->q.dtype));
-        if (block.fetches_head) find_next_head(a, row, token, head + group, task->head + 1);
+        if (block.fetches_head) find_next_head(a, task, row, token, head + group);
         fill_left(tile_dtype(c), queries + (row - rows), a->q.dtype, row_at(&a->q, token, head),
                   c->head_size);
         if (++member == group) member = 0, query++;

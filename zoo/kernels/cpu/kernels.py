@@ -194,11 +194,19 @@ class CpuKernels(CpuRecurrentKernels, ExpertKernels, Kernels):
     def _packed(
         self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sequences: Sequences, lse: Tensor | None
     ) -> Tensor:
-        shape = (q.shape[0], spec.kv_heads, spec.head_size)
+        key_tokens = q.shape[0]
+        lengths = key_starts = None
+        if sequences.key_starts is not None:
+            count = sequences.starts.numel() - 1
+            key_tokens = k.shape[0]
+            lengths = array(sequences.lengths, torch.int32, count)
+            key_starts = array(sequences.key_starts, torch.int32, count + 1)
+        shape = (key_tokens, spec.kv_heads, spec.head_size)
         # Pages of float16 would be widened again for each tile of queries.
         page_dtype = torch.float32 if q.dtype == torch.float16 else q.dtype
         pages = (None, None, None, dtype_code(page_dtype), 0, spec.kv_heads, spec.head_size)
-        rest = (None, None, 0, 0, *operand(k.to(q.dtype), shape), *operand(v.to(q.dtype), shape))
+        keys_and_values = (*operand(k.to(q.dtype), shape), *operand(v.to(q.dtype), shape))
+        rest = (lengths, None, 0, 0, *keys_and_values, key_starts, key_tokens)
         return self._attend("packed_attention", q, lse, pages, spec, sequences, *rest)
 
     def _paged(
@@ -215,8 +223,8 @@ class CpuKernels(CpuRecurrentKernels, ExpertKernels, Kernels):
             tables = array(tables, torch.int32, sequences.starts.numel() - 1, width)
         rest = (array(sequences.lengths, torch.int32, count), tables, tables.stride(0), width)
         pages = _cache_arguments(cache, spec.kv_heads, spec.head_size)
-        no_keys = operand(None, ())
-        return self._attend("paged_attention", q, lse, pages, spec, sequences, *rest, *no_keys, *no_keys)
+        no_keys = (*operand(None, ()), *operand(None, ()), None, 0)
+        return self._attend("paged_attention", q, lse, pages, spec, sequences, *rest, *no_keys)
 
     def _attend(
         self,

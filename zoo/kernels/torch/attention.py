@@ -1,13 +1,13 @@
 """The gradients of packed attention: torch's flash kernel where it applies, else blocks of queries."""
 
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Sequence
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zoo.kernels.attention import AttentionSpec, Sequences, first_key
+from zoo.kernels.attention import AttentionSpec, Sequences, extents, query_blocks
 
 _QUERY_BLOCK = 128
 
@@ -27,74 +27,94 @@ def attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     grad_q = q.new_empty(q.shape)
     grad_k, grad_v = k.new_zeros((2, *k.shape), dtype=torch.float32)
-    for span, reach in _spans(q, spec, sequences):
-        if reach is None:
-            inputs = _batched(span, grad, q, k, v, out, log_total)
-            if grad_lse is not None:
-                inputs = _with_lse_column(inputs, *_batched(span, grad_lse))
-            results = _unbatched(_flash_backward(*inputs, 0.0, spec.causal, scale=spec.scale))
-            grad_q[span], grad_k[span], grad_v[span] = (x[..., : spec.head_size] for x in results)
+    for queries, keys, first_position in extents(sequences):
+        positions = range(first_position, first_position + queries.stop - queries.start)
+        if not positions:
             continue
-        for queries, keys, bias in _blocks(span, reach, spec):
-            block_q = _grouped(q[queries], spec)
-            block_grad = _grouped(grad[queries], spec)
-            block_k = _grouped(k[keys], spec)
-            block_v = _grouped(v[keys], spec)
-            scores = _scores(block_q, block_k, spec)
-            slope = (1 - (scores / spec.soft_cap).square_()) * spec.scale if spec.soft_cap else spec.scale
-            scores.view(spec.heads, *bias.shape[1:]).add_(bias)
-            weights = scores.softmax(-1)
-            grad_scores = (block_grad @ block_v.mT).mul_(weights)
-            baseline = grad_scores.sum(-1, keepdim=True)
-            if grad_lse is not None:
-                baseline -= _grouped(grad_lse[queries, :, None], spec)
-            grad_scores.addcmul_(weights, baseline, value=-1).mul_(slope)
-            grad_q[queries] = _ungrouped(grad_scores @ block_k, spec.heads)
-            grad_k[keys] += _ungrouped(grad_scores.mT @ block_q, spec.kv_heads)
-            grad_v[keys] += _ungrouped(weights.mT @ block_grad, spec.kv_heads)
+        reach = sequences.reach[queries] if spec.causal and sequences.reach is not None else None
+        inputs = grad[queries], q[queries], k[keys], v[keys]
+        results = grad_q[queries], grad_k[keys], grad_v[keys]
+        lse_gradient = None if grad_lse is None else grad_lse[queries]
+        if q.is_cpu and _has_plain_mask(spec, positions, keys.stop - keys.start, reach):
+            _by_flash([*inputs, out[queries], log_total[queries]], lse_gradient, spec, positions, results)
+        else:
+            _by_blocks(inputs, lse_gradient, spec, positions, reach, results)
     return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype)
 
 
-def _with_lse_column(inputs: list[Tensor], grad_lse: Tensor) -> list[Tensor]:
+def _has_plain_mask(spec: AttentionSpec, positions: range, key_count: int, reach: Tensor | None) -> bool:
+    """Whether the scores of one sequence are only scaled, and are masked causally or not at all."""
+    if spec.soft_cap or spec.slopes or key_count > (spec.window or key_count):
+        return False
+    return reach is None or reach.tolist() == list(positions)
+
+
+def _by_flash(
+    inputs: Sequence[Tensor],
+    grad_lse: Tensor | None,
+    spec: AttentionSpec,
+    positions: range,
+    results: Sequence[Tensor],
+) -> None:
+    """One sequence's gradients. Given the whole softmax's results, each part of the keys can go alone."""
+    inputs = _batched(*inputs)
+    if grad_lse is not None:
+        inputs = _with_lse_column(inputs, *_batched(grad_lse))
+    grad, q, k, v, out, log_total = inputs
+    # The kernel's causal mask starts at the first key, so the keys before the queries go without a mask.
+    parts = [(slice(positions.start, positions.stop), True) if spec.causal else (slice(None), False)]
+    if spec.causal and positions.start:
+        parts.append((slice(positions.start), False))
+
+    grad_q, grad_k, grad_v = results
+    query_terms = []
+    for keys, is_causal in parts:
+        tensors = grad, q, k[:, :, keys], v[:, :, keys], out, log_total
+        gradients = _unbatched(_flash_backward(*tensors, 0.0, is_causal, scale=spec.scale))
+        query_term, grad_k[keys], grad_v[keys] = (x[..., : spec.head_size] for x in gradients)
+        query_terms.append(query_term)
+    grad_q.copy_(reduce(Tensor.add_, query_terms))
+
+
+def _by_blocks(
+    inputs: Sequence[Tensor],
+    grad_lse: Tensor | None,
+    spec: AttentionSpec,
+    positions: range,
+    reach: Tensor | None,
+    results: Sequence[Tensor],
+) -> None:
+    """One sequence's gradients, from the scores of a block of queries at a time."""
+    grad, q, k, v = inputs
+    grad_q, grad_k, grad_v = results
+    slopes = torch.tensor(spec.slopes or (0,), dtype=torch.float32, device=q.device)
+    blocks = query_blocks(spec, positions, len(k), reach, _QUERY_BLOCK, q.device)
+    for queries, keys, distance, unseen in blocks:
+        bias = (slopes[:, None, None] * distance).masked_fill_(unseen, -torch.inf)
+        block_q = _grouped(q[queries], spec)
+        block_grad = _grouped(grad[queries], spec)
+        block_k = _grouped(k[keys], spec)
+        block_v = _grouped(v[keys], spec)
+        scores = _scores(block_q, block_k, spec)
+        slope = (1 - (scores / spec.soft_cap).square_()) * spec.scale if spec.soft_cap else spec.scale
+        scores.view(spec.heads, *bias.shape[1:]).add_(bias)
+        weights = scores.softmax(-1)
+        grad_scores = (block_grad @ block_v.mT).mul_(weights)
+        baseline = grad_scores.sum(-1, keepdim=True)
+        if grad_lse is not None:
+            baseline -= _grouped(grad_lse[queries, :, None], spec)
+        grad_scores.addcmul_(weights, baseline, value=-1).mul_(slope)
+        grad_q[queries] = _ungrouped(grad_scores @ block_k, spec.heads)
+        grad_k[keys] += _ungrouped(grad_scores.mT @ block_q, spec.kv_heads)
+        grad_v[keys] += _ungrouped(weights.mT @ block_grad, spec.kv_heads)
+
+
+def _with_lse_column(inputs: Sequence[Tensor], grad_lse: Tensor) -> list[Tensor]:
     """The flash kernel's inputs with one more column, which takes `grad_lse` off each row's `grad . out`."""
     grad, q, k, v, out, log_total = inputs
     grad = torch.cat([grad, grad_lse[..., None]], -1)
     out = F.pad(out, (0, 1), value=-1)
     return [grad, *(F.pad(x, (0, 1)) for x in (q, k, v)), out, log_total]
-
-
-def _spans(q: Tensor, spec: AttentionSpec, sequences: Sequences) -> Iterator[tuple[slice, Tensor | None]]:
-    """Each sequence's tokens, with the last key that each sees, or None if the flash kernel can do it."""
-    simple = q.is_cpu and not spec.soft_cap and not spec.slopes
-    for start, end in pairwise(sequences.starts.tolist()):
-        length = end - start
-        window = spec.window or length
-        if not length:
-            continue
-        reach = torch.arange(length, device=q.device)
-        flash = simple and length <= window
-        if not spec.causal:
-            reach += window - 1
-        elif sequences.reach is not None:
-            flash = flash and bool((sequences.reach[start:end] == reach).all())
-            reach = sequences.reach[start:end]
-        yield slice(start, end), None if flash else reach
-
-
-def _blocks(span: slice, reach: Tensor, spec: AttentionSpec) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Queries, the keys that they see, and the `[heads or 1, queries, keys]` to add to their scores."""
-    positions = torch.arange(len(reach), device=reach.device)
-    for start in range(0, len(reach), _QUERY_BLOCK):
-        end = min(start + _QUERY_BLOCK, len(reach))
-        low = first_key(spec, start)
-        high = min(int(reach[start:end].max()) + 1, len(reach))
-        distance = positions[low:high] - positions[start:end, None]
-        unseen = positions[low:high] > reach[start:end, None]
-        if spec.window:
-            unseen |= distance <= -spec.window
-        slopes = torch.tensor(spec.slopes or (0,), dtype=torch.float32, device=reach.device)
-        bias = (slopes[:, None, None] * distance).masked_fill_(unseen, -torch.inf)
-        yield slice(span.start + start, span.start + end), slice(span.start + low, span.start + high), bias
 
 
 def _scores(q: Tensor, k: Tensor, spec: AttentionSpec) -> Tensor:
@@ -111,9 +131,9 @@ def _ungrouped(x: Tensor, heads: int) -> Tensor:
     return x.view(heads, -1, x.shape[-1]).transpose(0, 1)
 
 
-def _batched(span: slice, *tensors: Tensor) -> list[Tensor]:
+def _batched(*tensors: Tensor) -> list[Tensor]:
     """In float32, because the flash kernel's 16-bit backward pass is slower as well as coarser."""
-    return [x[None, span].float().transpose(1, 2) for x in tensors]
+    return [x[None].float().transpose(1, 2) for x in tensors]
 
 
 def _unbatched(tensors: tuple[Tensor, ...]) -> list[Tensor]:

@@ -17,8 +17,10 @@ from zoo.kernels.triton import varlen
 from zoo.kernels.triton.attention_tiles import (
     LOG2_E,
     VARYING,
+    find_keys,
     find_tile,
     hide,
+    key_layout,
     score,
     scoring,
     seen_keys,
@@ -40,7 +42,7 @@ def attention_forward(
     if not exact and varlen.fits(q, k, v, spec, sequences):
         return varlen.forward(q, k, v, spec, sequences)
     out, lse = _results(q, v.shape[-1])
-    source = k, v, None, *k.stride()[:2], *v.stride()[:2], None, 0, None
+    source = k, v, None, *k.stride()[:2], *v.stride()[:2], None, 0, *key_layout(sequences)
     _run(q, source, out, lse, spec, sequences, alignment(q, k, v), exact)
     return out, lse
 
@@ -57,7 +59,8 @@ def paged_attention(
     capacity = min(tables.shape[1] * PAGE_TOKENS, spec.window or 2**31)
     most_splits = min(triton.cdiv(capacity, _KEYS_PER_SPLIT), _MOST_SPLITS.value)
     for tokens, first, part in _prefill_and_decode(sequences, len(q)):
-        source = *readable(cache), 0, 0, 0, 0, tables[first:], tables.stride(0), part.lengths.contiguous()
+        lengths = part.lengths.contiguous()
+        source = *readable(cache), 0, 0, 0, 0, tables[first:], tables.stride(0), lengths, None
         _run(q[tokens], source, out[tokens], lse[tokens], spec, part, alignment(q), exact, most_splits)
     return out, lse
 
@@ -119,10 +122,10 @@ def _run(
         launch(_merge, (lse.numel(),), parts, log_totals, out, lse, splits, **sizes)
 
 
-@triton.jit(do_not_specialize=[*VARYING, "tables", "table_stride", "lengths", "log_totals"])
+@triton.jit(do_not_specialize=[*VARYING, "tables", "table_stride", "log_totals"])
 def _attend(
     q, q_token, q_head, k, v, scales, k_token, k_head, v_token, v_head, tables, table_stride, lengths,
-    out, log_totals, starts, count, tiles_per_sequence, reach, behind, ahead, scale, cap, slopes,
+    key_starts, out, log_totals, starts, count, tiles_per_sequence, reach, behind, ahead, scale, cap, slopes,
     GROUP: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, ALIGN: tl.constexpr,
     EXACT: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -136,16 +139,14 @@ def _attend(
     )
     if first_row >= queries * GROUP:
         return
-    length = queries
-    if lengths is not None:
-        length = tl.load(lengths + sequence)
+    key_start, length, first_position = find_keys(sequence, start, queries, lengths, key_starts)
 
     row = first_row + tl.arange(0, ROWS)
     live = row < queries * GROUP
     query_index = tl.minimum(row // GROUP, queries - 1)
     token = (start + query_index).to(tl.int64)
     head = kv_head * GROUP + row % GROUP
-    position = length - queries + query_index
+    position = first_position + query_index
     dtype: tl.constexpr = q.dtype.element_ty
     query = load_heads(q + token * aligned(q_token, ALIGN) + head * aligned(q_head, ALIGN), live, dtype, SIZE)
 
@@ -173,8 +174,9 @@ def _attend(
             k_at = slot_offset(page, key, kv_head, kv_heads, SIZE)
             v_at = slot_offset(page, key, kv_head, kv_heads, VALUE_SIZE)
         else:
-            k_at = (start + key).to(tl.int64) * aligned(k_token, ALIGN) + kv_head * aligned(k_head, ALIGN)
-            v_at = (start + key).to(tl.int64) * aligned(v_token, ALIGN) + kv_head * aligned(v_head, ALIGN)
+            key_row = (key_start + key).to(tl.int64)
+            k_at = key_row * aligned(k_token, ALIGN) + kv_head * aligned(k_head, ALIGN)
+            v_at = key_row * aligned(v_token, ALIGN) + kv_head * aligned(v_head, ALIGN)
         keys = load_heads(k + k_at, key_mask, dtype, SIZE)
         values = load_heads(v + v_at, key_mask, dtype, VALUE_SIZE)
         products = all_pairs(query, keys)

@@ -17,7 +17,7 @@ from zoo.kernels.triton.hardware import on_hopper
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # These change from call to call, in value or in alignment, and each change would compile the kernel again.
-VARYING = ["starts", "count", "tiles_per_sequence", "reach", "behind", "ahead"]
+VARYING = ["starts", "count", "tiles_per_sequence", "lengths", "key_starts", "reach", "behind", "ahead"]
 _UNLIMITED = 2**30
 
 
@@ -126,6 +126,27 @@ def find_tile(index, starts, count, tiles_per_sequence, PER_TOKEN: tl.constexpr,
                 beyond = middle
     start = tl.load(starts + sequence)
     return sequence, start - origin, tl.load(starts + sequence + 1) - start, tile * SIDE
+
+
+def key_layout(sequences: Sequences) -> tuple[Tensor | None, Tensor | None]:
+    """The `lengths` and `key_starts` of `find_keys`, for attention with no cache."""
+    if sequences.key_starts is None:
+        return None, None
+    return sequences.lengths.contiguous(), sequences.key_starts.contiguous()
+
+
+@triton.jit
+def find_keys(sequence, start, queries, lengths, key_starts):
+    """The row of a sequence's first key, the number of its keys, and the position of its first query."""
+    key_start = start
+    length = queries
+    if lengths is not None:
+        length = tl.load(lengths + sequence)
+    first_position = length - queries
+    if key_starts is not None:
+        key_start = tl.load(key_starts + sequence)
+        length = tl.load(key_starts + sequence + 1) - key_start
+    return key_start, length, first_position
 
 
 def scoring(spec: AttentionSpec, sequences: Sequences) -> tuple[Any, ...]:

@@ -145,6 +145,14 @@ class _Operations:
                 "attention's gradients",
                 self.passes.attention_backward(grad, q, k, v, out, lse, spec, self.whole),
             )
+        # FlashAttention must place its causal mask as if the queries were the last of the keys.
+        half = _TOKENS // 2
+        spec = AttentionSpec(2, 1, _HEAD, 0.1)
+        starts = self.integers(0, half)
+        span = Sequences(starts, self.whole.lengths, half, key_starts=self.whole.starts, longest_key=_TOKENS)
+        out, lse = self.kernels.packed_attention_lse(q[:half], k, v, spec, span)
+        gradients = self.passes.attention_backward(grad[:half], q[:half], k, v, out, lse, spec, span)
+        yield "a span's attention", (out, lse, *gradients)
 
     def cached_attention(self) -> Results:
         spec = AttentionSpec(2, 1, _HEAD, 0.1)

@@ -19,9 +19,12 @@ _SHORTEST_MEAN = 32  # its backward pass pads each sequence's float32 gradient w
 def fits(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sequences: Sequences) -> bool:
     count = len(sequences.starts) - 1
     size = q.shape[2]
+    # It places a window as if the queries were the last of the keys.
+    has_shifted_window = sequences.key_starts is not None and spec.window and not spec.causal
     return (
         since_ampere(q)
         and not (spec.soft_cap or spec.slopes or (spec.causal and sequences.reach is not None))
+        and not has_shifted_window
         and spec.scale > 0
         and q.dtype == k.dtype == v.dtype != torch.float32
         and size == v.shape[2] <= (256 if on_hopper(q) else 192)
@@ -60,8 +63,13 @@ def backward(
 def _arguments(spec: AttentionSpec, sequences: Sequences) -> tuple[tuple[Any, ...], dict[str, Any]]:
     starts = sequences.starts.contiguous()
     longest = sequences.longest_query
-    behind = spec.window - 1 if spec.window and spec.window < longest else -1  # -1 is no limit
+    key_starts = starts
+    longest_key = longest
+    if sequences.key_starts is not None:
+        key_starts = sequences.key_starts.contiguous()
+        longest_key = sequences.longest_key
+    behind = spec.window - 1 if spec.window and spec.window < longest_key else -1  # -1 is no limit
     window = {"window_size_left": behind, "window_size_right": 0 if spec.causal else behind}
     dropout = 0.0
     causal = spec.causal and behind < 0
-    return (starts, starts, longest, longest, dropout, causal), {"scale": float(spec.scale), **window}
+    return (starts, key_starts, longest, longest_key, dropout, causal), {"scale": float(spec.scale), **window}
