@@ -179,7 +179,7 @@ def test_verify_passes_a_sound_family_and_names_the_layer_of_a_planted_fault(tmp
 def test_plan_lays_out_a_405b_config(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_405B))
     answer = json.loads(run_zoo("plan", tmp_path, "--gpus", 16, "--memory", "80GB", "--json")[1])
-    assert answer["recommended"] == {"tp": 8, "pp": 2, "dp": 1}
+    assert answer["recommended"] == {"tp": 8, "cp": 1, "pp": 2, "dp": 1, "expert_parallel": 1}
     whole = next(layout for layout in answer["layouts"] if layout["dp"] == 16)
     assert not whole["fits"] and whole["ranks"][0]["weight_bytes"] == 2 * 405_853_388_800
     table = run_zoo("plan", tmp_path, "--gpus", 8)[1]

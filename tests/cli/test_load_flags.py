@@ -36,7 +36,8 @@ def options_of(monkeypatch):
 
 def test_load_and_plan_take_the_same_options_and_all_but_a_process_group_have_flags():
     parameters = inspect.signature(zoo.load).parameters
-    assert parameters == inspect.signature(zoo.plan).parameters
+    planned = inspect.signature(zoo.plan).parameters
+    assert list(parameters.values()) == list(planned.values())[: len(parameters)]
     assert parameters.keys() - WITH_FLAGS == {"arch", "group", "_workers"}
 
 

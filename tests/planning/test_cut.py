@@ -9,11 +9,11 @@ import zoo
 from parallel.mesh import Layout
 from tests.support.command import run_zoo
 from tests.support.families import tiny
-from zoo.api.plan import make_planner
-from zoo.core.load_options import LoadOptions
+from zoo.api.plan import PlanOptions, make_planner
 from zoo.planning.fit import fitting_cut
 from zoo.planning.memories import Hardware, Memory, memories_of
-from zoo.planning.memory import CACHE_SHARE, microbatches_in_flight
+from zoo.planning.memory import CACHE_SHARE
+from zoo.planning.step_memory import microbatches_in_flight
 from zoo.training.pipeline.order import stage_orders
 
 GB = 10**9
@@ -67,7 +67,7 @@ def test_the_head_counts_whole_in_training_and_a_quarter_otherwise(options, laye
 )
 def test_no_cut_with_room_to_work_and_to_cache_is_faster(options):
     planner = make_planner(
-        LoadOptions("llama", config=LARGE, pp=3, **{"device": "cpu"} | options), Layout(pp=3)
+        PlanOptions("llama", config=LARGE, pp=3, **{"device": "cpu"} | options), Layout(pp=3)
     )
     costs = planner.blueprint.costs(trains="trainable" in options)
 
@@ -132,7 +132,7 @@ def test_the_one_cut_fits_every_tp_rank_of_every_replica():
 
 
 def test_ranks_share_what_the_given_sizes_leave_of_their_hardware():
-    options = LoadOptions("llama", config=LARGE, pp=4, device="cpu", memory=[None, None, "5GB", None])
+    options = PlanOptions("llama", config=LARGE, pp=4, device="cpu", memory=[None, None, "5GB", None])
     planner = make_planner(options, Layout(pp=4))
     small, large = Hardware("host", "a", 3_500_000_000), Hardware("host", "b", 64 * GB)
     memories = memories_of(planner.options, [small, small, large, large])
@@ -202,7 +202,7 @@ def test_the_json_has_the_cut_and_what_each_rank_has_left():
     flags = ["--layers", "[3,2,3,0]", "--pipeline", "zero-bubble", "--memory", "8GB,64GB", "--json"]
     document = json.loads(command(*flags)[1])
     (layout,) = document["layouts"]
-    assert (document["version"], document["memory"], layout["layers"]) == (1, 8 * GB, [3, 2, 3, 0])
+    assert (document["version"], document["memory"], layout["layers"]) == (2, 8 * GB, [3, 2, 3, 0])
     last = layout["ranks"][1]
     assert (last["layers"], last["ranges"]) == (None, [[3, 5], [8, 8]])
     assert last["free_bytes"] == 64 * GB - last["weight_bytes"]

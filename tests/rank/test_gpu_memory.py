@@ -27,7 +27,6 @@ LLAMA_8B = {
     "vocab_size": 128256,
     "dtype": "bfloat16",
 }
-QWEN_32B = LLAMA_8B | {"num_hidden_layers": 64, "hidden_size": 5120, "intermediate_size": 27648}
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*random")
 
@@ -136,22 +135,15 @@ def test_training_peaks_within_its_plan_and_near_it(stand_in, layout):
         model.forward_backward(samples)
     for rank, (_, peak) in zip(plan.ranks, model._client.call(on_gpus.gpu_bytes), strict=True):
         working = rank.working
-        planned = rank.held_bytes + working.gathered + working.accumulation + working.activations
+        planned = (
+            rank.held_bytes + rank.copy_bytes + working.gathered + working.accumulation + working.activations
+        )
         assert planned / 2 < peak <= planned
 
 
 def planned(tmp_path, config, *arguments):
     (tmp_path / "config.json").write_text(json.dumps(config))
     return json.loads(run_zoo("plan", tmp_path, *arguments, "--json")[1])
-
-
-@pytest.mark.slow
-def test_a_pipeline_of_replicas_is_planned_with_its_whole_weights_and_gradients(tmp_path):
-    answer = planned(tmp_path, QWEN_32B, "--gpus", 32, "--pp", 4, "--tp", 1, "--train")
-    (layout,) = answer["layouts"]
-    assert layout["fits"] and not layout["at_work"]["fits"]
-    assert all(rank["working"]["gathered"] > 45 * GB for rank in layout["ranks"])
-    assert "does not fit" in run_zoo("plan", tmp_path, "--gpus", 32, "--pp", 4, "--tp", 1, "--train")[1]
 
 
 def test_nccl_the_graphs_and_the_sampler_come_before_the_cache(tmp_path):

@@ -15,8 +15,7 @@ from tests.support.families import CASES, tiny
 from tests.support.matrix import run
 from tests.support.quantized import RECIPES, quantized
 from tests.support.tiny import random_model, saved
-from zoo.api.plan import make_planner
-from zoo.core.load_options import LoadOptions
+from zoo.api.plan import PlanOptions, make_planner
 from zoo.rank.cutting import timing
 from zoo.rank.cutting.choice import _stage_costs
 from zoo.rank.cutting.specimens import Specimens
@@ -31,7 +30,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*random")
 
 
 def lone_runtime(arch, **options):
-    planner = make_planner(LoadOptions(arch, **{"device": "cpu"} | options), Layout())
+    planner = make_planner(PlanOptions(arch, **{"device": "cpu"} | options), Layout())
     return Runtime(Rank(), planner.blueprint, planner.options), planner.parts(0).kinds
 
 

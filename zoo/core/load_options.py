@@ -17,6 +17,7 @@ Name = str | os.PathLike[str]
 Sizes = int | str | Sequence[int | str | None] | None
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+Options = TypeVar("Options")
 
 MEASURED = "measured"  # the value of `layers` that has the ranks time their work
 
@@ -119,12 +120,12 @@ class LoadOptions:
     _workers: Any = None  # running ranks to load on, which tests share because starting them is slow
 
 
-def _takes_fields_of(
-    kind: Callable[Parameters, LoadOptions],
-) -> Callable[[Callable[[LoadOptions], Result]], Callable[Parameters, Result]]:
+def takes_fields_of(
+    kind: Callable[Parameters, Options],
+) -> Callable[[Callable[[Options], Result]], Callable[Parameters, Result]]:
     signature = inspect.signature(kind)
 
-    def decorate(function: Callable[[LoadOptions], Result]) -> Callable[Parameters, Result]:
+    def decorate(function: Callable[[Options], Result]) -> Callable[Parameters, Result]:
         @wraps(function)
         def call(*args: Parameters.args, **options: Parameters.kwargs) -> Result:
             for name in options.keys() - signature.parameters.keys():
@@ -141,4 +142,4 @@ def _takes_fields_of(
 
 
 # Turns `f(options: LoadOptions)` into `f(arch, tp=1, pp=1, *, dp=None, ...)`, for callers and type checkers.
-takes_load_options = _takes_fields_of(LoadOptions)
+takes_load_options = takes_fields_of(LoadOptions)

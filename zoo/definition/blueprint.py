@@ -4,6 +4,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import prod
+from operator import sub
 from typing import Any
 
 import torch
@@ -84,6 +85,7 @@ class Blueprint:
         self.rotaries = _rotaries(whole)
 
         self._layer_weights = [_weight_count(layer) for layer in whole.layers]
+        self._idle_layer_weights = [_idle_expert_weight_count(layer) for layer in whole.layers]
         self._embedding_weights = _multiplied_weight_count(whole.embedding)
         self._final_weights = _weight_count(whole.final)
         self._head_weights = _weight_count(whole.head)
@@ -159,10 +161,16 @@ class Blueprint:
         return PageGroups.arrange([self._paged_states(layers) for layers in self.layout.layers])
 
     def costs(self, trains: bool = False) -> Costs:
-        """How many weights a token is multiplied by in each part. In training every token has logits."""
+        """How many weights each part's time follows.
+
+        A decode step reads most experts. In training only a token's chosen ones count, and it has logits.
+        """
+        layer_costs = (
+            list(map(sub, self._layer_weights, self._idle_layer_weights)) if trains else self._layer_weights
+        )
         head_share = 1 if trains else _HEAD_SHARE_IN_GENERATION
         last_cost = self._final_weights + self._head_weights * head_share
-        return Costs(self._layer_weights, self._embedding_weights, last_cost)
+        return Costs(layer_costs, self._embedding_weights, last_cost)
 
     def with_layers(self, layout: Layout) -> Layout:
         """`layout` with the layers cut for equal ranks that generate, and whose memory is no limit."""
@@ -295,7 +303,7 @@ def _multiplied_weight_count(embedding: nn.Module) -> int:
     return max(_weight_count(embedding) - looked_up, 0)
 
 
-def _idle_expert_weight_count(whole: Network) -> int:
+def _idle_expert_weight_count(whole: nn.Module) -> int:
     """How many weights lie in the experts that one token does not go through."""
     count = 0
     for module in whole.modules():

@@ -12,6 +12,7 @@ from zoo.planning.memories import Memory
 from zoo.planning.memory import CACHE_SHARE, TIGHT_CACHE_SHARE
 from zoo.planning.plan import RankPlan
 from zoo.planning.planner import Planner
+from zoo.planning.step import Step
 
 # Without timings, a CPU beside a GPU counts as so slow that it gets no layer which a GPU can hold.
 _CPU_SLOWDOWN = 1000
@@ -21,7 +22,8 @@ class _Allowance(NamedTuple):
     """What a cut leaves free on a rank, beyond the least that the rank needs."""
 
     working: float  # as a share of the working memory
-    cache: float  # as a share of the cache of one sequence of `max_length`
+    # As a share of the cache of one sequence of `max_length`. At 0, a trainable model may only train.
+    cache: float
 
 
 # From the most wanted down. Calls can be made smaller, so neither is worth refusing a load for.
@@ -36,10 +38,12 @@ def automatic_cut(
 
     `timings` are the stages' measured costs. Without them, time is taken to follow the number of weights.
     """
+    # A load is not told how it will be trained, and a plan has the cut that the load makes.
+    planner = planner.for_step(Step())
     depth = planner.blueprint.family.depth
     is_slow = _slow_stages(planner.options.devices, layout)
-    trains = planner.options.trainable or planner.blueprint.lora is not None
-    costs = timings or [planner.blueprint.costs(trains).times(_CPU_SLOWDOWN**slow) for slow in is_slow]
+    usual_costs = planner.blueprint.costs(planner.trains)
+    costs = timings or [usual_costs.times(_CPU_SLOWDOWN) if slow else usual_costs for slow in is_slow]
     # Among equal ranks, an end stage gives up its last layer only for lack of memory.
     usual = least_counts(layout, depth, (True, True) if timings else (is_slow[0], is_slow[-1]))
     fewest = least_counts(layout, depth, (True, True))
@@ -70,11 +74,13 @@ def automatic_cut(
 def _slow_stages(devices: Sequence[str], layout: Layout) -> list[bool]:
     """Whether each stage has a rank on a CPU, in a replica that also has GPUs."""
     is_slow = [False] * layout.pp
-    for first_rank in range(0, layout.size, layout.replica_size):
-        on_gpu = [is_gpu(devices[rank]) for rank in layout.replica_ranks(first_rank)]
+    if len(set(map(is_gpu, set(devices)))) == 1:
+        return is_slow
+    for first_rank in layout.copy_ranks(0):
+        on_gpu = [is_gpu(devices[rank]) for rank in layout.group("pp", first_rank)]
         if any(on_gpu):
             for stage in range(layout.pp):
-                is_slow[stage] |= not on_gpu[stage * layout.tp]
+                is_slow[stage] |= not on_gpu[stage]
     return is_slow
 
 
@@ -94,13 +100,11 @@ class _Needs:
         self._plans: dict[tuple, RankPlan] = {}
 
         # Most replicas and tp ranks are alike, so the first rank of each sort stands for the others.
-        devices = planner.options.devices
-        cache_sizes = planner.options.cache_sizes
         first_in_place: dict[tuple, int] = {}
         first_of_sort: dict[tuple, int] = {}
 
         def stand_in(rank: int) -> int:
-            place = (rank % layout.replica_size, is_gpu(devices[rank]), cache_sizes[rank])
+            place = planner.place(layout, rank)
             if place not in first_in_place:
                 first_in_place[place] = first_of_sort.setdefault(self._sort(rank), rank)
             return first_in_place[place]
@@ -112,11 +116,11 @@ class _Needs:
     def _sort(self, rank: int) -> tuple:
         """Ranks of one sort need the same with any layers."""
         layout = self._layout
-        tp_rank, stage, *_ = layout.coordinates(rank)
+        stage = layout.coordinates(rank).pp
         parts = self._planner.parts(rank)
         without_layers = self._planner.rank_with(layout, rank, [range(0)] * len(layout.range_numbers(stage)))
         fixed_needs = (without_layers.least_bytes, without_layers.working, without_layers.cache_bytes)
-        return stage, parts, fixed_needs, *parts.layers(layout.tp, tp_rank).values()
+        return stage, parts, fixed_needs, *parts.layers(layout, rank).values()
 
     def rooms(self, allowances: Sequence[_Allowance]) -> list[Room]:
         """Each memory with the first of the `allowances` that it could give under some cut.
@@ -148,7 +152,11 @@ class _Needs:
         need = 0.0
         for rank in ranks_by_stage[stage]:
             plan = self._plan(rank, ranges)
-            need += plan.least_bytes + allowance.working * (plan.working.total - plan.working.gathered)
+            if plan.step and not allowance.cache:
+                need += plan.least_bytes + allowance.working * (plan.step.total - plan.step.gathered)
+                continue
+            need += plan.held_bytes + plan.copy_bytes + plan.working.gathered + (plan.cache_bytes or 0)
+            need += allowance.working * (plan.working.total - plan.working.gathered)
             if not plan.cache_bytes and self._planner.blueprint.task.name == "generate":
                 share = CACHE_SHARE if allowance.working == 1 else TIGHT_CACHE_SHARE
                 need += allowance.cache * plan.longest_sequence_bytes / share

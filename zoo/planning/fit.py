@@ -84,6 +84,8 @@ def _advice(planner: Planner, layout: Layout, memories: Sequence[Memory]) -> str
     [(holder, size)] = sorts
     fitting = smallest_fitting(planner, size) or smallest_fitting(planner, size, at_rest=True)
     advice = f"tp={fitting.tp}, pp={fitting.pp} would fit" if fitting else "no layout would fit"
+    if fitting and fitting.expert_parallel > 1:
+        advice += " under expert_parallel=True"
     if holder != "rank":
         advice += f" with a {holder} for each rank"
     if cache_bytes := options.cache_sizes[0]:

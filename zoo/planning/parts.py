@@ -1,7 +1,7 @@
 """What a rank would hold of each kind of layer, and of the model's ends."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 from math import ceil, prod
 
@@ -13,6 +13,7 @@ from loaders.quantized import format_of
 from loaders.quantized.layer import Scheme
 from parallel.communicator import Communicator
 from parallel.layers import Product
+from parallel.mesh import Layout
 from parallel.placement import Placement, Sharded, placed_weights
 from zoo.blocks.lora import Factors, adapted_products
 from zoo.checkpoint.quantization import multiplies_integers
@@ -22,9 +23,8 @@ from zoo.definition.blueprint import Blueprint
 from zoo.definition.network import LayerRange
 from zoo.kernels import choose_kernels
 from zoo.kernels.interface import Kernels
-from zoo.planning.memory import Footprint
-
-MASTER_BYTES = 4
+from zoo.planning.footprint import FLOAT32, Footprint, Weights
+from zoo.planning.memory import expert_copies
 
 Shape = tuple[int, ...]
 
@@ -34,13 +34,17 @@ class Part:
     """What a rank holds of one layer, or of the model's ends: the embedding, the final norm and the head."""
 
     trained_shapes: tuple[Shape, ...]
-    weight_bytes: int
+    trained_expert_shapes: tuple[Shape, ...]
+    weight_bytes: int  # in the form for inference
     states: tuple[State, ...]
     footprint: Footprint
 
-    def trained_values(self, dp: int) -> int:
-        """FSDP2 divides each weight's rows among the replicas, rounding up."""
-        return sum(ceil(shape[0] / dp) * prod(shape[1:]) for shape in self.trained_shapes)
+    def trained_values(self, layout: Layout) -> int:
+        """The ranks that hold copies of a weight divide its rows, rounding up. All experts' rows count."""
+        dense = sum(ceil(shape[0] / layout.replica_count) * prod(shape[1:]) for shape in self.trained_shapes)
+        copies = expert_copies(layout)
+        experts = sum(ceil(prod(shape[:-1]) / copies) * shape[-1] for shape in self.trained_expert_shapes)
+        return dense + experts
 
 
 class Parts:
@@ -55,7 +59,7 @@ class Parts:
         # A GPU keeps weights as they are stored, as the plain kernels do. The CPU's kernels repack them.
         self._kernels = Kernels() if on_gpu else choose_kernels(options.kernels, torch.device("cpu"))
         self.ends = cache(self._measure_ends)
-        self.layers = cache(self._measure_layers)
+        self._layers = cache(self._measure_layers)
 
     @cached_property
     def kinds(self) -> tuple[int, ...]:
@@ -72,19 +76,36 @@ class Parts:
         network = self._blueprint.sketch(tp, tp_rank, [only_ends])
         return self._measure(nn.ModuleList([network.embedding, network.final, network.head]))
 
-    def _measure_layers(self, tp: int, tp_rank: int) -> dict[int, Part]:
+    @cached_property
+    def expert_counts(self) -> set[int]:
+        """The numbers of experts that the layers have."""
+        layers = self._blueprint.whole.layers
+        footprints = [self._measure(layers[kind]).footprint for kind in set(self.kinds)]
+        return {block.routed.count for footprint in footprints for block in footprint.blocks} - {0}
+
+    def layers(self, layout: Layout, rank: int) -> dict[int, Part]:
         """What a rank holds of each kind of layer."""
+        return self._layers(
+            layout.tp, layout.coordinates(rank).tp, layout.ep, self.like_ep_rank(layout, rank)
+        )
+
+    def like_ep_rank(self, layout: Layout, rank: int) -> int:
+        """The first of the ep ranks that hold as many experts as `rank`. Earlier ones may have one more."""
+        ep_rank = layout.ep_rank(rank)
+        remainders = [count % layout.ep for count in self.expert_counts]
+        return max((remainder for remainder in remainders if remainder <= ep_rank), default=0)
+
+    def _measure_layers(self, tp: int, tp_rank: int, ep: int, ep_rank: int) -> dict[int, Part]:
         no_ends = LayerRange.of(self._blueprint.family, range(0), first=False, last=False)
         kinds = sorted(set(self.kinds))
-        ep = Communicator(tp_rank, tp) if self._blueprint.layout.ep > 1 else None
-        network = self._blueprint.sketch(tp, tp_rank, [no_ends], only=kinds, ep=ep)
+        network = self._blueprint.sketch(tp, tp_rank, [no_ends], only=kinds, ep=Communicator(ep_rank, ep))
         return {kind: self._measure(network.layers[kind]) for kind in kinds}
 
     def _measure(self, module: nn.Module) -> Part:
         placed = list(placed_weights(module))
-        placements = [placement for _, _, placement in placed]
-        trained_shapes = [placement.shape for placement in placements]
-        footprint = Footprint.of(module, self._blueprint)
+        trained = [placement for _, _, placement in placed]
+        dtypes = [self._blueprint.dtype, *(holder.at.dtype for holder, _, _ in placed)]
+        gathered_itemsize = max(dtype.itemsize for dtype in dtypes)
 
         # Besides its stored weights, a module holds matrices that are derived from them.
         extra_shapes: list[Shape] = []
@@ -92,19 +113,22 @@ class Parts:
             if isinstance(part, Product):
                 extra_shapes += part.derived
         if lora := self._blueprint.lora:
-            factor_shapes = _factor_shapes(module, lora)
-            extra_shapes += 2 * factor_shapes  # the factors are packed for training and for inference
-            copied = [placement.shape for placement in placements if _is_copied(placement, lora)]
-            trained_shapes = factor_shapes + copied
-            trained_count = sum(map(prod, trained_shapes))
-            footprint = replace(footprint, weight_count=trained_count, gathered_itemsize=MASTER_BYTES)
+            factors = _factors(module, lora)
+            # The factors are packed for training and for inference.
+            extra_shapes += 2 * [factor.shape for factor in factors]
+            trained = factors + [placement for placement in trained if _is_copied(placement, lora)]
+            gathered_itemsize = FLOAT32
 
         weight_bytes = sum(self._weight_bytes(*weight) for weight in placed)
         weight_bytes += sum(
             self._kernels.packed_bytes(shape, self._blueprint.dtype) for shape in extra_shapes
         )
         states = tuple(block.state for block in stateful_blocks(module).values())
-        return Part(tuple(trained_shapes), weight_bytes, states, footprint)
+        dense_shapes = tuple(placement.shape for placement in trained if not placement.of_experts)
+        expert_shapes = tuple(placement.shape for placement in trained if placement.of_experts)
+        counts = Weights(sum(map(prod, dense_shapes)), sum(map(prod, expert_shapes)))
+        footprint = Footprint.of(module, self._blueprint, counts, gathered_itemsize)
+        return Part(dense_shapes, expert_shapes, weight_bytes, states, footprint)
 
     def _weight_bytes(self, module: Sharded, name: str, placement: Placement) -> int:
         dtype = module.at.dtype
@@ -132,11 +156,11 @@ def scheme_finder(blueprint: Blueprint) -> Callable[[str], Scheme | None]:
     return scheme_of
 
 
-def _factor_shapes(module: nn.Module, lora: Lora) -> list[Shape]:
-    shapes = []
+def _factors(module: nn.Module, lora: Lora) -> list[Placement]:
+    factors: list[Placement] = []
     for product in adapted_products(module, lora):
-        shapes += [placement.shape for placement in Factors(product, lora).placements.values()]
-    return shapes
+        factors += Factors(product, lora).placements.values()
+    return factors
 
 
 def _is_copied(placement: Placement, lora: Lora) -> bool:

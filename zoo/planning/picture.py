@@ -1,6 +1,7 @@
 """A plan drawn for the terminal: stages from top to bottom, and tp ranks from left to right."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from parallel.mesh import Coordinates
 from zoo.planning.plan import Plan, size_text
@@ -28,13 +29,12 @@ def draw_split(plan: Plan) -> str:
 
     lines = [rule("┌", "┬", "┐")]
     for row in rows:
-        for texts in zip(*row, strict=True):
+        for texts in zip_longest(*row, fillvalue=""):
             padded = [text.ljust(width) for text, width in zip(texts, widths, strict=True)]
             lines.append(" │ ".join(padded) + " │")
         lines.append(rule("├", "┼", "┤"))
     lines[-1] = rule("└", "┴", "┘")
-    if plan.dp > 1:
-        lines.append(" " * (label_width + 1) + f"× {plan.dp} replicas")
+    lines += [" " * (label_width + 1) + caption for caption in _captions(plan)]
     return "\n".join(lines)
 
 
@@ -45,6 +45,18 @@ def span_text(span: range) -> str:
 def ranges_text(ranges: Sequence[range]) -> str:
     """A stage's layers, such as "0-3, 8-11"."""
     return ", ".join(span_text(layers) for layers in ranges if layers) or "none"
+
+
+def _captions(plan: Plan) -> list[str]:
+    captions = []
+    if plan.cp > 1:
+        captions.append(f"× {plan.cp} that share each sample's tokens")
+    if plan.dp > 1:
+        captions.append(f"× {plan.dp} replicas")
+    if plan.layout.experts_span_replicas:
+        expert_count = max(rank.experts.stop for rank in plan.ranks)
+        captions.append(f"{plan.expert_parallel} ranks of a stage divide a layer's {expert_count} experts")
+    return captions
 
 
 def _abridged(count: int, most: int) -> Sequence[int | None]:
@@ -68,15 +80,18 @@ def _cell(plan: Plan, tp_rank: int | None, stage: int | None) -> list[str]:
     if stage is None:
         return ["…"]
     if tp_rank is None:
-        return ["", "…", ""]
+        return ["", "…"]
     number = plan.layout.rank_at(Coordinates(tp_rank, stage))
     rank = plan.ranks[number]
     head_count = plan.ranks[-1].heads.stop
-    return [
+    lines = [
         f"rank {number}: {size_text(rank.weight_bytes)}",
         f"heads {span_text(rank.heads)}, KV {span_text(rank.kv_heads)}",
         _bar(rank.heads, head_count),
     ]
+    if plan.expert_parallel > 1:
+        lines.append(f"experts {ranges_text([rank.experts])}")
+    return lines
 
 
 def _bar(heads: range, head_count: int) -> str:

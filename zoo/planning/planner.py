@@ -9,17 +9,23 @@ from math import ceil
 from typing import NamedTuple
 
 from parallel.mesh import Layout
+from parallel.partition import split
 from zoo.core.batch import PAGE, page_count
 from zoo.core.devices import is_gpu
 from zoo.core.groups import PageGroups
 from zoo.core.rank_options import RankOptions
 from zoo.core.state import Paged, Slot, held_states
 from zoo.definition.blueprint import Blueprint
-from zoo.planning.memory import Footprint, Workload, working_memory
-from zoo.planning.parts import MASTER_BYTES, Parts
+from zoo.planning.footprint import FLOAT32, Holdings
+from zoo.planning.memory import Workload, inference_memory
+from zoo.planning.parts import Part, Parts
 from zoo.planning.plan import Plan, RankPlan
+from zoo.planning.speed import StepTime, step_time
+from zoo.planning.step import Step
+from zoo.planning.step_memory import StepMemory, StepSizes
 
-_STATE_BYTES = 12  # a gradient and AdamW's two moments, in float32
+HOST_GPUS = 8  # unless the caller says otherwise
+_MOMENT_BYTES = 2 * FLOAT32  # AdamW's
 
 
 class _CacheBytes(NamedTuple):
@@ -35,16 +41,33 @@ class Planner:
     A `draft` model runs whole on the rank that samples, and counts among that rank's weights.
     """
 
-    def __init__(self, blueprint: Blueprint, options: RankOptions, draft: Blueprint | None = None) -> None:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        options: RankOptions,
+        draft: Blueprint | None = None,
+        gpus_per_host: int = HOST_GPUS,
+    ) -> None:
         self.blueprint = blueprint
         self.draft = draft
+        self.gpus_per_host = gpus_per_host
+        self.trains = options.trainable or blueprint.lora is not None
+        self.step = Step()
         self._parts = cache(partial(Parts, blueprint, options))  # takes whether the rank is on a GPU
         self._take_options(options)
 
     def _take_options(self, options: RankOptions) -> None:
         self.options = options
-        self._workload = Workload.of(options)
+        self._workload = Workload.of(options, self.trains)
         self._step_tokens = options.step_tokens
+
+    def for_step(self, step: Step, offload: tuple[str, ...] | None = None) -> "Planner":
+        """A planner for another training step, which keeps what this one has measured."""
+        planner = copy.copy(self)
+        planner.step = step
+        if offload is not None:
+            planner.options = replace(self.options, offload=offload)
+        return planner
 
     def at(self, layout: Layout, memory: int | None = None) -> "Planner":
         """A planner for another layout, which keeps what this one has measured.
@@ -66,6 +89,12 @@ class Planner:
         return planner
 
     @property
+    def has_like_ranks(self) -> bool:
+        options = self.options
+        sorts = zip(map(is_gpu, options.devices), options.memory_sizes, options.cache_sizes, strict=True)
+        return len(set(sorts)) == 1
+
+    @property
     def least_total_bytes(self) -> float:
         """No layout holds the model's weights in less memory than this."""
         bytes_per_weight = 1 / 4 if self.blueprint.is_quantized else self.blueprint.dtype.itemsize
@@ -76,16 +105,30 @@ class Planner:
 
     def plan(self, layout: Layout) -> Plan:
         """`layout` has its layers already."""
-        options = self.options
-        planned: dict[tuple, RankPlan] = {}  # replicas are mostly alike
+        planned: dict[tuple, RankPlan] = {}  # most ranks differ from an earlier one only in their experts
         ranks = []
         for rank in range(layout.size):
-            given = (options.devices[rank], self._memory(rank), options.cache_sizes[rank])
-            key = (rank % layout.replica_size, given)
+            key = (self.place(layout, rank), self.options.devices[rank], self._memory(rank))
             if key not in planned:
                 planned[key] = self.rank(layout, rank)
-            ranks.append(planned[key])
-        return Plan(layout, ranks)
+            ranks.append(replace(planned[key], experts=self._experts(layout, rank)))
+        if not self.trains:
+            return Plan(layout, ranks, self.gpus_per_host)
+        return Plan(layout, ranks, self.gpus_per_host, self.step, self.options.offload, self.time(layout))
+
+    def place(self, layout: Layout, rank: int) -> tuple:
+        """Ranks that have the same place need the same bytes."""
+        tp_rank, stage, *_ = layout.coordinates(rank)
+        parts = self.parts(rank)
+        return tp_rank, stage, parts, parts.like_ep_rank(layout, rank), self.options.cache_sizes[rank]
+
+    def time(self, layout: Layout) -> StepTime:
+        """That of a training step. A stage's first rank has the most of each part, and so sets its pace."""
+        stages = []
+        for rank in layout.group("pp", 0):
+            holdings = self._holdings(layout, rank, layout.layer_ranges(rank))
+            stages.append((holdings, is_gpu(self.options.devices[rank])))
+        return step_time(self.blueprint, self.step, layout, stages, self.gpus_per_host, self.options.offload)
 
     def rank(self, layout: Layout, rank: int) -> RankPlan:
         return self.rank_with(layout, rank, layout.layer_ranges(rank))
@@ -93,61 +136,95 @@ class Planner:
     def rank_with(self, layout: Layout, rank: int, ranges: Sequence[range]) -> RankPlan:
         """What `rank` would hold if it had `ranges`, whatever layers the layout has."""
         tp_rank, stage, *_ = layout.coordinates(rank)
-        is_last_stage = stage == layout.pp - 1
         parts = self.parts(rank)
-        ends = parts.ends(layout.tp, tp_rank, stage == 0, is_last_stage)
-        part_of_kind = parts.layers(layout.tp, tp_rank)
-
-        weight_bytes = ends.weight_bytes
-        trained_values = ends.trained_values(layout.replica_count)
-        footprints = []
+        part_of_kind = parts.layers(layout, rank)
+        counted_parts = [(self._ends(layout, rank), 1)]
         states: list[Paged | Slot] = []
         for layers in ranges:
             kinds = parts.kinds[layers.start : layers.stop]
-            footprint_counts: Counter[Footprint] = Counter()
-            for kind, count in Counter(kinds).items():
-                part = part_of_kind[kind]
-                weight_bytes += part.weight_bytes * count
-                trained_values += part.trained_values(layout.replica_count) * count
-                footprint_counts[part.footprint] += count
-            footprints.append(footprint_counts)
+            counted_parts += [(part_of_kind[kind], count) for kind, count in Counter(kinds).items()]
             # Each range has a cache of its own, so each copies the keys that it reads from before its start.
             declared = [state for kind in kinds for state in part_of_kind[kind].states]
             states += held_states((str(index), state) for index, state in enumerate(declared)).values()
 
-        if not self.options.trainable:
-            trained_values = 0
-        if self.draft and is_last_stage and tp_rank == 0:
-            weight_bytes += self.draft.weight_count * self.draft.dtype.itemsize
-
         device = self.options.devices[rank]
+        holdings = self._holdings(layout, rank, ranges)
         heads, kv_heads = self.blueprint.family.heads.shard(layout.tp, tp_rank)
         cache_bytes = self._cache_bytes(states)
-        working = working_memory(
-            self.blueprint,
-            self._workload,
-            layout,
-            stage,
-            on_gpu=is_gpu(device),
-            ends=ends.footprint,
-            ranges=footprints,
-            trained_values=trained_values,
-        )
-        return RankPlan(
+        plan = RankPlan(
             ranges=tuple(ranges),
             heads=heads,
             kv_heads=kv_heads,
-            weight_bytes=weight_bytes + trained_values * MASTER_BYTES,
-            state_bytes=trained_values * _STATE_BYTES,
+            experts=self._experts(layout, rank),
+            weight_bytes=sum(part.weight_bytes * count for part, count in counted_parts),
             token_bytes=cache_bytes.token,
             sequence_bytes=cache_bytes.sequence,
             image_row_bytes=cache_bytes.image_row,
             longest_sequence_bytes=cache_bytes.longest_sequence,
-            working=working,
+            working=inference_memory(self.blueprint, self._workload, layout, holdings, is_gpu(device)),
             device=device,
             memory=self._memory(rank),
             cache_bytes=self.options.cache_sizes[rank],
         )
+        if self.trains:
+            trained_values = sum(part.trained_values(layout) * count for part, count in counted_parts)
+            plan = self._with_training(plan, layout, holdings, trained_values)
+        if self.draft and stage == layout.pp - 1 and tp_rank == 0:
+            draft_bytes = self.draft.weight_count * self.draft.dtype.itemsize
+            plan = replace(plan, weight_bytes=plan.weight_bytes + draft_bytes)
+        return plan
+
+    def _with_training(
+        self, plan: RankPlan, layout: Layout, holdings: Holdings, trained_values: int
+    ) -> RankPlan:
+        """`plan` is the rank's for inference."""
+        on_gpu = is_gpu(plan.device)
+        offload = self.options.offload if on_gpu else ()  # a CPU's memory is the host's
+        offloads_inputs = self.step.checkpointing and "activations" in offload
+        sizes = StepSizes(self.blueprint, self.step, layout, on_gpu=on_gpu, offloads=offloads_inputs)
+        inference = plan.working
+        step: StepMemory = replace(sizes.peak(holdings), nccl=inference.nccl, libraries=inference.libraries)
+
+        master_bytes = trained_values * FLOAT32
+        moment_bytes = trained_values * _MOMENT_BYTES
+        host_moment_bytes = moment_bytes if "optimizer" in offload else 0
+        # A LoRA trains on the weights of inference, but a model that trains as a whole makes a copy of them.
+        copy_bytes = 0 if self.blueprint.lora else plan.weight_bytes
+        # A tower works on images, which a step need not have. The cache leaves room for as many as tokens.
+        tower_bytes = (
+            self.step.rank_tokens(layout) * holdings.ends.token_values * self.blueprint.dtype.itemsize
+        )
+        training_bytes = step.activations + step.scratch + layout.pp * tower_bytes
+        return replace(
+            plan,
+            weight_bytes=plan.weight_bytes - copy_bytes + master_bytes,
+            state_bytes=master_bytes + moment_bytes - host_moment_bytes,
+            copy_bytes=copy_bytes,
+            host_bytes=host_moment_bytes + sizes.host_bytes(holdings),
+            step=step,
+            working=replace(
+                inference,
+                gathered=step.gathered,
+                accumulation=master_bytes,
+                activations=max(inference.activations, training_bytes),
+            ),
+        )
+
+    def _ends(self, layout: Layout, rank: int) -> Part:
+        tp_rank, stage, *_ = layout.coordinates(rank)
+        return self.parts(rank).ends(layout.tp, tp_rank, stage == 0, stage == layout.pp - 1)
+
+    def _holdings(self, layout: Layout, rank: int, ranges: Sequence[range]) -> Holdings:
+        parts = self.parts(rank)
+        part_of_kind = parts.layers(layout, rank)
+        by_range = []
+        for layers in ranges:
+            counts = Counter(parts.kinds[layers.start : layers.stop])
+            by_range.append([(part_of_kind[kind].footprint, count) for kind, count in counts.items()])
+        return Holdings(layout.coordinates(rank).pp, self._ends(layout, rank).footprint, by_range)
+
+    def _experts(self, layout: Layout, rank: int) -> range:
+        return split(max(self.parts(rank).expert_counts, default=0), layout.ep, layout.ep_rank(rank))
 
     def _memory(self, rank: int) -> int | None:
         sizes = self.options.memory_sizes

@@ -1,111 +1,126 @@
-"""What `zoo plan` prints of its plans: tables for people, and JSON for programs."""
+"""What `zoo plan` prints for people."""
 
+import textwrap
 from collections.abc import Sequence
-from dataclasses import asdict
 from itertools import groupby
-from typing import Any
 
 from zoo.core.devices import is_gpu
 from zoo.planning.picture import draw_split, ranges_text, span_text
 from zoo.planning.plan import Plan, RankPlan, size_text
+from zoo.planning.recommend import Recommendation
+from zoo.planning.speed import CPU_SPEEDS, GPU_SPEEDS
 
-_VERSION = 1
+_MOST_TABLES = 6
 _BAR_WIDTH = 20
-_ROW = "  {:<9}{:<{width}}{:>5}{:>4}{:>11}{:>11}{:>11}{:>11}"
+_TEXT_WIDTH = 100
+_ROW = "  {:<11}{:<{width}}{:>5}{:>4}{:>11}{:>11}{:>11}{:>11}"
+_RANKING_ROW = "  {:<{width}}{:>10}{:>11}{:>12}{:>9}{:>6}"
 _LEAST_LAYERS_WIDTH = 9
-_LEGEND = "█ weights   ▒ gradients and optimizer state   ░ working memory   · room for the cache"
+_LEGEND = "█ weights   ▒ gradients and optimizer state   ░ working memory   · free"
 
 
-def plans_text(plans: Sequence[Plan], best: Plan | None) -> str:
-    """A picture of the `best` plan, or of the only one, and then a table for each."""
-    plans = sorted(plans, key=lambda plan: plan is not best)
-    sections = [_table(plan) for plan in plans]
-    if best or len(plans) == 1:
-        sections.insert(0, draw_split(plans[0]))
-    return "\n\n".join([*sections, _LEGEND])
+def plans_text(recommendation: Recommendation, hardware: str) -> str:
+    """The verdict, a picture of the best plan or of the only one, and tables."""
+    plans, best, reason, notes = recommendation
+    verdict = f"Recommended: {best.name}, because {reason}." if best else f"On {hardware}, {reason}."
+    sections = ["\n".join([verdict, *notes])]
+    if not plans:
+        return sections[0]
+
+    # The nearer a layout is to fitting, the more it is worth a look.
+    first, *others = sorted(plans, key=lambda plan: (plan is not best, max(plan.fullness, 1)))
+    if best or not others:
+        sections.append(draw_split(first))
+    if first.step:
+        sections += [_table(first), _LEGEND, _ranking(plans), _assumptions(first)]
+    else:
+        sections += [*map(_table, [first, *others][:_MOST_TABLES]), _LEGEND]
+        if len(plans) > _MOST_TABLES:
+            sections.append("There are more layouts. --tp and --pp choose among them.")
+    return "\n\n".join(sections)
 
 
-def plans_document(plans: Sequence[Plan], best: Plan | None, reason: str, memory: int) -> dict[str, Any]:
-    """`memory` is that of the smallest rank."""
-    return {
-        "version": _VERSION,
-        "memory": memory,
-        "recommended": _layout_document(best) if best else None,
-        "reason": reason,
-        "layouts": [_plan_document(plan) for plan in plans],
-    }
+def _ranking(plans: Sequence[Plan]) -> str:
+    width = max(len(plan.name) for plan in plans)
+    lines = [_RANKING_ROW.format("layout", "peak", "a step", "arithmetic", "traffic", "idle", width=width)]
+    for plan in plans:
+        assert plan.time is not None
+        shares = [f"{seconds / plan.time.total:.0%}" for seconds in plan.time]
+        figures = (size_text(plan.peak_bytes), f"{plan.time.total:,.2f} s", *shares)
+        row = _RANKING_ROW.format(plan.name, *figures, width=width)
+        lines.append(row if plan.fits else f"{row}  does not fit")
+    return "\n".join(lines)
 
 
-def _layout_document(plan: Plan) -> dict[str, int]:
-    return {"tp": plan.tp, "pp": plan.pp, "dp": plan.dp}
-
-
-def _plan_document(plan: Plan) -> dict[str, Any]:
-    """In version 1, `fits` and `cache_tokens` leave the working memory out, and `at_work` counts it."""
-    tokens_at_rest = min(
-        max(_free_at_rest(rank), 0) // max(rank.token_bytes, 1) for rank in plan.caching_ranks
+def _assumptions(plan: Plan) -> str:
+    step = plan.step
+    assert step is not None
+    text = (
+        f"A step has {step.tokens(plan.layout.size):,} tokens, in samples of {step.microbatch_tokens:,}, "
+        f"{'with' if step.checkpointing else 'without'} activation checkpointing. "
+        f"Its time is an estimate for hosts of {plan.gpus_per_host} ranks."
     )
-    return {
-        **_layout_document(plan),
-        "pipeline": plan.layout.pipeline,
-        "layers": plan.layers,
-        "fits": plan.at_rest().spare_bytes > 0,
-        "cache_tokens": tokens_at_rest,
-        "at_work": {"fits": plan.spare_bytes > 0, "cache_tokens": plan.cache_tokens()},
-        "ranks": [_rank_document(rank) for rank in plan.ranks],
-    }
-
-
-def _rank_document(rank: RankPlan) -> dict[str, Any]:
-    """In version 1, `layers` is one range, so a rank that has two gives null there."""
-    ranges = [_bounds(layers) for layers in rank.ranges]
-    return {
-        "layers": ranges[0] if len(ranges) == 1 else None,
-        **asdict(rank),
-        "ranges": ranges,
-        "heads": _bounds(rank.heads),
-        "kv_heads": _bounds(rank.kv_heads),
-        "free_bytes": _free_at_rest(rank),
-    }
-
-
-def _bounds(span: range) -> list[int]:
-    return [span.start, span.stop]
-
-
-def _memory(rank: RankPlan) -> int:
-    assert rank.memory is not None
-    return rank.memory
-
-
-def _free_at_rest(rank: RankPlan) -> int:
-    return _memory(rank) - rank.held_bytes
+    for on_gpu in sorted({is_gpu(rank.device) for rank in plan.ranks}):
+        speeds = GPU_SPEEDS if on_gpu else CPU_SPEEDS
+        text += (
+            f" It assumes that a {'GPU' if on_gpu else 'CPU rank'} "
+            f"reaches {speeds.arithmetic / 1e12:g} TFLOP/s, "
+            f"and sends {speeds.within_host / 1e9:g} GB/s within its host "
+            f"and {speeds.between_hosts / 1e9:g} GB/s to others."
+        )
+    if plan.ranks[0].experts:
+        text += " All experts are taken to get equally many tokens."
+    return textwrap.fill(text, _TEXT_WIDTH)
 
 
 def _table(plan: Plan) -> str:
     """The ranks, with neighbours that hold the same amounts on one line. Like replicas are shown once."""
-    verdict = f"room to cache {plan.cache_tokens():,} tokens" if plan.spare_bytes > 0 else "does not fit"
+    verdict = "fits" if plan.step else f"room to cache {plan.cache_tokens():,} tokens"
     width = max(_LEAST_LAYERS_WIDTH, *(len(ranges_text(rank.ranges)) + 1 for rank in plan.ranks))
     titles = ("ranks", "layers", "heads", "KV", "weights", "state", "working", "free")
-    lines = [f"{plan.name}: {verdict}", _ROW.format(*titles, width=width)]
+    lines = [f"{plan.name}: {verdict if plan.fits else 'does not fit'}", _ROW.format(*titles, width=width)]
 
     def amounts(number: int) -> tuple:
         rank = plan.ranks[number]
         return rank.ranges, len(rank.heads), rank.held_bytes, rank.cache_bytes, _hardware_text(rank)
 
-    replica_size = plan.layout.replica_size
-    numbers = range(len(plan.ranks))
-    if all(amounts(number) == amounts(number % replica_size) for number in numbers):
-        numbers = range(replica_size)
     are_unequal = len({_hardware_text(rank) for rank in plan.ranks}) > 1
-    for _, group in groupby(numbers, amounts):
+    shown = set()
+    for (dp_rank, sort), group in groupby(
+        range(len(plan.ranks)), lambda number: (plan.layout.coordinates(number).dp, amounts(number))
+    ):
+        if dp_rank and sort in shown:
+            continue
+        shown.add(sort)
         alike = list(group)
         rank = plan.ranks[alike[0]]
         row = _row(range(alike[0], alike[-1] + 1), rank, width)
         lines.append(f"{row}  {_hardware_text(rank)}" if are_unequal else row)
+    return "\n".join([*lines, *(f"  {remark}" for remark in _remarks(plan))])
+
+
+def _remarks(plan: Plan) -> list[str]:
+    remarks = []
+    if plan.tp_spans_hosts:
+        remarks.append(f"tp crosses between hosts of {plan.gpus_per_host} ranks, which is slow")
+    if host_bytes := max(rank.host_bytes for rank in plan.ranks):
+        remarks.append(f"a rank also keeps up to {size_text(host_bytes)} in its host's memory")
+    if copy_bytes := max(rank.copy_bytes for rank in plan.ranks):
+        tokens = plan.cache_tokens()
+        room = f"which leaves room to cache {tokens:,} tokens" if tokens else "for which there is no room"
+        remarks.append(
+            f"to generate or score, a rank also copies up to {size_text(copy_bytes)} of weights, {room}"
+        )
+    elif plan.step:
+        remarks.append(f"to generate, there is room to cache {plan.cache_tokens():,} tokens")
     if sequence_bytes := max(rank.sequence_bytes for rank in plan.ranks):
-        lines.append(f"  each sequence also holds up to {size_text(sequence_bytes)} on a rank")
-    return "\n".join(lines)
+        remarks.append(f"each sequence also holds up to {size_text(sequence_bytes)} on a rank")
+    return remarks
+
+
+def _memory(rank: RankPlan) -> int:
+    assert rank.memory is not None
+    return rank.memory
 
 
 def _hardware_text(rank: RankPlan) -> str:
@@ -114,6 +129,8 @@ def _hardware_text(rank: RankPlan) -> str:
 
 def _row(numbers: range, rank: RankPlan, layers_width: int) -> str:
     memory = _memory(rank)
+    working_bytes = (rank.step or rank.working).total
+    used_bytes = rank.held_bytes + working_bytes
     figures = _ROW.format(
         span_text(numbers),
         ranges_text(rank.ranges),
@@ -121,16 +138,11 @@ def _row(numbers: range, rank: RankPlan, layers_width: int) -> str:
         len(rank.kv_heads),
         size_text(rank.weight_bytes),
         size_text(rank.state_bytes) if rank.state_bytes else "-",
-        size_text(rank.working.total),
-        size_text(memory - rank.needed_bytes) if rank.needed_bytes < memory else "none",
+        size_text(working_bytes),
+        size_text(memory - used_bytes) if used_bytes < memory else "none",
         width=layers_width,
     )
     bar = ""
-    for mark, end in (
-        ("█", rank.weight_bytes),
-        ("▒", rank.held_bytes),
-        ("░", rank.needed_bytes),
-        ("·", memory),
-    ):
+    for mark, end in ("█", rank.weight_bytes), ("▒", rank.held_bytes), ("░", used_bytes), ("·", memory):
         bar = bar.ljust(min(round(_BAR_WIDTH * end / memory), _BAR_WIDTH), mark)
     return f"{figures}  {bar}"

@@ -138,7 +138,7 @@ class Runtime(Resident):
 
     @cached_property
     def plan(self) -> RankPlan:
-        planner = Planner(self.blueprint, self.options)
+        planner = Planner(self.blueprint, self.options, self._draft.blueprint if self._draft else None)
         return planner.rank(self.blueprint.layout, self.mesh.world.rank)
 
     def _left_for_caches(self, cache: Cache) -> tuple[int | None, int | None]:
@@ -146,12 +146,10 @@ class Runtime(Resident):
         memory = self.options.memory_bytes
         if memory is None:
             return None, None
-        draft = self._draft.blueprint if self._draft else None
-        draft_weight_bytes = draft.weight_count * draft.dtype.itemsize if draft else 0
-        reservation = MemoryReservation(self.plan.held_bytes + draft_weight_bytes, self.plan.working.total)
+        reservation = MemoryReservation(self.plan.held_bytes + self.plan.copy_bytes, self.plan.working.total)
         least_bytes = least_cache_bytes(self.options, cache)
         left_bytes = left_for_cache(memory, reservation, least_bytes, TIGHT_CACHE_SHARE)
-        if draft is None:
+        if self._draft is None:
             return left_bytes, None
         is_empty = not (cache.page_bytes or cache.state_slot_bytes)
         cache_bytes = 0 if is_empty else self.options.cache_bytes or int(left_bytes / (1 + DRAFT_CACHE_SHARE))

@@ -60,10 +60,7 @@ class TrainableRuntime(Runtime):
         weights = self.trainer.shards.weights
         optimizer = self.trainer.optimizer
 
-        missing_copy_bytes = 0
-        if not self._is_copy_allocated and not self.blueprint.lora:
-            master_bytes = sum(own_rows(weight).nbytes for weight in weights)
-            missing_copy_bytes = max(plan.weight_bytes - master_bytes, 0)
+        missing_copy_bytes = 0 if self._is_copy_allocated else plan.copy_bytes
         gradient_bytes = sum(own_rows(weight.grad).nbytes for weight in weights if weight.grad is not None)
         optimizer_bytes = optimizer.state_bytes if optimizer else 0
         missing_state_bytes = max(plan.state_bytes - gradient_bytes - optimizer_bytes, 0)
