@@ -68,6 +68,11 @@ class Layout:
         return self.tp * self.replica_count
 
     @property
+    def expert_copy_count(self) -> int:
+        """How many ranks hold the same experts, or the same parts of them."""
+        return self.replica_count if self.ep == 1 else self.ranks_per_stage // self.ep
+
+    @property
     def experts_span_replicas(self) -> bool:
         """Whether a token's experts may be in another replica, so that the replicas must work in step."""
         return self.tp % self.ep != 0

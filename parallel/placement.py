@@ -124,9 +124,7 @@ class Placement:
         return layout.expert_copy_ranks(rank) if self.of_experts else layout.copy_ranks(rank)
 
     def copy_count(self, layout: Layout) -> int:
-        if self.of_experts and layout.ep > 1:
-            return layout.ranks_per_stage // layout.ep
-        return layout.replica_count
+        return layout.expert_copy_count if self.of_experts else layout.replica_count
 
     @property
     def is_stack(self) -> bool:

@@ -86,10 +86,5 @@ def _nccl_groups(layout: Layout, trains: bool) -> int:
     if trains:
         sizes += [layout.replica_count, layout.size]
     if trains and has_expert_groups:
-        sizes.append(expert_copies(layout))
+        sizes.append(layout.expert_copy_count)
     return sum(size > 1 for size in sizes)
-
-
-def expert_copies(layout: Layout) -> int:
-    """How many ranks hold the same experts."""
-    return layout.replica_count if layout.ep == 1 else layout.ranks_per_stage // layout.ep

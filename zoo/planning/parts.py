@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
-from math import ceil, prod
+from math import prod
 
 import torch
 from torch import nn
@@ -24,7 +24,6 @@ from zoo.definition.network import LayerRange
 from zoo.kernels import choose_kernels
 from zoo.kernels.interface import Kernels
 from zoo.planning.footprint import FLOAT32, Footprint, Weights
-from zoo.planning.memory import expert_copies
 
 Shape = tuple[int, ...]
 
@@ -33,18 +32,13 @@ Shape = tuple[int, ...]
 class Part:
     """What a rank holds of one layer, or of the model's ends: the embedding, the final norm and the head."""
 
-    trained_shapes: tuple[Shape, ...]
-    trained_expert_shapes: tuple[Shape, ...]
+    trained: tuple[Placement, ...]  # without their pieces, which differ from layer to layer
     weight_bytes: int  # in the form for inference
     states: tuple[State, ...]
     footprint: Footprint
 
     def trained_values(self, layout: Layout) -> int:
-        """The ranks that hold copies of a weight divide its rows, rounding up. All experts' rows count."""
-        dense = sum(ceil(shape[0] / layout.replica_count) * prod(shape[1:]) for shape in self.trained_shapes)
-        copies = expert_copies(layout)
-        experts = sum(ceil(prod(shape[:-1]) / copies) * shape[-1] for shape in self.trained_expert_shapes)
-        return dense + experts
+        return sum(placement.shard_values(layout) for placement in self.trained)
 
 
 class Parts:
@@ -124,11 +118,11 @@ class Parts:
             self._kernels.packed_bytes(shape, self._blueprint.dtype) for shape in extra_shapes
         )
         states = tuple(block.state for block in stateful_blocks(module).values())
-        dense_shapes = tuple(placement.shape for placement in trained if not placement.of_experts)
-        expert_shapes = tuple(placement.shape for placement in trained if placement.of_experts)
-        counts = Weights(sum(map(prod, dense_shapes)), sum(map(prod, expert_shapes)))
-        footprint = Footprint.of(module, self._blueprint, counts, gathered_itemsize)
-        return Part(dense_shapes, expert_shapes, weight_bytes, states, footprint)
+        expert_values = sum(prod(placement.shape) for placement in trained if placement.of_experts)
+        dense_values = sum(prod(placement.shape) for placement in trained) - expert_values
+        weights = Weights(dense_values, expert_values)
+        footprint = Footprint.of(module, self._blueprint, weights, gathered_itemsize)
+        return Part(tuple(map(_without_pieces, trained)), weight_bytes, states, footprint)
 
     def _weight_bytes(self, module: Sharded, name: str, placement: Placement) -> int:
         dtype = module.at.dtype
@@ -154,6 +148,12 @@ def scheme_finder(blueprint: Blueprint) -> Callable[[str], Scheme | None]:
         return quantized_format.scheme(layer) if quantized_format.covers(layer) else None
 
     return scheme_of
+
+
+def _without_pieces(placement: Placement) -> Placement:
+    if placement.of_experts:
+        return Placement(placement.shape, (), of_experts=True)
+    return Placement(placement.folded_shape, ())
 
 
 def _factors(module: nn.Module, lora: Lora) -> list[Placement]:

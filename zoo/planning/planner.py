@@ -52,7 +52,7 @@ class Planner:
         self.draft = draft
         self.gpus_per_host = gpus_per_host
         self.trains = options.trainable or blueprint.lora is not None
-        self.step = Step()
+        self._step = Step()
         self._parts = cache(partial(Parts, blueprint, options))  # takes whether the rank is on a GPU
         self._take_options(options)
 
@@ -61,10 +61,17 @@ class Planner:
         self._workload = Workload.of(options, self.trains)
         self._step_tokens = options.step_tokens
 
+    @property
+    def step(self) -> Step:
+        """Offloading activations turns checkpointing on."""
+        if "activations" in self.options.offload:
+            return replace(self._step, checkpointing=True)
+        return self._step
+
     def for_step(self, step: Step, offload: tuple[str, ...] | None = None) -> "Planner":
         """A planner for another training step, which keeps what this one has measured."""
         planner = copy.copy(self)
-        planner.step = step
+        planner._step = step
         if offload is not None:
             planner.options = replace(self.options, offload=offload)
         return planner
@@ -180,8 +187,7 @@ class Planner:
         """`plan` is the rank's for inference."""
         on_gpu = is_gpu(plan.device)
         offload = self.options.offload if on_gpu else ()  # a CPU's memory is the host's
-        offloads_inputs = self.step.checkpointing and "activations" in offload
-        sizes = StepSizes(self.blueprint, self.step, layout, on_gpu=on_gpu, offloads=offloads_inputs)
+        sizes = StepSizes(self.blueprint, self.step, layout, on_gpu=on_gpu, offload=offload)
         inference = plan.working
         step: StepMemory = replace(sizes.peak(holdings), nccl=inference.nccl, libraries=inference.libraries)
 

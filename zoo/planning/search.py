@@ -147,7 +147,7 @@ def _remedies(planner: Planner, search: _Search, rank_count: int, axes: Axes) ->
     for more in [(), ("optimizer",), ("activations",), ("activations", "optimizer")]:
         names = tuple(sorted({*offload, *more}))
         if search.has_fit(planner.for_step(replace(step, checkpointing=True), names)):
-            flags = [] if step.checkpointing else ["--activation-checkpointing"]
+            flags = [] if step.checkpointing or "activations" in names else ["--activation-checkpointing"]
             flags += [f"--offload {','.join(names)}"] if names != offload else []
             remedies += ["with " + " ".join(flags)] if flags else []
             break

@@ -12,7 +12,7 @@ from parallel.mesh import Layout
 from zoo.definition.blueprint import Blueprint
 from zoo.planning.footprint import FLOAT32, Block, Footprint, Holdings
 from zoo.planning.step import Step
-from zoo.planning.step_memory import routed_rows
+from zoo.planning.step_memory import routed_rows, sent_rows
 
 
 class Speeds(NamedTuple):
@@ -161,7 +161,7 @@ class _Clock:
         for layer, count in holdings.layers():
             seconds += count * sum(map(self._block_traffic, layer.blocks))
             fsdp_seconds += count * self._fsdp_traffic(layer)
-            if self._step.checkpointing and "activations" in self._offload:
+            if "activations" in self._offload:
                 seconds += count * 2 * self._share_bytes / speeds.to_host
         if self._layout.pp > 1:
             speed = speeds.between_hosts if self._groups.pp.hosts > 1 else speeds.within_host
@@ -223,8 +223,8 @@ class _Clock:
             key_bytes = self._step.microbatch_tokens * block.attending.sent_values * self._itemsize
             state_bytes = 4 * self._layout.cp * block.state_values * FLOAT32
             seconds += (passes + 1) * groups.cp.gather_seconds(key_bytes + state_bytes, speeds)
-        if block.routed.count and self._layout.experts_span_replicas:
-            rows = self._tokens / self._layout.tp * block.routed.choices
+        if block.routed.count and self._layout.ep > 1:
+            rows = sent_rows(block, self._layout, self._tokens)
             seconds += (
                 2 * passes * groups.ep.trade_seconds(rows * block.routed.width * self._itemsize, speeds)
             )

@@ -3,16 +3,15 @@
 The peak comes when a stage holds the most micro-batches: in the loss, or in the backward pass of a layer.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, comb
 from operator import mul
 from typing import NamedTuple
 
 from parallel.mesh import Layout
 from zoo.definition.blueprint import Blueprint
 from zoo.planning.footprint import FLOAT32, Block, Footprint, Holdings
-from zoo.planning.memory import expert_copies
 from zoo.planning.step import Step
 
 
@@ -67,17 +66,26 @@ def routed_rows(block: Block, layout: Layout, tokens: int) -> int:
     return ceil(tokens * routed.choices * routed.held / routed.count * max(layout.ep / layout.tp, 1))
 
 
+def sent_rows(block: Block, layout: Layout, tokens: int) -> int:
+    """How many rows a rank sends to whole experts. A token goes once to each rank that it needs."""
+    count, _, choices, *_ = block.routed
+    if not count or layout.ep == 1:
+        return 0
+    elsewhere = count - ceil(count / layout.ep)
+    ranks_reached = layout.ep * (1 - comb(elsewhere, choices) / comb(count, choices))
+    return ceil(tokens / layout.tp * min(ranks_reached, choices))
+
+
 class StepSizes:
     """The memory of one step at one layout, for the ranks on GPUs or for those on CPUs."""
 
     def __init__(
-        self, blueprint: Blueprint, step: Step, layout: Layout, *, on_gpu: bool, offloads: bool
+        self, blueprint: Blueprint, step: Step, layout: Layout, *, on_gpu: bool, offload: Collection[str]
     ) -> None:
-        """With `offloads`, the inputs of checkpointed layers wait on the host."""
         self._step = step
         self._layout = layout
         self._on_gpu = on_gpu
-        self._offloads = offloads
+        self._offloads = "activations" in offload
         self._sizes = _GPU_SIZES if on_gpu else _CPU_SIZES
         self._itemsize = blueprint.dtype.itemsize
         self._width = blueprint.family.width
@@ -126,7 +134,7 @@ class StepSizes:
             values += self._tokens * block.mlp_values
         routed = block.routed
         rows = routed_rows(block, self._layout, self._tokens)
-        values += rows * (routed.inner_values + routed.width * (1 + self._layout.experts_span_replicas))
+        values += rows * (routed.inner_values + routed.width * (1 + (self._layout.ep > 1)))
         states = ceil(self._tokens / self._sizes.scan_chunk) * block.state_values
         return values * self._itemsize + states * FLOAT32
 
@@ -149,7 +157,7 @@ class StepSizes:
 
     def _gathered_values(self, part: Footprint) -> int:
         dense = part.trained.dense * (self._layout.replica_count > 1)
-        return dense + part.trained.experts * (expert_copies(self._layout) > 1)
+        return dense + part.trained.experts * (self._layout.expert_copy_count > 1)
 
     def _gathered_in_backward(self, layer: Footprint) -> int:
         return self._gathered_values(layer) * (3 * layer.gathered_itemsize + FLOAT32)
