@@ -76,7 +76,7 @@ class Product(Sharded):
 
     @property
     def matrix(self) -> Matrix:
-        base = self.packed or self.at.pack(self.weight)
+        base = self.packed or self.at.pack(self.unfolded("weight"))
         return base if self.adapter is None else self.adapter(base)
 
     def derived_factors(self, down: Tensor, up: Tensor) -> list[tuple[Tensor, Tensor]]:

@@ -232,9 +232,17 @@ class Sharded(nn.Module):
             self.placements[name] = placement
             self._set_parameter(name, torch.empty(placement.shape, dtype=self.weight_dtype, device="meta"))
 
+    def unfolded(self, name: str) -> Any:
+        """The parameter in the shape that was declared. Training may hold a stack folded."""
+        weight = getattr(self, name)
+        placement = self.placements.get(name)
+        if weight is None or placement is None or weight.dim() == len(placement.shape):
+            return weight
+        return weight.view(placement.shape)
+
     def used(self, name: str) -> Any:
         """The parameter in the dtype in which it is used. A float32 master weight is rounded to that."""
-        weight = getattr(self, name)
+        weight = self.unfolded(name)
         if self.at.trainable and weight is not None:
             return weight.to(self.at.dtype)
         return weight

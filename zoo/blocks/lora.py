@@ -120,7 +120,7 @@ class Factors(Sharded):
         at = self.at
         if at.adapters.slots == NO_ADAPTER:
             return base
-        down, up = map(at.kernels.pack, self.scaled(self.down, self.up)[part])
+        down, up = map(at.kernels.pack, self.scaled(self.unfolded("down"), self.unfolded("up"))[part])
 
         def delta(x: Tensor, experts: Tensor | None) -> Tensor:
             if experts is None:

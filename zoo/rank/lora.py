@@ -6,17 +6,19 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from loaders.tensors.load import load_weights, push_slices
+from loaders.tensors.load import push_slices
 from loaders.tensors.sources import Source
 from parallel.layers import Product
+from parallel.mesh import Mesh
 from parallel.placement import Region, Sharded
 from zoo.blocks.lora import Factors
 from zoo.core.adapters import TRAINED_ADAPTER
 from zoo.kernels.autograd.matrix import FrozenMatrix
 from zoo.rank.adapters import fill_adapter_slot
 from zoo.rank.loading import load_stage
-from zoo.rank.trainable import TrainableRuntime
-from zoo.training.fsdp import all_rows
+from zoo.rank.trainable import TrainableRuntime, load_kept_rows
+from zoo.training.directory import is_trained_with
+from zoo.training.fsdp import all_rows, folded_rows, is_sharded, kept_rows
 
 
 class LoraRuntime(TrainableRuntime):
@@ -28,7 +30,7 @@ class LoraRuntime(TrainableRuntime):
     # By each master module that is trained whole, its twin in the network for inference.
     _trained_twins: dict[Sharded, Sharded]
     # The modules of the network for inference whose weights the master network borrows.
-    _frozen: nn.ModuleList
+    frozen: nn.ModuleList
     # By each adapted product of the network for inference, the master's factors for it.
     _factors: dict[Any, Factors]
 
@@ -45,56 +47,57 @@ class LoraRuntime(TrainableRuntime):
         self.blueprint.adapted(self.module)
 
         self._trained_twins = {}
-        self._frozen = nn.ModuleList()
+        self.frozen = nn.ModuleList()
         self._factors = {}
         for master, twin in twins.items():
             if isinstance(master, Product) and master.adapter:
                 self._factors[twin] = master.adapter
-            if _checkpoint_keys(master).isdisjoint(lora.copies):
-                _borrow_weights(master, twin)
-                self._frozen.append(twin)
-            else:
+            if is_trained_with(lora, master):
                 self._trained_twins[master] = twin
+            else:
+                _borrow_weights(master, twin)
+                self.frozen.append(twin)
 
-        load_weights(nn.ModuleList(self._trained_twins), source, self.mesh.device)
+        load_kept_rows(nn.ModuleList(self._trained_twins), source, self.mesh)
         for factors in self._factors.values():
             factors.load(lora.source, self.mesh.device)
+            _drop_other_rows(factors, self.mesh)
 
     def refresh(self) -> None:
-        dp = self.mesh.copies
         for master, twin in self._trained_twins.items():
             for name in master.placements:
-                twin.write(name, all_rows(master.get_parameter(name), dp, twin.weight_dtype))
-        adapter = []
-        for product, factors in self._factors.items():
-            pairs = factors.scaled(all_rows(factors.down, dp), all_rows(factors.up, dp))
-            adapter.append((product, pairs))
+                twin.write(name, all_rows(master, name, self.mesh, twin.weight_dtype))
+        adapter = [(product, self._scaled(factors)) for product, factors in self._factors.items()]
         fill_adapter_slot(self, TRAINED_ADAPTER, adapter)
 
     @contextmanager
     def weights(self) -> Iterator[nn.Module]:
         with super().weights() as trained:
-            yield nn.ModuleList([self._frozen, trained])
+            yield nn.ModuleList([self.frozen, trained])
+
+    def lora_factors(self, module: nn.Module) -> tuple[Tensor, Tensor] | None:
+        """A module's scaled factors, down and up. All ranks that hold copies of its weight must ask."""
+        factors = self._factors.get(module)
+        return None if factors is None else self._scaled(factors)[0]
 
     def lora_change(self, module: nn.Module) -> Tensor | None:
-        factors = self._factors.get(module)
-        if factors is None:
-            return None
-        down, up = factors.scaled(factors.read("down"), factors.read("up"))[0]
-        return up @ down
+        factors = self.lora_factors(module)
+        return None if factors is None else factors[1] @ factors[0]
 
     def update(self, slices: Mapping[Region, Tensor]) -> None:
         super().update(slices)
-        push_slices(self._frozen, slices)
+        push_slices(self.frozen, slices)
+
+    def _scaled(self, factors: Factors) -> list[tuple[Tensor, Tensor]]:
+        return factors.scaled(all_rows(factors, "down", self.mesh), all_rows(factors, "up", self.mesh))
 
 
-def _checkpoint_keys(module: Sharded) -> set[str]:
-    """The keys of all stored tensors that the module's weights may be made from."""
-    keys: set[str] = set()
-    for placement in module.placements.values():
-        for piece in placement.pieces:
-            keys.update(form.key for form in piece.forms)
-    return keys
+def _drop_other_rows(factors: Factors, mesh: Mesh) -> None:
+    for name, placement in factors.placements.items():
+        if is_sharded(placement, mesh):
+            rows = kept_rows(placement, mesh)
+            values = folded_rows(factors.get_parameter(name), placement)[rows.start : rows.stop]
+            factors.register_parameter(name, nn.Parameter(values.clone(), placement.trained))
 
 
 def _borrow_weights(master: Sharded, twin: Sharded) -> None:

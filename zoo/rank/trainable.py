@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
-import torch
 from torch import Tensor, nn
 
-from loaders.tensors.load import slices_for_weight
+from loaders.tensors.load import load_weights, slices_for_weight
 from loaders.tensors.sources import Source
 from parallel.launch import Rank
-from parallel.placement import Region, placed_weights
+from parallel.mesh import Mesh
+from parallel.placement import Region, Sharded, placed_weights
 from zoo.core.interrupts import HeldSignals
 from zoo.core.rank_options import RankOptions
 from zoo.definition.blueprint import Blueprint
@@ -18,9 +18,8 @@ from zoo.definition.network import Network
 from zoo.engine.stage import Stage
 from zoo.kernels.autograd import Differentiable
 from zoo.rank.cache_memory import MemoryReservation
-from zoo.rank.loading import load_stage
 from zoo.rank.runtime import Runtime
-from zoo.training.fsdp import all_rows, own_rows, replica_rows, unsharded
+from zoo.training.fsdp import all_rows, folded_rows, kept, kept_rows, own_rows, unsharded
 from zoo.training.trainer import Trainer
 
 
@@ -46,13 +45,12 @@ class TrainableRuntime(Runtime):
         return self.master.network
 
     def load(self, source: Source) -> None:
-        # Quantised weights, if there are any, are multiplied by the kernels of inference.
-        load_stage(replace(self.stage, network=self.module), self.blueprint, source, self.options)
+        load_kept_rows(self.module, source, self.mesh)
 
     def start(self) -> None:
         for group in self.mesh.copies, self.mesh.expert_copies, self.mesh.world:
             group.connect()
-        self.trainer = Trainer(self.master, self.blueprint.family, self.blueprint.layout.pipeline)
+        self.trainer = Trainer(self.master, self.blueprint, "optimizer" in self.options.offload)
         super().start()
 
     def memory_reservation(self) -> MemoryReservation:
@@ -87,8 +85,8 @@ class TrainableRuntime(Runtime):
     def refresh(self) -> None:
         """Bring the copy for inference up to date. Every rank must call this at once."""
         copies = placed_weights(self.stage.network)
-        for (module, name, _), master in zip(copies, self.trainer.shards.weights, strict=True):
-            module.write(name, all_rows(master, self.mesh.copies, module.weight_dtype))
+        for (module, name, _), (master, _, _) in zip(copies, placed_weights(self.module), strict=True):
+            module.write(name, all_rows(master, name, self.mesh, module.weight_dtype))
 
     def weights_changed(self) -> None:
         self._is_copy_stale = True
@@ -96,27 +94,34 @@ class TrainableRuntime(Runtime):
 
     @contextmanager
     def weights(self) -> Iterator[nn.Module]:
-        if self.mesh.copies.size == 1:
+        if self.mesh.copies.size == self.mesh.expert_copies.size == 1:
             yield self.module
         else:
-            with unsharded(self.module, self.mesh.copies):
+            with unsharded(self.module, self.mesh):
                 yield self.module
 
     def update(self, slices: Mapping[Region, Tensor]) -> None:
-        dp = self.mesh.copies
-        if dp.size == 1:
-            super().update(slices)
-            return
         self.weights_changed()
         for module, name, placement in placed_weights(self.module):
-            new_pieces = slices_for_weight(placement, slices)
-            if not new_pieces:
-                continue
-            # This replica has only some rows of the weight, but a piece is a view of the whole.
-            shard = own_rows(module.get_parameter(name))
-            rows = replica_rows(placement.shape[0], dp.size)[dp.rank]
-            whole = torch.zeros(placement.shape, dtype=shard.dtype, device=shard.device)
-            whole[rows.start : rows.stop] = shard
-            for piece, values in new_pieces:
-                piece.view(whole).copy_(values)
-            shard.copy_(whole[rows.start : rows.stop])
+            local = folded_rows(module.get_parameter(name), placement)
+            rows = kept_rows(placement, self.mesh)
+            for piece, values in slices_for_weight(placement, slices):
+                kept_piece = placement.piece_within(piece, rows)
+                if kept_piece is None:
+                    continue
+                first_row = placement.piece_rows(piece).start
+                if values.dim():
+                    values = values[max(rows.start - first_row, 0) : rows.stop - first_row]
+                kept_piece.view(local).copy_(values)
+
+
+def load_kept_rows(network: nn.Module, source: Source, mesh: Mesh) -> None:
+    """Give each parameter of `network` the rows that this rank keeps. The other rows are never read."""
+    readers = []
+    for module, name, placement in placed_weights(network):
+        reader = Sharded(module.at)
+        reader.declare(name, kept(placement, mesh))
+        readers.append(reader)
+    load_weights(nn.ModuleList(readers), source, mesh.device)
+    for (module, name, _), reader in zip(placed_weights(network), readers, strict=True):
+        module.register_parameter(name, reader.get_parameter(name))

@@ -1,9 +1,12 @@
-"""FSDP2 over the replicas. Each replica keeps a range of the rows of every parameter."""
+"""FSDP2 over the ranks that hold copies of a weight. Each of them keeps a range of the weight's rows.
 
-import math
+A stack of experts is held as `[experts * outputs, inputs]`, because FSDP2 cuts unevenly only along the first
+axis, and a rank may have fewer experts than they have copies.
+"""
+
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -11,116 +14,216 @@ from torch import Tensor, nn
 
 from parallel.communicator import Communicator
 from parallel.mesh import Mesh
-from parallel.placement import placed_weights
-from zoo.definition.network import Network
-from zoo.training.gradient_injection import inject_gradients
+from parallel.placement import Placement, Sharded, placed_weights
+from parallel.transport.host import SharedCommunicator
+from zoo.training.root import RootModule
+from zoo.training.unit_gradients import UnitGradients
+
+_Weight = tuple[Sharded, str, Placement]
 
 
-def shard_over_replicas(root: nn.Module, network: Network, mesh: Mesh) -> None:
-    """Make an FSDP2 unit of each layer, and one more of the rest of `root`.
-
-    The forward pass of `root` must include the head, whose weights are gathered only while that pass runs.
-    """
-    from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-    layers = [network.layers[index] for index in network.local]
-    for module in (network.embedding, *layers):
-        module.register_forward_hook(partial(_inject_zero_gradients, [module]))
-    network.final.register_forward_hook(partial(_inject_zero_gradients, [network.final, network.head]))
-    device_mesh = DeviceMesh.from_group(mesh.copies.group, mesh.device.type)
-
-    def make_unit(module: nn.Module, dtype: torch.dtype | None) -> None:
-        policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        unit = fully_shard(module, mesh=device_mesh, mp_policy=policy)
-        unit.set_gradient_divide_factor(1.0)
-        unit.set_force_sum_reduction_for_comms(True)
-
-    for layer in layers:
-        make_unit(layer, _all_gather_dtype(layer))
-    outside_layers = nn.ModuleList([network.embedding, network.final, network.head])
-    make_unit(root, _all_gather_dtype(outside_layers))
+def is_sharded(placement: Placement, mesh: Mesh) -> bool:
+    return placement.copies(mesh).size > 1 and prod(placement.shape) > 0
 
 
-@contextmanager
-def reducing_once(root: Any) -> Iterator[None]:
-    """Keep the weights and gradients of the block's backward passes whole, and sum the gradients after it."""
-    root.set_requires_gradient_sync(False)
-    root.set_reshard_after_backward(False)
-    try:
-        yield
-    finally:
-        root.set_requires_gradient_sync(True)
-        root.set_reshard_after_backward(True)
-    collect_gradients(root)
+def kept_rows(placement: Placement, mesh: Mesh) -> range:
+    """The rows of the folded weight that this rank keeps."""
+    copies = placement.copies(mesh)
+    return placement.shard_rows(copies.size, copies.rank)
 
 
-def collect_gradients(root: Any) -> None:
-    """Have FSDP2 take the gradients that have reached any unit's whole weights outside a backward pass.
-
-    It does that at the end of every backward pass through `root`, even of one that does no work. Within
-    `reducing_once` it adds them up in float32, and otherwise it sums them over the replicas.
-    """
-    root(torch.zeros((), requires_grad=True)).backward()
-
-
-def _all_gather_dtype(unit: nn.Module) -> torch.dtype | None:
-    """The dtype in which a unit's weights are used, and so may as well be gathered.
-
-    FSDP2 gathers a unit in one dtype, so a single weight that is used in float32 decides for all of them.
-    """
-    dtypes = [module.at.dtype for module, _, _ in placed_weights(unit)]
-    return max(dtypes, key=lambda dtype: dtype.itemsize, default=None)
-
-
-def _inject_zero_gradients(modules: Sequence[nn.Module], _: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-    """A forward hook that gives every trained parameter of `modules` a gradient.
-
-    All replicas must reduce the gradients of the same parameters, whichever of them their samples have used.
-    """
-    weights: list[Tensor] = []
-    for module in modules:
-        weights.extend(weight for weight in module.parameters() if weight.requires_grad)
-    zeros = [weight.new_zeros(()).expand(weight.shape) for weight in weights]
-    return inject_gradients(output, weights, zeros)
-
-
-def rows_per_replica(total: int, dp: int) -> int:
-    """How many of a parameter's `total` rows FSDP2 gives each replica, for as long as there are rows left."""
-    return math.ceil(total / dp)
-
-
-def replica_rows(total: int, dp: int) -> list[range]:
-    """The rows that FSDP2 gives each replica. The last replicas may have fewer, or none."""
-    size = rows_per_replica(total, dp)
-    rows = range(total)
-    return [rows[replica * size : (replica + 1) * size] for replica in range(dp)]
+def kept(placement: Placement, mesh: Mesh) -> Placement:
+    """The placement of what this rank keeps of a weight."""
+    if not is_sharded(placement, mesh):
+        return placement
+    rows = kept_rows(placement, mesh)
+    pieces = [placement.piece_within(piece, rows) for piece in placement.pieces]
+    shape = (len(rows), *placement.folded_shape[1:])
+    return Placement(shape, tuple(filter(None, pieces)), trained=placement.trained)
 
 
 def own_rows(tensor: Tensor) -> Tensor:
-    """This replica's rows of a parameter or a gradient. The result shares the tensor's memory."""
+    """This rank's rows of a parameter or a gradient. The result shares the tensor's memory."""
     tensor = tensor.detach()
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def all_rows(weight: Tensor, dp: Communicator, dtype: torch.dtype = torch.float32) -> Tensor:
-    """A parameter with the rows of all replicas. Every replica must ask."""
-    if dp.size == 1:
+def folded_rows(tensor: Tensor, placement: Placement) -> Tensor:
+    """`own_rows`, with a stack folded even if no other rank has a copy of it."""
+    rows = own_rows(tensor)
+    return rows if rows.dim() == len(placement.folded_shape) else rows.view(placement.folded_shape)
+
+
+def all_rows(module: Sharded, name: str, mesh: Mesh, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A weight as its module declares it. All ranks that hold copies of it must ask."""
+    weight = module.get_parameter(name)
+    if not hasattr(weight, "to_local"):
         return weight.detach().to(dtype)
-    row_size = math.prod(weight.shape[1:])
-    sizes = [len(rows) * row_size for rows in replica_rows(len(weight), dp.size)]
+    placement = module.placements[name]
+    copies = placement.copies(mesh)
+    row_size = prod(weight.shape[1:])
+    sizes = [len(placement.shard_rows(copies.size, index)) * row_size for index in range(copies.size)]
     local_values = own_rows(weight).flatten().to(dtype)
-    return dp.all_gather(local_values, sizes).view(weight.shape)
+    return copies.all_gather(local_values, sizes).view(placement.shape)
 
 
 @contextmanager
-def unsharded(network: Network, dp: Communicator) -> Iterator[None]:
+def unsharded(network: nn.Module, mesh: Mesh) -> Iterator[None]:
     """Put plain parameters with all rows in place of FSDP2's. They are on the CPU, to spare GPU memory."""
     sharded = [(module, name, module.get_parameter(name)) for module, name, _ in placed_weights(network)]
-    for module, name, weight in sharded:
-        module.register_parameter(name, nn.Parameter(all_rows(weight, dp).cpu()))
+    for module, name, _ in sharded:
+        module.register_parameter(name, nn.Parameter(all_rows(module, name, mesh).cpu()))
     try:
         yield
     finally:
         for module, name, weight in sharded:
             module.register_parameter(name, weight)
+
+
+class Units:
+    """Makes FSDP2 units of a stage's ends, of each layer's experts, and of the rest of each layer.
+
+    Each parameter must hold just what is `kept` of it. A unit's weights are whole only while it runs, and its
+    gradients only until its backward pass has ended.
+    """
+
+    def __init__(self, root: RootModule, mesh: Mesh) -> None:
+        self._root = root
+        self._mesh = mesh
+        self._units: list[Any] = []
+        groups = [group for group in (mesh.copies, mesh.expert_copies) if group.size > 1]
+        if not groups:
+            return
+        from torch.distributed.device_mesh import DeviceMesh
+
+        self._device_meshes = {
+            group: DeviceMesh.from_group(group.group, mesh.device.type) for group in groups
+        }
+        for layers in root.layers_by_range:
+            previous: list[Any] = []
+            for layer in layers:
+                experts = self._shard_experts(layer)
+                units = self._shard(layer, of_experts=False, prefetched=[*experts, *previous])
+                previous = units or previous
+        self._shard_experts(root.ends)
+        # The head's backward pass follows its forward pass at once, so it stays gathered in between.
+        self._shard(root.ends, of_experts=False, stays_gathered=True)
+        self._make_unit(root, [], groups[0], stays_gathered=True, prefetched=[])
+        # FSDP2 settles each unit's dtypes in the first pass, from the weights that are not frozen by then.
+        root(torch.zeros((), device=mesh.device))
+
+    def reshard(self) -> None:
+        """Free the whole weights that passes without a backward pass have left."""
+        for unit in self._units:
+            unit.reshard()
+
+    def _shard_experts(self, module: nn.Module) -> list[Any]:
+        """A layer's stacks are never called themselves, so their unit is the module that has them."""
+        if any(
+            isinstance(child, Sharded) and placement.of_experts
+            for child in module.children()
+            for _, _, placement in placed_weights(child)
+        ):
+            return self._shard(module, of_experts=True)
+        return [unit for child in module.children() for unit in self._shard_experts(child)]
+
+    def _shard(
+        self,
+        module: nn.Module,
+        *,
+        of_experts: bool,
+        stays_gathered: bool = False,
+        prefetched: Sequence[Any] = (),
+    ) -> list[Any]:
+        """Make `module` the unit of its stacks of experts, or of its other weights, if it has any."""
+        weights = [
+            (holder, name, placement)
+            for holder, name, placement in placed_weights(module)
+            if placement.of_experts == of_experts and is_sharded(placement, self._mesh)
+        ]
+        if not weights:
+            return []
+        for weight in weights:
+            self._widen(*weight)
+        names = [(holder, name) for holder, name, _ in weights]
+        gradients = UnitGradients(names, self._mesh.device, None if stays_gathered else self._sum_gradients)
+        module.register_forward_pre_hook(gradients.before_forward)
+        module.register_forward_hook(gradients.after_forward)
+        copies = self._mesh.expert_copies if of_experts else self._mesh.copies
+        return [self._make_unit(module, weights, copies, stays_gathered, prefetched)]
+
+    def _widen(self, module: Sharded, name: str, placement: Placement) -> None:
+        """FSDP2 takes a rank's rows from a whole weight. It never reads the other rows, and frees them."""
+        parameter = module.get_parameter(name)
+        rows = kept_rows(placement, self._mesh)
+        whole = parameter.new_empty(placement.folded_shape)
+        whole[rows.start : rows.stop] = parameter.detach()
+        module.register_parameter(name, nn.Parameter(whole, parameter.requires_grad))
+
+    def _make_unit(
+        self,
+        module: nn.Module,
+        weights: Sequence[_Weight],
+        copies: Communicator,
+        stays_gathered: bool,
+        prefetched: Sequence[Any],
+    ) -> Any:
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        parameters = {holder.get_parameter(name) for holder, name, _ in weights}
+        policy = MixedPrecisionPolicy(_all_gather_dtype(weights), torch.float32, cast_forward_inputs=False)
+        unit: Any = fully_shard(
+            module,
+            mesh=self._device_meshes[copies],
+            mp_policy=policy,
+            reshard_after_forward=not stays_gathered,
+            ignored_params=set(module.parameters()) - parameters,
+        )
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+        # Unless it is told what to prefetch, FSDP2 takes the unit that ran before. That differs between ranks
+        # with experts and without, which would then wait for each other. A unit itself is gathered already.
+        unit.set_modules_to_backward_prefetch(list(prefetched) or [unit])
+        if isinstance(copies, SharedCommunicator):
+            unit.set_custom_all_gather(_AllGather(copies))
+            unit.set_custom_reduce_scatter(_ReduceScatter(copies))
+        self._units.append(unit)
+        return unit
+
+    def _sum_gradients(self) -> None:
+        """Have FSDP2 sum the gradients that a unit's whole weights have got outside a backward pass.
+
+        It does that at the end of every backward pass through the root, even of one that does no work.
+        """
+        self._root(torch.zeros((), device=self._mesh.device, requires_grad=True)).backward()
+
+
+def _all_gather_dtype(weights: Sequence[_Weight]) -> torch.dtype | None:
+    """The dtype in which a unit's weights are used, and so may as well be gathered.
+
+    FSDP2 gathers a unit in one dtype, so a single weight that is used in float32 decides for all of them.
+    """
+    dtypes = [module.at.dtype for module, _, _ in weights]
+    return max(dtypes, key=lambda dtype: dtype.itemsize, default=None)
+
+
+class _Collective:
+    """Takes the place of one of Gloo's collectives in FSDP2, since shared memory is several times faster."""
+
+    def __init__(self, copies: Communicator) -> None:
+        self.copies = copies
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+
+class _AllGather(_Collective):
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        counts = [len(input_tensor)] * self.copies.size
+        output_tensor.set_(self.copies.all_gather_rows(input_tensor, counts))
+
+
+class _ReduceScatter(_Collective):
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        counts = [len(output_tensor)] * self.copies.size
+        output_tensor.copy_(self.copies.reduce_scatter_rows(input_tensor, counts))

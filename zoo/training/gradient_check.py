@@ -5,11 +5,13 @@ That would be silently wrong if each rank applied the weight to its own heads or
 """
 
 import math
+from operator import or_
 
 import torch
 from torch import nn
 
 from parallel.communicator import Refusal
+from parallel.mesh import Layout
 from parallel.placement import Region, placed_weights
 from zoo.training.fsdp import own_rows
 from zoo.training.trainer import Trainer
@@ -25,16 +27,16 @@ def require_equal_gradients(trainer: Trainer) -> None:
     if mesh.tp.size == 1 or is_built_in:
         return
 
-    local_norms = _gradient_norms(trainer.network)
-    local_unequal_keys = []
+    local_norms = _gradient_norms(trainer.network, mesh.layout)
+    local_unequal_keys = set()
     for rank_norms in mesh.tp.all_gather_objects(local_norms):
         for regions, norm in rank_norms.items():
             if regions not in local_norms or not math.isfinite(norm):
                 continue
             if not math.isclose(norm, local_norms[regions], rel_tol=_RELATIVE_TOLERANCE):
-                local_unequal_keys.append(regions[0].key)
+                local_unequal_keys.add(regions[0].key)
 
-    unequal_keys = set().union(*mesh.world.all_gather_objects(local_unequal_keys))
+    unequal_keys = mesh.world.all_reduce_objects(local_unequal_keys, or_)
     if unequal_keys:
         raise Refusal(
             ValueError(
@@ -45,12 +47,14 @@ def require_equal_gradients(trainer: Trainer) -> None:
         )
 
 
-def _gradient_norms(network: nn.Module) -> dict[tuple[Region, ...], float]:
+def _gradient_norms(network: nn.Module, layout: Layout) -> dict[tuple[Region, ...], float]:
     """The gradient's norm for each local weight that is not partial, by the regions that make the weight."""
     norms = {}
     for module, name, placement in placed_weights(network):
         gradient = module.get_parameter(name).grad
-        if gradient is not None and not placement.partial:
+        # If tp ranks hold the same whole experts, FSDP2 has summed their gradients, and left each other rows.
+        has_whole_experts = placement.of_experts and layout.ep > 1
+        if gradient is not None and not (placement.partial or has_whole_experts):
             regions = tuple(piece.forms[0] for piece in placement.pieces)
             norms[regions] = torch.linalg.vector_norm(own_rows(gradient)).item()
     return norms

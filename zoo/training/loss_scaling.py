@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from operator import and_
 
 import torch
 from torch import Tensor
@@ -27,8 +28,7 @@ def with_loss_scaling(trainer: Trainer, backward: Callable[[float], LossTotals],
     while True:
         totals = backward(loss_scale)
         gradients = [own_rows(weight.grad) for weight in weights if weight.grad is not None]
-        finite_by_rank = trainer.mesh.world.all_gather_objects(_are_finite(gradients))
-        if all(finite_by_rank):
+        if trainer.mesh.world.all_reduce_objects(_are_finite(gradients), and_):
             trainer.loss_scale = loss_scale
             break
         if loss_scale == MIN_LOSS_SCALE or not math.isfinite(totals.loss):

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from functools import partial
+from operator import add
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn, optim
 
 from parallel.communicator import Refusal
+from zoo.training import offload
 from zoo.training.schedule import Schedule
 from zoo.training.shards import Part, Shards
 
@@ -54,21 +57,36 @@ class Status(NamedTuple):
 
 
 class GroupOptimizer:
-    """A torch optimizer over the parts of one group that this rank owns. Making one does not communicate."""
+    """A torch optimizer over the parts of one group that this rank owns. Making one does not communicate.
 
-    def __init__(self, group: ParameterGroup, shards: Shards) -> None:
+    `weights` are those parts on the rank's device. They are also the optimizer's `parameters`, unless its
+    state is offloaded, and parameters on the host stand for them.
+    """
+
+    def __init__(self, group: ParameterGroup, shards: Shards, offloads: bool) -> None:
         self.optimizer_class = group.kind
         self._device = shards.device
-        rank = shards.world.rank
-        self.parts = [part for part in self._all_parts(group.keys, shards) if part.involves(rank)]
-        self.parameters: dict[Part, nn.Parameter] = {}
+        self._is_offloaded = offloads and shards.device.type != "cpu"
+        if self._is_offloaded and group.kind not in (*_ELEMENT_WISE, *_TENSOR_WISE):
+            raise ValueError(
+                f"offload=['optimizer'] steps a few weights at a time, but {group.kind.__name__} may need "
+                "all at once; use one of torch.optim's own classes, or load without that offload"
+            )
+        self.parts = self._parts(group.keys, shards, offloads)
+        self.weights: dict[Part, nn.Parameter] = {}
         for part in self.parts:
-            if part.owner == rank:
+            if part.owner == shards.world.rank:
                 # A whole tensor is gathered anew at every step, so it starts as zeros.
                 value = self._zeros(part.region.shape) if part.is_whole else shards.weight(part)
                 assert value is not None
-                self.parameters[part] = nn.Parameter(value)
-        self.optimizer = self._make_optimizer(dict(group.options))
+                self.weights[part] = nn.Parameter(value)
+        self.parameters = self.weights
+        if self._is_offloaded:
+            self.parameters = {part: offload.host_parameter(part.region.shape) for part in self.weights}
+        self._options = dict(group.options)
+        if group.kind in (optim.Adam, optim.AdamW) and "foreach" not in group.options:
+            self._options.setdefault("fused", all(weight.is_contiguous() for weight in self.weights.values()))
+        self.optimizer = self._make_optimizer()
         self.schedule = None if group.scheduler is None else Schedule(group.scheduler, self.optimizer)
 
     @property
@@ -76,20 +94,37 @@ class GroupOptimizer:
         """Whether the optimizer updates the model's own memory, and not gathered copies."""
         return self.optimizer_class in _ELEMENT_WISE
 
-    def _all_parts(self, keys: Sequence[str], shards: Shards) -> list[Part]:
-        if self.is_in_place:
-            return [part for key in keys for part in shards.parts(key)]
-        owner_count = shards.world.size if self.optimizer_class in _TENSOR_WISE else 1
-        return [shards.whole(key, owner=index % owner_count) for index, key in enumerate(keys)]
+    def step(self) -> None:
+        with torch.device("cpu"):  # torch may put its step counts on the program's default device
+            if self._is_offloaded:
+                pairs = [(self.parameters[part], weight) for part, weight in self.weights.items()]
+                offload.step_in_buckets(self.optimizer, partial(self.optimizer_class, **self._options), pairs)
+            else:
+                self.optimizer.step()
 
-    def _make_optimizer(self, options: dict[str, Any]) -> optim.Optimizer:
+    def zero_grad(self) -> None:
+        for weight in self.weights.values():
+            weight.grad = None
+
+    def _parts(self, keys: Sequence[str], shards: Shards, offloads: bool) -> list[Part]:
+        """The parts that involve this rank."""
+        if self.is_in_place:
+            # A rank on a CPU cuts its parts as the GPUs do, since it may hold copies of theirs.
+            most_values = offload.OFFLOAD_BUCKET_VALUES if offloads else None
+            return [part for key in keys for part in shards.parts(key, most_values)]
+        parts = []
+        for index, key in enumerate(keys):
+            owner = shards.directory.rank_in_stage(key, index) if self.optimizer_class in _TENSOR_WISE else 0
+            parts.append(shards.whole(key, owner))
+        return [part for part in parts if part.shards]
+
+    def _make_optimizer(self) -> optim.Optimizer:
         optimizer_class = self.optimizer_class
+        options = self._options
         parameters = list(self.parameters.values())
         if not parameters:
             # A rank that owns nothing still follows the schedule, and torch refuses an empty list.
             parameters = [nn.Parameter(self._zeros((1, 1)))]
-        if optimizer_class in (optim.Adam, optim.AdamW) and "foreach" not in options:
-            options.setdefault("fused", all(parameter.is_contiguous() for parameter in parameters))
         try:
             optimizer = optimizer_class(parameters, **options)
             if self.is_in_place:
@@ -108,10 +143,12 @@ class GroupOptimizer:
 class RankOptimizer:
     """The optimizers of all parameter groups on one rank. All ranks must make the same calls."""
 
-    def __init__(self, shards: Shards, groups: Sequence[ParameterGroup], frozen: frozenset[str]) -> None:
+    def __init__(
+        self, shards: Shards, groups: Sequence[ParameterGroup], frozen: frozenset[str], offloads: bool
+    ) -> None:
         self.shards = shards
         self.frozen = frozen
-        self.groups = [GroupOptimizer(group, shards) for group in groups]
+        self.groups = [GroupOptimizer(group, shards, offloads) for group in groups]
         self.steps = 0
         self.skipped = 0
         self.skipped_in_a_row = 0
@@ -126,10 +163,14 @@ class RankOptimizer:
 
     @property
     def state_bytes(self) -> int:
+        """What the state takes of the rank's device."""
         total = 0
         for group in self.groups:
             for state in group.optimizer.state.values():
-                total += sum(value.nbytes for value in state.values() if isinstance(value, Tensor))
+                tensors = [value for value in state.values() if isinstance(value, Tensor)]
+                total += sum(
+                    tensor.nbytes for tensor in tensors if tensor.device.type == self.shards.device.type
+                )
         return total
 
     def require_sound(self) -> None:
@@ -161,7 +202,7 @@ class RankOptimizer:
         for batch in batches:
             gradients += self._gather_on_owners(batch)
         try:
-            norm = math.sqrt(sum(self.shards.world.all_gather_objects(_sum_of_squares(gradients))))
+            norm = math.sqrt(self.shards.world.all_reduce_objects(_sum_of_squares(gradients), add))
             if not math.isfinite(norm):
                 self.skipped += 1
                 self.skipped_in_a_row += 1
@@ -173,7 +214,7 @@ class RankOptimizer:
             self._update(in_place=True)
         finally:
             for group in self.groups:
-                group.optimizer.zero_grad()
+                group.zero_grad()
         for batch in batches:
             self.shards.scatter_weights(batch)
         self.steps += 1
@@ -194,7 +235,7 @@ class RankOptimizer:
             for part in group.parts:
                 if part.region.key in idle:
                     continue
-                update = (part, group.parameters.get(part))
+                update = (part, group.weights.get(part))
                 if part.is_whole:
                     whole_batches.append([update])
                 else:
@@ -209,7 +250,7 @@ class RankOptimizer:
             weight = self.shards.weight(part)
             if parameter is None or weight is None or gradient is None:
                 continue
-            # FSDP2 may have moved a shard since the last step, and a user may have set new weights.
+            # A whole part has just been gathered, since a user may have set new weights.
             parameter.data = weight
             parameter.grad = gradient
             owned_gradients.append(gradient)
@@ -225,9 +266,8 @@ class RankOptimizer:
 
     def _update(self, *, in_place: bool) -> None:
         for group in self.groups:
-            if group.parameters and group.is_in_place == in_place:
-                with torch.device("cpu"):  # torch may put its step counts on the program's default device
-                    group.optimizer.step()
+            if group.weights and group.is_in_place == in_place:
+                group.step()
 
 
 def _clip(gradients: Sequence[Tensor], norm: float, max_norm: float) -> None:

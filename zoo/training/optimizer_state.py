@@ -56,7 +56,7 @@ def start_optimizer(
     """
     manifest = None
     with trainer.mesh.world.together():
-        optimizer = RankOptimizer(trainer.shards, weight_groups, frozen)
+        optimizer = RankOptimizer(trainer.shards, weight_groups, frozen, trainer.offloads_optimizer)
         if saved is not None:
             manifest = _read_manifest(saved.state / _MANIFEST)
             require_saved_weights(trainer.shards, blueprint, saved.weights)
@@ -194,7 +194,7 @@ def _read_manifest(path: Path) -> dict[str, Any]:
 def _read_state(optimizer: RankOptimizer, manifest: dict[str, Any], folder: Path) -> None:
     """Load the saved state of the parts that this rank owns. This does not communicate."""
     entries = manifest["weights"]
-    unknown_keys = entries.keys() - optimizer.shards.by_key.keys()
+    unknown_keys = entries.keys() - optimizer.shards.keys
     if unknown_keys:
         raise CheckpointError(f"{folder} has state for {min(unknown_keys)}, which this model lacks")
     has_tensors = any(entry["tensors"] for entry in entries.values())

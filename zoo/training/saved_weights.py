@@ -24,6 +24,8 @@ def require_saved_weights(shards: Shards, blueprint: Blueprint, folder: Path) ->
     except CheckpointError as error:
         raise _mismatch_error(blueprint, folder, str(error)) from None
     for shard, weight in shards.local():
+        if not shard.trained:
+            continue
         saved_forms = [form for form in shard.forms if form.key in saved.tensors]
         if not saved_forms:
             raise _mismatch_error(blueprint, folder, f"they lack {shard.key}")

@@ -6,30 +6,35 @@ ranks to the bit.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence, Set
 from dataclasses import dataclass
 from itertools import pairwise
 from math import prod
+from operator import or_
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from parallel.mesh import Layout, Mesh
-from parallel.placement import Box, Piece, Placement, Region, as_index, placed_weights
-from zoo.training.fsdp import own_rows, replica_rows, rows_per_replica
+from parallel.partition import shifted
+from parallel.placement import Box, Placement, Region, as_index
+from zoo.definition.blueprint import Blueprint
+from zoo.engine.stage import Stage
+from zoo.training.directory import Directory, Holding, named_placements
+from zoo.training.fsdp import folded_rows, kept_rows
 
-_NO_OWNER = -1  # the owner of a tensor that is not trained
+_NO_OWNER = -1  # the owner of a tensor that is not trained, or with which this rank has nothing to do
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A region of a checkpoint tensor that one rank holds. Two shards are copies, or do not overlap."""
+    """A region of a checkpoint tensor that one rank holds."""
 
     rank: int
-    weight_index: int  # among the rank's weights, in the order of `placed_weights`
+    weight: str  # the weight's name in the rank's network
     box: Box  # within the rows of that weight which FSDP2 has left to the rank
     forms: tuple[Region, ...]  # the places in a checkpoint that may hold the shard, the usual one first
+    trained: bool
     adds_gradient: bool  # False if the shard's gradient only repeats that of another tp rank
 
     @property
@@ -42,16 +47,13 @@ class Part:
     """A region that the rank `owner` updates, and the shards that hold it.
 
     Usually the shards are copies of the region, and the first is the owner's. If the part `is_whole`, the
-    region is a whole tensor, which the owner gathers from the shards.
+    region is a whole tensor, which the owner gathers from the shards. Any other rank then lists only its own.
     """
 
     region: Region
     owner: int
     shards: Sequence[Shard]
     is_whole: bool = False
-
-    def involves(self, rank: int) -> bool:
-        return self.owner == rank or any(shard.rank == rank for shard in self.shards)
 
     def shard_view(self, shard: Shard, tensor: Tensor) -> Tensor:
         """The entries that belong to `shard`, in a tensor of this part's shape."""
@@ -70,51 +72,104 @@ class _Transfer(NamedTuple):
     value: Tensor | None
 
 
+class _LocalWeight(NamedTuple):
+    parameter: nn.Parameter
+    placement: Placement
+    keys: frozenset[str]  # of the checkpoint tensors that it is made of
+
+
 class Shards:
-    """The shards of all ranks, and this rank's weights. Every rank makes the same calls in the same order.
+    """This rank's weights, and their parts. Every rank makes the same calls in the same order.
 
     The weight and the gradient of a part are None on every rank but its owner. A tensor that is not trained
-    has no shards and no owner, so no optimizer ever sees it.
+    has no parts, so no optimizer ever sees it.
     """
 
-    def __init__(self, network: nn.Module, mesh: Mesh) -> None:
-        self.world = mesh.world
-        self.device = mesh.device
-        self.weights: list[nn.Parameter] = []
-        self._placements: list[Placement] = []
-        self._keys: list[set[str]] = []  # for each weight, the checkpoint tensors that it is made of
-        for module, name, placement in placed_weights(network):
-            self.weights.append(module.get_parameter(name))
-            self._placements.append(placement)
-            self._keys.append({piece.forms[0].key for piece in placement.pieces})
+    def __init__(self, stage: Stage, blueprint: Blueprint) -> None:
+        self._mesh = stage.mesh
+        self.world = stage.mesh.world
+        self.device = stage.mesh.device
+        self.directory = Directory(stage, blueprint)
+        self._by_name: dict[str, _LocalWeight] = {}
+        for name, placement in named_placements(stage.network):
+            keys = frozenset(piece.forms[0].key for piece in placement.pieces)
+            self._by_name[name] = _LocalWeight(stage.network.get_parameter(name), placement, keys)
+        self.weights = [weight.parameter for weight in self._by_name.values()]
 
-        self.by_key: dict[str, list[Shard]] = defaultdict(list)
-        placements_by_rank = mesh.replica.all_gather_objects(self._placements)
-        for shard in _all_shards(placements_by_rank, mesh.layout):
-            for form in shard.forms:
-                self.by_key[form.key].append(shard)
+    @property
+    def keys(self) -> Set[str]:
+        """The keys of all forms of the model's tensors, wherever they are."""
+        return self.directory.keys
 
-    def parts(self, key: str) -> list[Part]:
-        """A tensor as it is split: a part for each region, owned by the first rank that holds the region."""
-        copies: dict[Region, list[Shard]] = defaultdict(list)
-        for shard in self.by_key[key]:
-            copies[shard.forms[0]].append(shard)
-        return [Part(region, shards[0].rank, shards) for region, shards in copies.items()]
+    def local(self, key: str | None = None) -> Iterator[tuple[Shard, Tensor]]:
+        """Each shard that this rank holds, trained or not, with its weight. A `key` picks one tensor's."""
+        for part in self._local_parts(key):
+            for shard in part.shards:
+                if shard.rank == self.world.rank:
+                    yield shard, self._local_weight(shard)
+
+    def owned(self, key: str | None = None) -> Iterator[tuple[Shard, Tensor]]:
+        """Those of `local` that are the first of their copies, so that the ranks list each value once."""
+        for part in self._local_parts(key):
+            if part.owner == self.world.rank:
+                yield part.shards[0], self._local_weight(part.shards[0])
+
+    def parts(self, key: str, most_values: int | None = None) -> list[Part]:
+        """The parts of a trained tensor that this rank holds, each owned by the first rank that holds it.
+
+        With `most_values`, a larger part is cut up, though never within a row.
+        """
+        return [part for part in self._parts(key, most_values) if part.shards[0].trained]
 
     def whole(self, key: str, owner: int) -> Part:
         """A tensor as one part, which `owner` gathers."""
-        shards = self.by_key[key]
+        rank = self.world.rank
+        holdings: list[Holding] = []
+        if rank == owner:
+            holdings = self.directory.everywhere(key)
+        elif key in self.directory.local:
+            holdings = self.directory.beside(key)
+        shards = []
+        for holding, adds_gradient in zip(holdings, _which_add_gradients(holdings), strict=True):
+            if holding.placement.trained:
+                rows = range(len(holding.placement.piece_rows(holding.piece)))
+                shards += [_shard(holding, span, adds_gradient) for span in _spans(rows, [holding])]
+        shards = [shard for shard in shards if rank in (owner, shard.rank)]
         if not shards:
             return Part(Region.whole(key, ()), _NO_OWNER, shards, is_whole=True)
         shape = next(form.stored_shape for form in shards[0].forms if form.key == key)
         return Part(Region.whole(key, shape), owner, shards, is_whole=True)
 
-    def local(self) -> Iterator[tuple[Shard, Tensor]]:
-        """Each shard that this rank holds, once, with its weight."""
-        for key, shards in self.by_key.items():
-            for shard in shards:
-                if shard.rank == self.world.rank and shard.key == key:
-                    yield shard, self._local_weight(shard)
+    def _local_parts(self, key: str | None) -> list[Part]:
+        if key is not None:
+            return self._parts(key)
+        keys = set().union(*(weight.keys for weight in self._by_name.values()))
+        return [part for key in sorted(keys) for part in self._parts(key) if part.region.key == key]
+
+    def _parts(self, key: str, most_values: int | None = None) -> list[Part]:
+        """Any two ranks list the parts that they have in common in the same order."""
+        kept_spans = []
+        for holding in self.directory.local.get(key, ()):
+            rows = kept_rows(holding.placement, self._mesh)
+            piece_rows = holding.placement.piece_rows(holding.piece)
+            overlap = range(max(rows.start, piece_rows.start), min(rows.stop, piece_rows.stop))
+            if overlap:
+                kept_spans.append((holding.piece.forms[0], shifted(overlap, -piece_rows.start)))
+        if not kept_spans:
+            return []
+
+        copies: dict[Region, list[Holding]] = defaultdict(list)
+        for holding in self.directory.beside(key):
+            copies[holding.piece.forms[0]].append(holding)
+        parts = {}
+        for region, rows in kept_spans:
+            holdings = copies[region]
+            uses = list(zip(holdings, _which_add_gradients(holdings), strict=True))
+            height = None if most_values is None else max(most_values // prod(region.shape[1:]), 1)
+            for span in _spans(rows, holdings, height):
+                shards = [_shard(holding, span, adds_gradient) for holding, adds_gradient in uses]
+                parts[shards[0].forms[0]] = Part(shards[0].forms[0], shards[0].rank, shards)
+        return [parts[region] for region in sorted(parts, key=_corner)]
 
     def weight(self, part: Part) -> Tensor | None:
         """A view of the owner's own weight, or for a whole part a gathered copy."""
@@ -148,26 +203,27 @@ class Shards:
 
     def set_requires_grad(self, keys: Collection[str], requires_grad: bool) -> None:
         """Set `requires_grad` of each trained weight of this rank that is made of `keys` alone."""
-        for weight, weight_keys, placement in zip(self.weights, self._keys, self._placements, strict=True):
-            if placement.trained and all(key in keys for key in weight_keys):
-                weight.requires_grad_(requires_grad)
+        for weight in self._by_name.values():
+            if weight.placement.trained and all(key in keys for key in weight.keys):
+                weight.parameter.requires_grad_(requires_grad)
 
-    def keys_without_gradients(self) -> set[str]:
-        """The keys of the weights that require no gradient on some rank."""
+    def keys_without_gradients(self, known: Set[str]) -> Set[str]:
+        """The `known` keys, and those of the trained weights that require no gradient on some rank."""
         local_keys: set[str] = set()
-        for weight, weight_keys in zip(self.weights, self._keys, strict=True):
-            if not weight.requires_grad:
-                local_keys |= weight_keys
-        return set().union(*self.world.all_gather_objects(local_keys))
+        for weight in self._by_name.values():
+            if weight.placement.trained and not weight.parameter.requires_grad:
+                local_keys |= weight.keys
+        return known | self.world.all_reduce_objects(local_keys - known, or_)
 
     def _local_weight(self, shard: Shard) -> Tensor:
-        return own_rows(self.weights[shard.weight_index])[as_index(shard.box)]
+        weight = self._by_name[shard.weight]
+        return folded_rows(weight.parameter, weight.placement)[as_index(shard.box)]
 
     def _local_gradient(self, shard: Shard) -> Tensor:
-        gradient = self.weights[shard.weight_index].grad
-        if gradient is None:
+        weight = self._by_name[shard.weight]
+        if weight.parameter.grad is None:
             return torch.zeros_like(self._local_weight(shard))
-        return own_rows(gradient)[as_index(shard.box)]
+        return folded_rows(weight.parameter.grad, weight.placement)[as_index(shard.box)]
 
     def _gather(
         self, parts: Sequence[Part], read: Callable[[Shard], Tensor], merge: Callable[..., object]
@@ -245,74 +301,47 @@ def _joined(values: list[Tensor]) -> Tensor:
     return values[0] if len(values) == 1 else torch.cat(values)
 
 
-class _TrainedPiece(NamedTuple):
-    """A piece of a trained weight on a rank of the first replica, before FSDP2 has divided its rows."""
+def _which_add_gradients(holdings: Sequence[Holding]) -> list[bool]:
+    """Unless a weight is partial, the tp ranks of a stage compute the same gradient for their copies of it.
 
-    rank: int
-    weight_index: int
-    placement: Placement
-    piece: Piece
-
-    @property
-    def region(self) -> Region:
-        return self.piece.forms[0]
-
-    @property
-    def rows(self) -> range | int:
-        """The piece's place along the weight's first axis. That is one index for an expert in a stack."""
-        return self.piece.target[0] if self.piece.target else range(self.placement.shape[0])
-
-
-def _all_shards(placements_by_rank: Sequence[Sequence[Placement]], layout: Layout) -> Iterator[Shard]:
-    """The shards of all replicas, from the placements of the ranks of one."""
-    pieces = []
-    for rank, placements in zip(layout.replica_ranks(0), placements_by_rank, strict=True):
-        for weight_index, placement in enumerate(placements):
-            if placement.trained:
-                pieces += [_TrainedPiece(rank, weight_index, placement, piece) for piece in placement.pieces]
-    cuts = _row_cuts(pieces, layout.replica_count)
+    Only the first of those counts. Copies in other stages or in other weights are separate uses.
+    """
+    adds_gradients = []
     seen_uses = set()
-    for piece in pieces:
-        # Unless a weight is partial, the tp ranks of a stage compute the same gradient for their copies of a
-        # region, and only the first counts. Copies in other stages or other weights are separate uses.
-        use = (layout.coordinates(piece.rank).pp, piece.weight_index, piece.region)
-        adds_gradient = piece.placement.partial or use not in seen_uses
+    for holding in holdings:
+        use = (holding.stage, holding.weight, holding.piece.forms[0])
+        adds_gradients.append(holding.placement.partial or use not in seen_uses)
         seen_uses.add(use)
-        for replica, rows, forms in _divide_among_replicas(piece, cuts[piece.region], layout.replica_count):
-            rank = layout.counterpart(piece.rank, replica)
-            box = (rows, *piece.piece.target[1:])
-            yield Shard(rank, piece.weight_index, box, forms, adds_gradient)
+    return adds_gradients
 
 
-def _row_cuts(pieces: Sequence[_TrainedPiece], dp: int) -> dict[Region, set[int]]:
-    """For each region, the rows at which it is cut into shards, its two ends included.
+def _spans(rows: range, holdings: Sequence[Holding], height: int | None = None) -> list[range]:
+    """`rows` of a region, cut wherever one of its `holdings` passes to another rank, and to at most `height`.
 
     Copies of a region can lie in weights of different heights, which FSDP2 divides at different rows. Every
     copy is cut at all of those rows, so that two shards are either copies or do not overlap.
     """
-    cuts: dict[Region, set[int]] = defaultdict(set)
-    for piece in pieces:
-        rows = piece.rows
-        if isinstance(rows, int):
-            continue
-        cuts[piece.region] |= {0, len(rows)}
-        for rows_of_replica in replica_rows(piece.placement.shape[0], dp):
-            if rows_of_replica.start in rows:
-                cuts[piece.region].add(rows_of_replica.start - rows.start)
-    return cuts
+    cuts = {rows.start, rows.stop}
+    for holding in holdings:
+        shard_height = holding.placement.shard_height(len(holding.ranks))
+        first_row = holding.placement.piece_rows(holding.piece).start + rows.start
+        cuts.update(rows[-first_row % shard_height :: shard_height])
+    if height is not None:
+        cuts.update(rows[-rows.start % height :: height])
+    return [range(start, stop) for start, stop in pairwise(sorted(cuts))]
 
 
-def _divide_among_replicas(
-    piece: _TrainedPiece, cuts: Collection[int], dp: int
-) -> Iterator[tuple[int, range | int, tuple[Region, ...]]]:
-    """For each shard of a piece: its replica, its place within that replica's rows, and its forms."""
-    rows = piece.rows
-    replica_height = rows_per_replica(piece.placement.shape[0], dp)
-    if isinstance(rows, int):
-        replica, row = divmod(rows, replica_height)
-        yield replica, row, piece.piece.forms
-        return
-    for start, stop in pairwise(sorted(cuts)):
-        replica, first_row = divmod(rows.start + start, replica_height)
-        forms = tuple(form.narrow(0, range(start, stop)) for form in piece.piece.forms)
-        yield replica, range(first_row, first_row + stop - start), forms
+def _shard(holding: Holding, span: range, adds_gradient: bool) -> Shard:
+    """The rows `span` of a holding's piece, which must all be on one rank."""
+    placement = holding.placement
+    rows = shifted(span, placement.piece_rows(holding.piece).start)
+    index, first_row = divmod(rows.start, placement.shard_height(len(holding.ranks)))
+    piece = placement.piece_within(holding.piece, rows)
+    assert piece is not None
+    side, *other_sides = piece.target
+    box = (shifted(side, first_row) if isinstance(side, range) else first_row, *other_sides)
+    return Shard(holding.ranks[index], holding.weight, box, piece.forms, placement.trained, adds_gradient)
+
+
+def _corner(region: Region) -> tuple[str, list[int]]:
+    return region.key, [side if isinstance(side, int) else side.start for side in region.box]

@@ -144,8 +144,7 @@ class _Pass:
                     self._run_sequentially()
         finally:
             del root.run_microbatch
-        if self.mesh.copies.size > 1:
-            root.reshard()  # type: ignore[operator]
+        self.trainer.units.reshard()
         totals = sum_over_replicas(self.totals, self.mesh)
         if self.computes_loss and self.step.chosen_experts:
             totals.expert_load = self.expert_load.total(self.mesh)

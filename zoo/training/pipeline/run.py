@@ -10,7 +10,6 @@ from torch import Tensor
 from parallel.mesh import Pipeline
 from zoo.core.batch import Chunk
 from zoo.kernels.autograd.deferred import WeightGradients
-from zoo.training.fsdp import collect_gradients, reducing_once
 from zoo.training.pipeline.inbox import Inbox
 from zoo.training.pipeline.order import Action, stage_orders
 from zoo.training.trainer import Trainer
@@ -40,11 +39,10 @@ class PipelineRun:
     ) -> None:
         self._root = trainer.root
         self._stage = trainer.stage
-        self._mesh = trainer.mesh
         self._ranges = trainer.network.range_by_number
         self._defers_weights = defers_weights and pipeline == "zero-bubble"
-        orders = stage_orders(pipeline, self._mesh.pp.size, len(microbatches))
-        self._order = orders[self._mesh.pp.rank]
+        orders = stage_orders(pipeline, trainer.mesh.pp.size, len(microbatches))
+        self._order = orders[trainer.mesh.pp.rank]
         self._inbox = Inbox(self._stage, orders, microbatches)
         # Both are by range and micro-batch.
         self._graphs: dict[tuple[int, int], _Graph] = {}
@@ -52,11 +50,9 @@ class PipelineRun:
 
     def run(self) -> None:
         passes = {"forward": self._forward, "backward": self._backward, "weights": self._weights}
-        has_replicas = self._mesh.copies.size > 1
-        with reducing_once(self._root) if has_replicas else nullcontext():
-            for action in self._order:
-                self._inbox.clear_links(action)
-                passes[action.kind](action)
+        for action in self._order:
+            self._inbox.clear_links(action)
+            passes[action.kind](action)
 
     def _forward(self, action: Action) -> None:
         layer_range = self._ranges[action.range]
@@ -87,8 +83,6 @@ class PipelineRun:
             return
         with self._working(action):
             self._weight_gradients.pop((action.range, action.microbatch)).accumulate()
-            if self._mesh.copies.size > 1:
-                collect_gradients(self._root)
 
     def _working(self, action: Action) -> AbstractContextManager[None]:
         return self._stage.timeline.work(action.kind, range=action.range, microbatch=action.microbatch)
