@@ -1,5 +1,6 @@
 """A batch: the tokens of several sequences on one flat axis, and where their state lies in the cache."""
 
+from collections import UserList
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -146,7 +147,8 @@ class Batch:
             positions=_upload_joined([*positions, decode_rows.positions], np.int64, device),
             horizons=_upload_joined([*horizons, decode_rows.positions + 1], np.int64, device),
             sequences=_pack_sequences(chunks, decode_rows, device),
-            chunks=chunks,
+            # FSDP2 searches a layer's arguments for tensors. In a plain list, it would visit every token.
+            chunks=UserList(chunks),
             axes=_pack_axes(chunks, decode_rows, device),
             adapters=_pack_adapters(chunks, decode_rows, device),
         )
