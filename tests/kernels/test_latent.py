@@ -75,6 +75,25 @@ def check_selection(kernels, target, step, ratio, budget=4):
         assert chosen[len(best) :] == [-1] * (budget - len(best))
 
 
+def check_spans(kernels, target):
+    """Positions 5 to 7 of the first sequence, and 17 to 20 of the third, give what they give in the whole."""
+    tokens = [5, 6, 7, 28, 29, 30, 31]
+    spans = Sequences(target.ints([0, 3, 7]), target.ints([8, 21]), 4)
+    q, weights = target.randn(32, 3, 10), target.randn(32, 3, dtype=torch.float32)
+    whole, _ = filled(kernels, target, WHOLE, 4, None, 10)
+    part = replace(whole, sequences=spans, origins=target.ints([0, 11]), longest=21)
+    chosen = kernels.select(q, weights, whole, 3)
+    assert torch.equal(kernels.select(q[tokens], weights[tokens], part, 3), chosen[tokens])
+    expected, _ = kernels.attend(q, whole, 0.3, 8, chosen)
+    target.assert_close(kernels.attend(q[tokens], part, 0.3, 8, chosen[tokens])[0], expected[tokens].float())
+    # With a window, only the rows just before each span are there.
+    whole, _ = filled(kernels, target, WHOLE, 1, 3, 10)
+    rows = torch.cat([whole.rows[3:8], whole.rows[26:32]])
+    part = replace(whole, rows=rows, sequences=spans, origins=target.ints([-3, -10]), longest=21)
+    expected, _ = kernels.attend(q, whole, 0.3, 8)
+    target.assert_close(kernels.attend(q[tokens], part, 0.3, 8)[0], expected[tokens].float())
+
+
 def check_sinkhorn(kernels, target):
     logits = 3 * target.randn(19, 3, 3, dtype=torch.float32)
     for eps, iterations in (0.01, 1), (1e-6, 4):
@@ -93,6 +112,7 @@ def check_all(kernels, target, forms=FORMS):
 def test_torch(target):
     check_all(LatentKernels(), target)
     check_attention(LatentKernels(), target, [(140, 150)], 1, 7)  # several blocks of queries
+    check_spans(LatentKernels(), target)
 
 
 @each_level
@@ -101,6 +121,7 @@ def test_c(level, dtype):
     kernels, target = kernels_at(level).latent, Target("torch", dtype)
     torch.manual_seed(0)
     check_all(kernels, target)
+    check_spans(kernels, target)
     check_attention(kernels, target, [(1, 700), (2, 40)], 1, None, heads=20, width=576, value_size=512)
     check_selection(kernels, target, [(1, 2500), (35, 1100)], 1, budget=40)
     check_sinkhorn(kernels_at(level), target)
@@ -122,6 +143,7 @@ def test_triton_with_ratios_and_windows(target):
 
     check_sinkhorn(TritonKernels(), target)
     check_all(TritonKernels.latent, target, FORMS[1:])
+    check_spans(TritonKernels.latent, target)
     check_attention(TritonKernels.latent, target, STEP, 1, 5, heads=17, width=16, value_size=16)
 
 
@@ -144,5 +166,9 @@ def test_c_refuses_pages_that_it_does_not_have(level):
     latents, _ = filled(kernels, target, [(1, 20)], 1, None, 8)
     with pytest.raises(RuntimeError, match="out of range"):
         kernels.attend(target.randn(1, 2, 8), replace(latents, tables=latents.tables + 2), 0.3, 8)
+    with pytest.raises(RuntimeError, match="out of range"):
+        kernels.attend(
+            target.randn(1, 2, 8), replace(latents, tables=None, origins=target.ints([-1])), 0.3, 8
+        )
     with pytest.raises(RuntimeError, match="out of range"):
         kernels.write(target.randn(1, 8), latents.rows, target.ints([len(latents.rows)]))

@@ -3,6 +3,8 @@
 from collections import UserList
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -195,10 +197,16 @@ def chunks_of_share(documents: Sequence[Chunk], context: Context) -> list[Chunk]
     """A chunk for each of this cp rank's spans."""
     documents = _with_fillers(documents, context)
     chunks = []
-    for index, positions in context.spans:
+    for index, spans in groupby(context.spans, attrgetter("document")):
         document = documents[index]
-        ids = document.ids[positions.start : positions.stop]
-        chunks.append(document._replace(ids=ids, start=positions.start))
+        ranges = [span.positions for span in spans]
+        prompt = document.prompt.seen_from(ranges)
+        for positions in ranges:
+            ids = document.ids[positions.start : positions.stop]
+            image_rows = prompt.image_rows if positions is ranges[0] else 0
+            chunks.append(
+                document._replace(prompt=prompt, ids=ids, start=positions.start, image_rows=image_rows)
+            )
     return chunks
 
 

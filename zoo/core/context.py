@@ -75,12 +75,12 @@ class Context:
     @cached_property
     def rows(self) -> Tensor:
         """Where this rank's tokens lie on the whole axis."""
-        return torch.from_numpy(self._rows_of(self.spans)).to(self.device)
+        return torch.from_numpy(self.rows_of(self.spans)).to(self.device)
 
     @cached_property
     def rows_by_rank(self) -> Tensor:
         """The `rows` of all ranks, end to end."""
-        rows = np.concatenate([self._rows_of(spans) for spans in self.spans_by_rank])
+        rows = np.concatenate([self.rows_of(spans) for spans in self.spans_by_rank])
         return torch.from_numpy(rows).to(self.device)
 
     @cached_property
@@ -102,6 +102,7 @@ class Context:
             return documents.new_full((1, *documents.shape[1:]), filler)
         return documents.index_select(0, self.rows)
 
-    def _rows_of(self, spans: Sequence[Span]) -> np.ndarray:
+    def rows_of(self, spans: Sequence[Span]) -> np.ndarray:
+        """Where the tokens of `spans` lie on the whole axis."""
         rows = [np.arange(span.start, span.stop) + self.starts[document] for document, span in spans]
         return np.concatenate(rows)

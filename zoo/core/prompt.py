@@ -1,5 +1,6 @@
 """A prompt as the ranks see it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -24,6 +25,10 @@ class Prompt:
     def image_view(self) -> tuple[int, bool]:
         """How many image states each token after the prompt attends to, and whether it is shown no image."""
         return 0, True
+
+    def seen_from(self, spans: Sequence[range]) -> "Prompt":
+        """The prompt for a rank that computes only these positions, without image states that none sees."""
+        return self
 
     def axes_at(self, position: int) -> list[int]:
         """The time, height and width of the token at `position`, which may lie after the prompt."""

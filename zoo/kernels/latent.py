@@ -22,8 +22,8 @@ class Latents:
     """A batch's entries. Entry e is complete at its sequence's token `(e + 1) * ratio - 1`.
 
     A query sees those that are complete at its own token, or the last `window` of them. With `tables`, an
-    entry lies in that token's page, and rows never written may hold NaN. Without, the sequences are whole,
-    and its row is that token's on the flat axis, divided by `ratio`.
+    entry lies in that token's page, and rows never written may hold NaN. Without, its row is that token's
+    place divided by `ratio`. A token's place is its position, plus its sequence's value of `first_places`.
     """
 
     rows: Tensor  # contiguous [rows, width]
@@ -31,11 +31,20 @@ class Latents:
     tables: Tensor | None = None  # int32 [sequences, pages]
     ratio: int = 1
     window: int | None = None
+    # For sequences that are only spans of their documents: int32 [sequences], which are the `first_places`,
+    # and the length of the longest document.
+    origins: Tensor | None = None
+    longest: int | None = None
+
+    @property
+    def first_places(self) -> Tensor:
+        """The place of each sequence's position 0. Whole sequences lie as their queries do."""
+        return self.sequences.starts[:-1] if self.origins is None else self.origins
 
     def row_numbers(self, sequence: Tensor | int, entries: Tensor) -> Tensor:
         tokens = (entries + 1) * self.ratio - 1
         if self.tables is None:
-            return (self.sequences.starts[sequence] + tokens) // self.ratio
+            return (self.first_places[sequence] + tokens) // self.ratio
         return page_row(self.tables[sequence, tokens // PAGE].long() * PAGE + tokens % PAGE, self.ratio)
 
 

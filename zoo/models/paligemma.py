@@ -5,16 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from parallel.layers import Linear
 from zoo.blocks import Scope
 from zoo.blocks.attention.cached import CachedAttention
+from zoo.blocks.attention.gathered import gathered_attention
 from zoo.blocks.vision.clip import ClipTower, patches_per_side, square_images
 from zoo.blocks.vision.inputs import ImagePrompt, salt
 from zoo.blocks.vision.parts import patch_batch
-from zoo.core.batch import Batch
+from zoo.core.batch import Batch, upload
 from zoo.core.config import Config
 from zoo.core.prompt import Prompt
 from zoo.models.registry import register
@@ -71,6 +73,8 @@ class _PrefixAttention(CachedAttention):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:  # type: ignore[override]
         out = super().forward(q, k, v, batch)
+        if batch.whole is not None:
+            return self._across_ranks(out, q, k, v, batch, batch.whole)
         for rows, chunk in batch.placed_chunks() if self.spec.window else ():
             if chunk.start == 0 and (length := len(chunk.prompt.reach or ())) > (self.spec.window or 0):
                 prefix = slice(rows.start, rows.start + length)
@@ -80,6 +84,18 @@ class _PrefixAttention(CachedAttention):
                 seen = self.kernels.packed_attention(q[prefix], k[prefix], v[prefix], spec, whole)
                 out = torch.slice_scatter(out, seen, 0, prefix.start, prefix.stop)
         return out
+
+    def _across_ranks(
+        self, out: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: Batch, whole: Batch
+    ) -> Tensor:
+        """Spans do cut a prefix. If one is longer than the window, all cp ranks attend again without it."""
+        longest_prefix = max(len(chunk.prompt.reach or ()) for chunk in whole.chunks)
+        if not self.spec.window or longest_prefix <= self.spec.window:
+            return out
+        unwindowed, _ = gathered_attention(self.kernels, q, k, v, replace(self.spec, window=None), batch)
+        flags = [np.arange(chunk.start, chunk.stop) < len(chunk.prompt.reach or ()) for chunk in batch.chunks]
+        is_in_prefix = upload(np.concatenate(flags), q.device)
+        return torch.where(is_in_prefix[:, None, None], unwindowed, out)
 
 
 class _Questions(ImageTokenizer):

@@ -94,7 +94,7 @@ def _positions_seen(chunk: Chunk, spec: AttentionSpec, has_reach: bool, exact: b
     return range(first, min(chunk.prompt.cut_at(chunk.stop), length) if has_reach else chunk.stop)
 
 
-class _HeadGroup(NamedTuple):
+class HeadGroup(NamedTuple):
     """Some KV heads, with the query heads that read them."""
 
     query: slice
@@ -102,7 +102,7 @@ class _HeadGroup(NamedTuple):
     spec: AttentionSpec
 
 
-def _head_groups(spec: AttentionSpec, context: Context) -> Iterator[_HeadGroup]:
+def head_groups(spec: AttentionSpec, context: Context) -> Iterator[HeadGroup]:
     """A long batch goes a few heads at a time, so that the gathered keys take about the room of a share's."""
     is_long = context.token_count >= _LONG_SHARE * context.cp.size
     count = min(context.cp.size, spec.kv_heads) if is_long else 1
@@ -112,7 +112,7 @@ def _head_groups(spec: AttentionSpec, context: Context) -> Iterator[_HeadGroup]:
         query = slice(kv.start * readers, kv.stop * readers)
         slopes = spec.slopes and spec.slopes[query]
         group_spec = replace(spec, heads=len(kv) * readers, kv_heads=len(kv), slopes=slopes)
-        yield _HeadGroup(query, slice(kv.start, kv.stop), group_spec)
+        yield HeadGroup(query, slice(kv.start, kv.stop), group_spec)
 
 
 def gathered_attention(
@@ -123,9 +123,9 @@ def gathered_attention(
     The gathered keys are not kept for the backward pass, which gathers them again.
     """
     seen = SeenKeys.of(batch, spec, kernels.exact)
-    groups = list(_head_groups(spec, seen.context))
+    groups = list(head_groups(spec, seen.context))
 
-    def attend_in(group: _HeadGroup, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+    def attend_in(group: HeadGroup, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         gathered = seen.gather_pair(k[:, group.kv], v[:, group.kv])
         return kernels.packed_attention_lse(q[:, group.query], *gathered, group.spec, seen.sequences)
 
@@ -133,7 +133,7 @@ def gathered_attention(
         return _side_by_side([attend_in(group, *inputs) for group in groups])
 
     def gradients_in(
-        group: _HeadGroup, grad_lse: Tensor | None, k: Tensor, v: Tensor, *of_queries: Tensor
+        group: HeadGroup, grad_lse: Tensor | None, k: Tensor, v: Tensor, *of_queries: Tensor
     ) -> tuple[Tensor, ...]:
         grad, q, out, lse = (x[:, group.query].contiguous() for x in of_queries)
         if grad_lse is not None:

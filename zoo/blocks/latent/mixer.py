@@ -15,9 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from zoo.blocks.attention.gathered import gathered_attention
 from zoo.blocks.attention.mixers import attention_spec
-from zoo.blocks.latent.cache import LatentCache
+from zoo.blocks.latent.cache import LatentCache, require_causal
+from zoo.blocks.latent.gathered import gathered_latent_attention
 from zoo.blocks.latent.projections import LatentSizes, UpProjection
+from zoo.blocks.lora import Factors
 from zoo.blocks.scope import Scope
 from zoo.core.batch import PAGE, Batch, Chunk, Sequences, upload
 from zoo.kernels.attention import LayerCache
@@ -51,8 +54,12 @@ class LatentMixer(nn.Module):
     def forward(
         self, plain: Tensor, rotated: Tensor, new: Tensor, chosen: Tensor | None, batch: Batch
     ) -> Tensor:
+        context = batch.context
+        if context is not None and not self.kernels.exact and max(context.lengths) <= self.budget:
+            return self._across_ranks(plain, rotated, new, batch)
         latents = self.cache(new, batch)
-        if self.kernels.exact:  # the forms round differently
+        # The forms round differently, so `exact` keeps to one.
+        if self.kernels.exact or context is not None:
             return self._absorbed(plain, rotated, latents, chosen)
         if latents.tables is None:
             if latents.sequences.longest_query <= self.budget:
@@ -124,6 +131,22 @@ class LatentMixer(nn.Module):
         k, v = self._expanded(latents)
         return self.kernels.packed_attention(q, k, v, self.spec, sequences)[..., -self.sizes.value :]
 
+    def _across_ranks(self, plain: Tensor, rotated: Tensor, latents: Tensor, batch: Batch) -> Tensor:
+        """A cp rank's spans, in the expanded form."""
+        require_causal(batch)
+        q = self._head(plain, rotated)
+        if isinstance(self.up.adapter, Factors) and self.up.adapter.dropout:
+            # Each token has a mask of its own, which no weight can stand for. So the heads travel.
+            out, _ = gathered_attention(self.kernels, q, *self._expanded(latents), self.spec, batch)
+        else:
+            # The layer's results for the identity are its weight, with any adapter added to it.
+            identity = torch.eye(self.sizes.rank, dtype=q.dtype, device=q.device)
+            weight = self.up(identity).permute(1, 2, 0).contiguous()
+            out = gathered_latent_attention(
+                self.kernels, q, latents, weight, self._expanded, self.spec, batch
+            )
+        return out[..., -self.sizes.value :]
+
     def _continued(self, plain: Tensor, rotated: Tensor, latents: Latents, length: int) -> Tensor:
         """One sequence's chunk, over its expanded context. No block of keys is shorter than the chunk."""
         q = self._head(plain, rotated)
@@ -154,11 +177,18 @@ class LatentMixer(nn.Module):
         out, lse = self.kernels.paged_attention_lse(q, cache, table, self.spec, sequences)
         return out[..., -self.sizes.value :], lse
 
-    def _expanded(self, latents: Tensor) -> tuple[Tensor, Tensor]:
-        """Keys and values of one size. A value's first columns are filler, and so are a result's."""
+    def _expanded(self, latents: Tensor, weight: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Keys and values of one size. A value's first columns are filler, and so are a result's.
+
+        They are those of all heads, or of the heads whose `[heads, outputs, rank]` are in `weight`.
+        """
         sizes = self.sizes
         size = self.spec.head_size
-        heads = self.up(latents[:, : sizes.rank])
+        if weight is None:
+            heads = self.up(latents[:, : sizes.rank])
+        else:
+            matrix = self.kernels.pack_briefly(weight.flatten(0, 1))
+            heads = matrix.product(latents[:, : sizes.rank]).unflatten(1, weight.shape[:2])
         k = self._head(heads[..., : sizes.plain], latents[:, None, sizes.rank :])
         if heads.shape[2] >= size:
             return k, heads[..., -size:]

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from parallel.layers import RowLinear, StackedLinear
+from parallel.layers import RowLinear, StackedLinear, Summed, term_of
 from parallel.partition import shifted, split_columns
 from parallel.placement import Placement, Sharded
 from zoo.blocks.recurrent.slots import Slots
 from zoo.blocks.scope import Scope
 from zoo.core.batch import Batch
+from zoo.core.lookback import Lookback
 from zoo.kernels.activations import activation_name
 from zoo.kernels.recurrent import LONGEST_CONVOLUTION
 
@@ -51,18 +52,25 @@ class ShortConvolution(Sharded):
         assert batch.sequences is not None
         is_silu = self.activation == "silu"  # the one activation that the kernel applies itself
         weight = self.used("weight").flatten(1)
-        y = self.kernels.convolve(x, weight, self.used("bias"), is_silu, batch.sequences, self.recent(batch))
+        bias = self.used("bias")
+        if batch.context is None:
+            y = self.kernels.convolve(x, weight, bias, is_silu, batch.sequences, self.recent(batch))
+        else:
+            lookback = Lookback.of(batch, weight.shape[1] - 1)
+            y = self.kernels.convolve(lookback.extend(x), weight, bias, is_silu, lookback.sequences)
+            y = lookback.trim(y)
         if is_silu or self.activation == "linear":
             return y
         return self.kernels.activate(y, self.activation)
 
 
-class GatedConvolution(nn.Module):
+class GatedConvolution(Summed):
     """`out_proj(C * conv(B * x))`, where `in_proj` gives B, C and x end to end."""
 
     def __init__(self, at: Scope, width: int, length: int, *, bias: bool = False) -> None:
         super().__init__()
         self.kernels = at.kernels
+        self.tp = at.tp
         columns = split_columns(width, at.tp.size, at.tp.rank)
         parts = [(at / "in_proj", 3 * width, shifted(columns, part * width)) for part in range(3)]
         self.project = StackedLinear(at, width, parts, bias)
@@ -70,6 +78,12 @@ class GatedConvolution(nn.Module):
         self.out = RowLinear(at / "out_proj", width, width, bias, columns)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.out(self._mixed(x, batch))
+
+    def term(self, x: Tensor, batch: Batch) -> Tensor:
+        return term_of(self.out, self.tp, self._mixed(x, batch))
+
+    def _mixed(self, x: Tensor, batch: Batch) -> Tensor:
         input_gate, output_gate, x = self.project(x).chunk(3, 1)
         x = self.convolution(self.kernels.modulate(x, input_gate, "linear"), batch)
-        return self.out(self.kernels.modulate(x, output_gate, "linear"))
+        return self.kernels.modulate(x, output_gate, "linear")

@@ -3,10 +3,10 @@
 import math
 from itertools import accumulate
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from parallel.collectives import with_one_gradient_sum
-from parallel.layers import RowLinear, Rows, StackedLinear
+from parallel.layers import RowLinear, Rows, StackedLinear, Summed, term_of
 from parallel.partition import shifted
 from zoo.blocks.norms import RMSNorm
 from zoo.blocks.recurrent.convolution import ShortConvolution
@@ -15,7 +15,7 @@ from zoo.blocks.scope import Scope
 from zoo.core.batch import Batch
 
 
-class GatedDeltaNet(nn.Module):
+class GatedDeltaNet(Summed):
     """A convolution of q, k and v over `length` tokens, the gated delta rule, and a norm that z gates.
 
     The projections are `in_proj_qkv`, `in_proj_z`, `in_proj_b` and `in_proj_a`. If `grouped`, they are
@@ -62,12 +62,18 @@ class GatedDeltaNet(nn.Module):
         self.out = RowLinear(at / "out_proj", heads.value_width, width, columns=values)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.out(self._mixed(x, batch))
+
+    def term(self, x: Tensor, batch: Batch) -> Tensor:
+        return term_of(self.out, self.tp, self._mixed(x, batch))
+
+    def _mixed(self, x: Tensor, batch: Batch) -> Tensor:
         x = with_one_gradient_sum(x, self.tp)
         qkv, z = self.qkvz(x).split([sum(self.widths), self.widths[-1]], 1)
         betas, steps = self.ba(x).chunk(2, 1)
         q, k, v = self.convolution(qkv, batch).split(self.widths, 1)
         y = self.recurrence(q, k, v, steps, betas, batch)
-        return self.out(self.kernels.modulate(self.norm(y).flatten(1), z, "silu"))
+        return self.kernels.modulate(self.norm(y).flatten(1), z, "silu")
 
 
 def _by_group(at: Scope, groups: int, parts: list[tuple[range, int]]) -> list[Rows]:

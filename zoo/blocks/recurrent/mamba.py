@@ -2,9 +2,9 @@
 
 import math
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from parallel.layers import RowLinear, StackedLinear
+from parallel.layers import RowLinear, StackedLinear, Summed, term_of
 from parallel.partition import shifted
 from zoo.blocks.norms import SpanningRMSNorm
 from zoo.blocks.recurrent.convolution import ShortConvolution
@@ -13,7 +13,7 @@ from zoo.blocks.scope import Scope
 from zoo.core.batch import Batch
 
 
-class Mamba2(nn.Module):
+class Mamba2(Summed):
     """`in_proj` gives z, x, B, C and dt. x, B and C are convolved, and are the values, keys and queries."""
 
     def __init__(
@@ -31,6 +31,7 @@ class Mamba2(nn.Module):
     ) -> None:
         super().__init__()
         self.kernels = at.kernels
+        self.tp = at.tp
         inner = heads.value_width
         keys, values = heads.columns(at.tp.size, at.tp.rank)
         convolved = [values, shifted(keys, inner), shifted(keys, inner + heads.key_width)]
@@ -53,7 +54,13 @@ class Mamba2(nn.Module):
         self.out = RowLinear(at / "out_proj", inner, width, bias, values)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.out(self._mixed(x, batch))
+
+    def term(self, x: Tensor, batch: Batch) -> Tensor:
+        return term_of(self.out, self.tp, self._mixed(x, batch))
+
+    def _mixed(self, x: Tensor, batch: Batch) -> Tensor:
         z, convolved, steps = self.project(x).split(self.widths, 1)
         v, k, q = self.convolution(convolved, batch).split(self.convolved_widths, 1)
         y = self.recurrence(q, k, v, steps, None, batch)
-        return self.out(self.norm(self.kernels.modulate(y.flatten(1), z, "silu")))
+        return self.norm(self.kernels.modulate(y.flatten(1), z, "silu"))

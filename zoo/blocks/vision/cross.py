@@ -1,7 +1,8 @@
 """Text that attends to images' states, which travel through the stages in the bundle."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from parallel.layers import ColumnLinear, RowLinear, StackedLinear
 from parallel.partition import Heads
+from parallel.sequence import TokenShares
 from zoo.blocks import Layer, RMSNorm, Scope
 from zoo.blocks.bundle import BundleReader, BundleWriter
 from zoo.blocks.vision.inputs import ImagePrompt
@@ -29,14 +31,27 @@ class CrossPrompt(ImagePrompt):
         seen = self.views[max(self.views)]
         return len(_shown(seen)) * self.image_rows // len(seen), not any(seen)
 
-    def stretches(self, chunk: Chunk) -> Iterator[tuple[slice, list[bool]]]:
-        """The chunk's tokens, in runs that see the same tiles."""
-        stops = [*list(self.views)[1:], chunk.stop]
+    def seen_from(self, spans: Sequence[range]) -> "CrossPrompt":
+        tiles = len(self.views[0]) // len(self.images)  # in each image
+        shown_images: set[int] = set()
+        for span in spans:
+            for _, seen in self.stretches(span):
+                shown_images.update(tile // tiles for tile in _shown(seen))
+        views = {}
+        for start, seen in self.views.items():
+            views[start] = [is_seen for tile, is_seen in enumerate(seen) if tile // tiles in shown_images]
+        images = [self.images[index] for index in sorted(shown_images)]
+        image_rows = self.image_rows // len(self.images) * len(images)
+        return replace(self, images=images, image_rows=image_rows, views=views)
+
+    def stretches(self, span: Chunk | range) -> Iterator[tuple[slice, list[bool]]]:
+        """The span's tokens, in runs that see the same tiles."""
+        stops = [*list(self.views)[1:], span.stop]
         for (start, seen), stop in zip(self.views.items(), stops, strict=True):
-            first = max(start, chunk.start)
-            end = min(stop, chunk.stop)
+            first = max(start, span.start)
+            end = min(stop, span.stop)
             if first < end:
-                yield slice(first - chunk.start, end - chunk.start), seen
+                yield slice(first - span.start, end - span.start), seen
 
 
 class StateEmbedding(nn.Module):
@@ -69,10 +84,12 @@ class StateEmbedding(nn.Module):
 class CrossLayer(Layer):
     """A layer of cross-attention, which is skipped for a batch with no image."""
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    takes_shares = True
+
+    def forward(self, x: Tensor, batch: Batch, shares: TokenShares | None = None) -> Tensor:
         has_images = any(isinstance(chunk.prompt, CrossPrompt) for chunk in batch.chunks)
         has_images |= batch.cache is not None and batch.cache.images is not None
-        return super().forward(x, batch) if has_images else x
+        return super().forward(x, batch, shares) if has_images else x
 
 
 class CrossAttention(Stateful):
@@ -118,11 +135,13 @@ class CrossAttention(Stateful):
         """The results for the prompts' chunks, in the order of their rows."""
         images = batch.cache.images if batch.cache else None
         first_state = 0
+        # Under context parallelism, a prompt's second span follows its first, and finds the keys here.
+        latest: dict[Any, Any] = {}
         for number, (rows, chunk) in enumerate(batch.placed_chunks()):
             if not isinstance(chunk.prompt, CrossPrompt):
                 yield torch.zeros_like(q[rows])
                 continue
-            store = {} if chunk.store is None else chunk.store
+            store = latest if chunk.store is None else chunk.store
             if chunk.image_rows:
                 states = self.states(batch)[first_state : first_state + chunk.image_rows]
                 first_state += chunk.image_rows

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from parallel.sequence import TokenShares
 from zoo.blocks import BundleReader, BundleWriter, Embedding, Scope
 from zoo.blocks.vision.parts import ImageEmbedding
 from zoo.core.batch import Batch
@@ -34,13 +35,16 @@ class DeepstackEmbedding(ImageEmbedding):
 class DeepstackAddition(nn.Module):
     """Adds the tower's feature number `index`."""
 
+    takes_shares = True
+
     def __init__(self, at: Scope, index: int) -> None:
         super().__init__()
         self.kernels = at.kernels
         self.features = BundleReader(_entry(index))
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.kernels.add(x, self.features(batch))
+    def forward(self, x: Tensor, batch: Batch, shares: TokenShares | None = None) -> Tensor:
+        features = self.features(batch)
+        return self.kernels.add(x, features if shares is None else shares.divide(features))
 
 
 def _entry(index: int) -> str:

@@ -1,6 +1,7 @@
 """The parts that towers are composed of, besides those of `zoo.blocks`."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -17,6 +18,7 @@ from parallel.placement import set_partial
 from zoo.blocks import Attention, Embedding, Scope, Weight
 from zoo.blocks.vision.inputs import ImagePrompt
 from zoo.core.batch import Batch
+from zoo.core.prompt import Prompt
 from zoo.kernels.activations import activation_name
 from zoo.kernels.attention import Sequences
 
@@ -128,10 +130,12 @@ class ImageEmbedding(nn.Module):
         """The batch's rows that are placeholders, if any, and the tower's row for each."""
         targets = []
         features = []
+        # Under context parallelism, a prompt's two spans on this rank may both hold tokens of one image.
+        stores: dict[Prompt, dict[Any, Any]] = defaultdict(dict)
         for rows, chunk in batch.placed_chunks():
             if not isinstance(chunk.prompt, ImagePrompt):
                 continue
-            store = {} if chunk.store is None else chunk.store
+            store = stores[chunk.prompt] if chunk.store is None else chunk.store
             for image in chunk.prompt.images:
                 in_chunk = slice(
                     bisect_left(image.places, chunk.start), bisect_left(image.places, chunk.stop)

@@ -43,6 +43,43 @@ def gradients_of(plain: Callable[..., Tensor], grad: Tensor, *inputs: Tensor | N
     return [next(grads) if x is not None and x.requires_grad else None for x in leaves]
 
 
+def remade(make: Callable[..., Sequence[Tensor]], *sources: Tensor) -> Sequence[Tensor]:
+    """`make(*sources)`, for results that are large but cheap, such as those of an all-gather.
+
+    Only the sources are kept. A kernel that would keep a result has `make` run again in the backward pass.
+    Each result must go to one kernel, and as it is, since a view or a copy of it would be kept after all.
+    """
+    from torch.utils.checkpoint import checkpoint
+
+    if not torch.is_grad_enabled():
+        return make(*sources)
+
+    def make_marked(*sources: Tensor) -> list[Tensor]:
+        return [_Remade.apply(x.contiguous()) for x in make(*sources)]
+
+    return checkpoint(make_marked, *sources, use_reentrant=False, preserve_rng_state=False)
+
+
+class _Remade(torch.autograd.Function):
+    """Saves its tensor within a checkpoint, so that reading `saved_tensors` of its node computes it again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.is_remade = True
+        ctx.save_for_backward(x)
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def _remaking_node(x: Tensor | None) -> Any:
+    """If `x` is a result of `remade`, the node of the graph that can make it again."""
+    node = None if x is None else x.grad_fn
+    return node if hasattr(node, "is_remade") else None
+
+
 def unit_stride(x: Tensor) -> Tensor:
     """`x` with a contiguous last axis, which is all that kernels ask for."""
     return x if x.stride(-1) == 1 else x.contiguous()
@@ -62,7 +99,11 @@ class _Operation(torch.autograd.Function):
         with torch.autocast(inputs[0].device.type, enabled=False):
             results = kernel(*inputs)
         result_tuple = results if isinstance(results, tuple) else (results,)
-        ctx.save_for_backward(*(inputs if keep is None else keep(*result_tuple)))
+        kept = inputs if keep is None else keep(*result_tuple)
+        ctx.remaking_nodes = [_remaking_node(x) for x in kept]
+        ctx.save_for_backward(
+            *(None if node else x for x, node in zip(kept, ctx.remaking_nodes, strict=True))
+        )
         ctx.gradients = backward
         ctx.device = inputs[0].device.type
         ctx.set_materialize_grads(False)
@@ -75,7 +116,9 @@ class _Operation(torch.autograd.Function):
         if all(grad is None for grad in grads):
             return (None,) * (3 + len(needed))
         result_grads = [None if x is None else x.contiguous() for x in grads]
+        saved = zip(ctx.saved_tensors, ctx.remaking_nodes, strict=True)
+        kept = [node.saved_tensors[0] if node else x for x, node in saved]
         with torch.autocast(ctx.device, enabled=False):
-            input_grads = ctx.gradients(*result_grads, *ctx.saved_tensors)
+            input_grads = ctx.gradients(*result_grads, *kept)
         needed_grads = [x if is_needed else None for x, is_needed in zip(input_grads, needed, strict=True)]
         return None, None, None, *needed_grads

@@ -9,7 +9,8 @@ bool valid_queries(const Queries *a) {
         int64_t last = a->lengths[s] / a->rows.ratio - 1, step = ceil_div(PAGE, a->rows.ratio);
         if (last < 0 || a->starts[s + 1] == a->starts[s]) continue;
         if (!a->tables) {
-            if (row_number(a, s, last) >= a->rows.count) return false;
+            int64_t first = entries_seen(a, s, a->starts[s]).first;
+            if (row_number(a, s, first) < 0 || row_number(a, s, last) >= a->rows.count) return false;
             continue;
         }
         int64_t first = entries_seen(a, s, a->starts[s]).first * a->rows.ratio / PAGE;

@@ -18,8 +18,9 @@ typedef struct {
     LatentRows rows;
     Operand q;
     int64_t tokens, heads, window, sequences;
-    const int32_t *starts, *lengths, *tables;  // the last is null for whole sequences
+    const int32_t *starts, *lengths, *tables;  // the last is null without a cache
     int64_t table_width;
+    const int32_t *first_places;  // of each sequence's position 0, where there are no tables
 } Queries;
 
 typedef struct {
@@ -32,7 +33,7 @@ INLINE int64_t page_row(const LatentRows *rows, int64_t page, int64_t offset) {
 
 INLINE int64_t row_number(const Queries *a, int64_t s, int64_t entry) {
     int64_t token = (entry + 1) * a->rows.ratio - 1;
-    if (!a->tables) return (a->starts[s] + token) / a->rows.ratio;
+    if (!a->tables) return (a->first_places[s] + token) / a->rows.ratio;
     return page_row(&a->rows, a->tables[s * a->table_width + token / PAGE], token % PAGE);
 }
 

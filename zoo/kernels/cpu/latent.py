@@ -76,4 +76,5 @@ def _queries(q: Tensor, latents: Latents) -> tuple[Argument, ...]:
             array(sequences.lengths, torch.int32, count),
         ),
         *(None if tables is None else array(tables, torch.int32, count, pages), pages),
+        array(latents.first_places, torch.int32, count),
     )

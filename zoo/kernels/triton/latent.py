@@ -76,7 +76,8 @@ class TritonLatentKernels(LatentKernels):
 def _capacity(latents: Latents) -> int:
     """The most entries that a sequence can have, as far as the host knows."""
     tables = latents.tables
-    tokens = latents.sequences.longest_query if tables is None else tables.shape[1] * attention.PAGE
+    longest = latents.longest or latents.sequences.longest_query
+    tokens = longest if tables is None else tables.shape[1] * attention.PAGE
     return tokens // latents.ratio
 
 
@@ -90,6 +91,7 @@ def _arguments(q: Tensor, latents: Latents) -> tuple[Any, ...]:
         owners,
         starts,
         latents.sequences.lengths.contiguous(),
+        latents.first_places.contiguous(),
         tables,
         0 if tables is None else tables.stride(0),
     )
@@ -108,13 +110,13 @@ def _entry_count(token, sequence, starts, lengths, RATIO: tl.constexpr):
 
 
 @triton.jit
-def _row_numbers(entry, seen, sequence, starts, tables, table_stride, RATIO: tl.constexpr):
+def _row_numbers(entry, seen, sequence, first_places, tables, table_stride, RATIO: tl.constexpr):
     last = (entry.to(tl.int64) + 1) * RATIO - 1
     if tables is not None:
         page = tl.load(tables + sequence * table_stride + last // _PAGE, seen, other=0)
         number = _page_row(page, last % _PAGE, RATIO)
     else:
-        number = (tl.load(starts + sequence) + last) // RATIO
+        number = (tl.load(first_places + sequence) + last) // RATIO
     return number
 
 
@@ -131,7 +133,7 @@ def _write_rows(x, x_stride, rows, places, RATIO: tl.constexpr, WIDTH: tl.conste
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend_rows(
-    q, q_token, q_head, heads, rows, owners, starts, lengths, tables, table_stride,
+    q, q_token, q_head, heads, rows, owners, starts, lengths, first_places, tables, table_stride,
     chosen, choices, window, scale, out, lse,
     RATIO: tl.constexpr, WIDTH: tl.constexpr, VALUES: tl.constexpr, WIDE: tl.constexpr, REST: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
@@ -170,7 +172,8 @@ def _attend_rows(
         if chosen is not None:
             entry = tl.load(chosen + token * choices + entry, seen, other=-1).to(tl.int64)
             seen = (entry >= first) & (entry < end)
-        at = rows + _row_numbers(entry, seen, sequence, starts, tables, table_stride, RATIO)[:, None] * WIDTH
+        numbers = _row_numbers(entry, seen, sequence, first_places, tables, table_stride, RATIO)
+        at = rows + numbers[:, None] * WIDTH
         values = tl.load(at + column, seen[:, None] & (column < VALUES), other=0.0)
         scores = dot(query, tl.trans(values))
         if REST > 0:
@@ -191,7 +194,7 @@ def _attend_rows(
 
 @triton.jit(do_not_specialize=["table_stride", "first_token", "capacity", "blocks"])
 def _score_rows(
-    q, q_token, q_head, heads, rows, owners, starts, lengths, tables, table_stride,
+    q, q_token, q_head, heads, rows, owners, starts, lengths, first_places, tables, table_stride,
     weights, scores, first_token, capacity, blocks,
     RATIO: tl.constexpr, WIDTH: tl.constexpr, WIDE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -205,7 +208,8 @@ def _score_rows(
     seen = entry < end
     total = tl.zeros((KEYS,), tl.float32)
     if first < end:
-        at = rows + _row_numbers(entry, seen, sequence, starts, tables, table_stride, RATIO)[:, None] * WIDTH
+        numbers = _row_numbers(entry, seen, sequence, first_places, tables, table_stride, RATIO)
+        at = rows + numbers[:, None] * WIDTH
         keys = tl.load(at + column, seen[:, None] & (column < WIDTH), other=0.0)
         for start in range(0, heads, ROWS):
             head = start + indices(ROWS)[:, None]
