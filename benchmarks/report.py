@@ -29,6 +29,9 @@ class Row:
 
     @property
     def verdict(self) -> str:
+        if self.at_least is not None and self.at_most is not None:
+            is_met = self.at_least <= self.ratio <= self.at_most
+            return f"{self.at_least:g}–{self.at_most:g}×, {'met' if is_met else 'missed'}"
         if self.at_least is not None:
             return f"≥ {self.at_least:g}×, {'met' if self.ratio >= self.at_least else 'missed'}"
         if self.at_most is not None:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -16,15 +17,13 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.simulation import values
 from benchmarks.simulation.operations import tensors_in
-from benchmarks.simulation.tensors import GPU, unsimulated
+from benchmarks.simulation.tensors import GPU
 from parallel.mesh import Layout, Mesh
 from parallel.partition import split
-from parallel.placement import Placement, placed_weights
 from parallel.transport.cuda import NcclCommunicator
 from parallel.transport.host import GroupCommunicator, Links
 from parallel.transport.stall import StallDetector
 from zoo.blocks.experts.trade import Counts, Trade
-from zoo.definition.blueprint import Blueprint
 
 _GPUS_PER_HOST = 8
 
@@ -42,41 +41,30 @@ class _FakeGroup:
 class _Communicator(NcclCommunicator):
     """Tensors take NCCL's path, with all its buffers. The peers' Python values are like this rank's."""
 
-    def __init__(self, members: list[int], rank: int, blueprint: Blueprint) -> None:
+    def __init__(self, members: list[int], rank: int) -> None:
         group: Any = _FakeGroup(members)
         host = GroupCommunicator(members.index(rank), len(members), group, Links({}, {}))
         super().__init__(host, GPU, group, group, StallDetector())
-        self._members = members
-        self._blueprint = blueprint
 
     def all_gather_objects(self, message: Any) -> list[Any]:
-        if isinstance(message, list) and message and isinstance(message[0], Placement):
-            return [self._placements_of(member) for member in self._members]
         return [message] * self.size
 
     def all_reduce_objects(self, value: Any, merge: Any) -> Any:
         return value
 
-    def _placements_of(self, rank: int) -> list[Placement]:
-        """These decide which gradients are sent where, so they must be the peer's real ones."""
-        with unsimulated():
-            return [placement for _, _, placement in placed_weights(self._blueprint.sketch_rank(rank))]
-
 
 class Peers:
     """Stands for the `Rank` that a runtime is given. Its job fills hosts of eight GPUs in order."""
 
-    def __init__(self, blueprint: Blueprint, index: int) -> None:
+    def __init__(self, index: int, size: int) -> None:
         self.index = index
+        self.size = size
         self.sent_bytes: Counter[str] = Counter()  # by the name of a mesh's group
-        self._blueprint = blueprint
         self._names: dict[str, str] = {}  # by torch's name for the group
 
     @contextmanager
     def joined(self) -> Iterator[None]:
-        dist.init_process_group(
-            "fake", store=FakeStore(), rank=self.index, world_size=self._blueprint.layout.size
-        )
+        dist.init_process_group("fake", store=FakeStore(), rank=self.index, world_size=self.size)
         try:
             with (
                 patch.object(dist.Work, "is_completed", lambda work: True),  # no peer keeps a send waiting
@@ -88,13 +76,7 @@ class Peers:
 
     def mesh(self, layout: Layout, device: Any) -> Mesh:
         hosts = [rank - rank % _GPUS_PER_HOST for rank in range(layout.size)]
-        mesh = Mesh.build(
-            layout,
-            self.index,
-            GPU,
-            lambda members: _Communicator(members, self.index, self._blueprint),
-            hosts,
-        )
+        mesh = Mesh.build(layout, self.index, GPU, partial(_Communicator, rank=self.index), hosts)
         for field in fields(mesh):
             group = getattr(mesh, field.name)
             if isinstance(group, _Communicator):

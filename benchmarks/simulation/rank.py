@@ -28,6 +28,7 @@ from zoo.definition.blueprint import Blueprint
 from zoo.planning.plan import size_text
 from zoo.rank import training
 from zoo.rank.trainable import TrainableRuntime
+from zoo.training.fsdp import kept
 from zoo.training.losses import Loss
 from zoo.training.optimizer import ParameterGroup
 from zoo.training.router_loss import default_weight, experts_per_token
@@ -77,7 +78,7 @@ def simulate(arch: Any, rank: int, step: Step, **options: Any) -> SimulatedRank:
     second_step = _training_step(blueprint, step)
     start = time.process_time()
 
-    peers = Peers(blueprint, rank)
+    peers = Peers(rank, blueprint.layout.size)
     operations = Operations(peers.communicate)
     gpu = operations.gpu
     with peers.joined(), simulated_gpu(), simulated_tensors(operations), _without_collection():
@@ -130,7 +131,8 @@ def _prepared(arch: Any, arguments: dict[str, Any]) -> tuple[Blueprint, RankOpti
 def _started_runtime(peers: Any, blueprint: Blueprint, options: RankOptions) -> TrainableRuntime:
     runtime = TrainableRuntime(peers, blueprint, replace(options, devices=(str(GPU),) * len(options.devices)))
     for module, name, placement in placed_weights(runtime.module):
-        module.write(name, torch.empty(placement.shape, dtype=module.weight_dtype, device=GPU))
+        shape = kept(placement, runtime.mesh).shape
+        module.write(name, torch.empty(shape, dtype=module.weight_dtype, device=GPU))
     # Generation takes its memory when it is first used, which a run that only trains never does.
     with patch.object(runtime, "_start_engine"):
         runtime.start()
@@ -145,7 +147,7 @@ def _training_step(blueprint: Blueprint, step: Step) -> TrainingStep:
     count = step.microbatches * blueprint.layout.dp
     chosen_experts = experts_per_token(blueprint)
     return TrainingStep(
-        microbatches=[[group]] * count,
+        microbatches=[[group]] * step.microbatches,
         loss=Loss(function=None, targets=count * (tokens - 1), temperature=1.0, scale=1.0),
         backward=True,
         checkpointing=step.activation_checkpointing,
