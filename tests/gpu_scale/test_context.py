@@ -16,7 +16,7 @@ def test_gpus_that_share_a_sample_match_transformers(gpus, case, pp):
     model = gpus.load(tiny(case).folder, pp=pp, cp=2, trainable=True)
     prompts = random_prompts(1, 37)
     assert_close(model.logits(prompts), [tiny(case).logits(ids) for ids in prompts])
-    check_training(model, case, microbatch_tokens=12, activation_checkpointing=pp > 1)
+    check_training(model, case, microbatch_tokens=12, activation_checkpointing=case == "llama")
 
 
 @pytest.mark.parametrize("gpus", [REAL, INTERPRETED], indirect=True)
