@@ -7,14 +7,15 @@ from parallel.communicator import Communicator
 from tests.kernels.attention_support import ATTENTION, reach_of
 from tests.kernels.cpu_support import LEVELS, best_kernels, kernels_at
 from tests.kernels.targets import GPU, STAND_IN, TORCH, TRITON_LONG, Target, on
-from tests.support.matrix import run
 from zoo.blocks.attention.gathered import SeenKeys
 from zoo.core.batch import Batch, Chunk
 from zoo.core.prompt import Prompt
 from zoo.kernels import Kernels, fused
 from zoo.kernels.attention import AttentionSpec
+from zoo.kernels.torch import attention as torch_attention
 from zoo.kernels.triton import TritonKernels, varlen
 
+CI = pytest.mark.ci
 FLOAT32 = Target("torch", torch.float32)
 
 
@@ -53,8 +54,16 @@ def test_spans_on_a_cpu(kernels, case):
         check(FLOAT32, kernels, spec, share_of(FLOAT32, [3, 1, longest], rank, reach="reach" in case))
 
 
+def test_a_long_span_takes_the_keys_before_it_in_pieces(monkeypatch):
+    monkeypatch.setattr(torch_attention, "_LEAST_KEYS", 1)
+    check(FLOAT32, fused, AttentionSpec(6, 2, 12, 0.3), share_of(FLOAT32, [3, 100], rank=1))
+
+
 @on(TRITON_LONG)
-@pytest.mark.parametrize("case", [run(case, quick=case == "reach in a window") for case in ATTENTION])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=CI if case == "window" else ()) for case in ATTENTION]
+)
 def test_spans_in_triton(target, case):
     lengths = [2, 60] if target.place == "interpreter" else [3, 1, 830, 70]
     spec = AttentionSpec(6, 2, 12, 0.3, **ATTENTION[case])

@@ -20,6 +20,7 @@ from zoo.blocks.attention.cached import cached_attentions
 from zoo.core.batch import Batch, Chunk
 from zoo.core.prompt import Prompt
 from zoo.rank import budget, cache_memory
+from zoo.rank.edits import ModuleWatch
 
 
 class Normalised(optim.Optimizer):
@@ -83,6 +84,14 @@ def kept_by_attention(runtime, length):
     with torch.enable_grad(), hooks:
         attention(*(torch.ones(shape, requires_grad=True) for shape in shapes), batch)
     return runtime.mesh.world.all_gather_objects(sum(sizes))
+
+
+def hook_the_last_rank(runtime):
+    """As a launched program would, through `model.module`."""
+    runtime.watch = ModuleWatch(runtime.module, has_copy=False)
+    runtime.watch.start(runtime.weight_version)
+    if runtime.mesh.world.rank == runtime.mesh.world.size - 1:
+        runtime.module.final.register_forward_hook(lambda module, inputs, output: output.roll(1, 0))
 
 
 def fails_backward(out, sample):

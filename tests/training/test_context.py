@@ -1,5 +1,6 @@
 """Training, when the cp ranks share each sample's tokens."""
 
+from functools import partial
 from itertools import chain
 
 import pytest
@@ -14,7 +15,14 @@ from tests.support.encoders import SEQUENCES, encoder
 from tests.support.exact import assert_same_bits
 from tests.support.families import CASES, LLAMA, tiny
 from tests.support.matrix import run
-from tests.support.on_ranks import distilled, kept_by_attention, pairwise, squared_score, third_logprob
+from tests.support.on_ranks import (
+    distilled,
+    hook_the_last_rank,
+    kept_by_attention,
+    pairwise,
+    squared_score,
+    third_logprob,
+)
 from tests.support.tiny import assert_close, random_model, random_prompts, saved
 from tests.training.support import (
     ALL,
@@ -32,6 +40,7 @@ from tests.training.support import (
 )
 from zoo.blocks import MLP, Steps
 from zoo.core.context import divide_documents
+from zoo.models import registry
 from zoo.models.llama import Llama
 
 CI = [pytest.mark.ci, pytest.mark.slow]
@@ -60,7 +69,7 @@ def test_the_division_covers_every_token_once_and_balances_the_causal_work(lengt
 @pytest.mark.parametrize(
     ("case", "layout"),
     [
-        *((case, {"cp": 3}) for case in KINDS[:4]),
+        *(pytest.param(case, {"cp": 3}, marks=() if case in KINDS[:2] else CI) for case in KINDS),
         ("gemma4_text", MIXES[1]),
         *(pytest.param(case, layout, marks=CI) for case, layout in zip(KINDS[::-1], MIXES * 2, strict=True)),
         *(run(case, {"cp": 2}, quick=False) for case in CASES),
@@ -114,7 +123,7 @@ def test_a_long_sample_goes_a_few_heads_at_a_time(load):
 @pytest.mark.parametrize(
     "rope",
     [
-        {"rope_type": "dynamic", "factor": 2.0},
+        pytest.param({"rope_type": "dynamic", "factor": 2.0}, marks=CI),
         run({"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}, quick=False),
     ],
     ids=lambda rope: rope["rope_type"],
@@ -161,7 +170,9 @@ def test_a_loss_function_sees_its_whole_sample_and_may_fail(load, layout):
     assert_gradients(model, gradients(expected))
 
 
-@pytest.mark.parametrize("layout", [{"cp": 3}, *(run(mix, quick=False) for mix in MIXES)], ids=str)
+@pytest.mark.parametrize(
+    "layout", [pytest.param({"cp": 3}, marks=CI), *(run(mix, quick=False) for mix in MIXES)], ids=str
+)
 def test_a_reward_model_learns_from_groups(load, layout):
     checkpoint = saved(random_model("llama", SEQUENCES, num_labels=2, intermediate_size=51))
     prompts = random_prompts(3, 11, 7, 5, 1, 1)
@@ -238,7 +249,10 @@ def test_float16_recovers_from_an_overflow_on_all_ranks_together(load):
 
 @pytest.mark.parametrize(
     ("case", "layout"),
-    [("gpt_oss", {"cp": 3}), *(run(case, mix, quick=False) for case in KINDS for mix in MIXES)],
+    [
+        pytest.param("gpt_oss", {"cp": 3}, marks=CI),
+        *(run(case, mix, quick=False) for case in KINDS for mix in MIXES),
+    ],
     ids=str,
 )
 def test_exact_bits_are_those_of_one_rank(load, case, layout):
@@ -292,3 +306,21 @@ def test_a_block_that_zoo_does_not_know_must_say_that_it_suits_a_share(monkeypat
     plan_with(lambda at: Doubling(), cp=2)
     with pytest.raises(ValueError, match="the code of Shifting"):  # a subclass must say so again
         plan_with(lambda at: Shifting(), cp=2)
+
+
+def test_a_hook_that_would_see_only_a_share_is_refused(load):
+    model = load(tiny("llama").folder, cp=2, trainable=True)
+    model._client.call(hook_the_last_rank)
+    for call in partial(model.logits, [[1, 2, 3]]), partial(model.forward_backward, SAMPLES):
+        with pytest.raises(
+            ValueError, match=r"a hook on module.final .* cp=2 would give it only some tokens"
+        ):
+            call()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*random")
+def test_the_blocks_of_every_family_are_known():
+    for family in registry.families():
+        if family.__module__.startswith("zoo."):
+            assert zoo.plan(family.model_type, cp=2).ranks

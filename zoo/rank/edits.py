@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from parallel.communicator import Refusal
+from parallel.communicator import Refusal, first_given
+from parallel.mesh import Mesh
 from zoo.rank.checksums import as_bits, row_checksums
 from zoo.rank.module_structure import Structure, first_difference, record_structure
 from zoo.rank.partial_parameters import CallState, guard_parameters
@@ -142,6 +143,17 @@ class ModuleWatch:
             if values.numel():
                 checksums.append(row_checksums(values).cpu())
         return torch.cat(checksums)
+
+
+def refuse_alterations_under_cp(watch: ModuleWatch | None, mesh: Mesh) -> None:
+    """For the calls in which the cp ranks share each sequence. Every rank must call this at once."""
+    if watch is None or mesh.cp.size == 1:
+        return
+    if alteration := mesh.world.all_reduce_objects(watch.find_alteration(), first_given):
+        problem = (
+            f"{alteration} is not as it was loaded, and cp={mesh.cp.size} would give it only some tokens"
+        )
+        raise Refusal(ValueError(f"{problem}; undo that edit, or load the model without cp"))
 
 
 def _is_same_view(first: Tensor, second: Tensor) -> bool:

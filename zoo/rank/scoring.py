@@ -11,6 +11,7 @@ from zoo.core.prompt import Prompt
 from zoo.engine.readers import Reader
 from zoo.engine.scoring import Results, run_passes
 from zoo.kernels.capture_lock import working_on
+from zoo.rank.edits import refuse_alterations_under_cp
 from zoo.rank.runtime import Runtime
 
 
@@ -18,6 +19,7 @@ def read_prompts(
     runtime: Runtime, prompts: Sequence[Prompt], reader: Reader | None, layers: Sequence[int]
 ) -> Results:
     """What `reader` makes of each prompt, and the prompts' hidden states at `layers`."""
+    refuse_alterations_under_cp(runtime.watch, runtime.mesh)
     # A server scores on a thread of its own, which must keep out of another thread's capture.
     with working_on(runtime.mesh.device):
         return run_passes(runtime.serving(), prompts, runtime.options.pass_tokens, reader, layers)
@@ -25,6 +27,7 @@ def read_prompts(
 
 def key_and_value_peaks(runtime: Runtime, prompts: Sequence[Prompt]) -> list[tuple[int, int, float, float]]:
     """For each micro-batch, tp rank and layer: the rank, the layer, the largest key and the largest value."""
+    refuse_alterations_under_cp(runtime.watch, runtime.mesh)
     stage = runtime.serving()
     peaks = []
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from parallel.communicator import Refusal
+from zoo.rank.edits import refuse_alterations_under_cp
 from zoo.rank.trainable import TrainableRuntime
 from zoo.training import optimizer_state
 from zoo.training.local_step import LocalStep
@@ -20,6 +21,7 @@ from zoo.training.totals import outputs_of_replica, outputs_on_first_rank
 def forward_backward(runtime: TrainableRuntime, step: TrainingStep | LocalStep) -> LossTotals:
     """The totals have all replicas' outputs on rank 0, unless those go to each replica's own programs."""
     mesh = runtime.mesh
+    refuse_alterations_under_cp(runtime.watch, mesh)
     joined = step.joined(mesh) if isinstance(step, LocalStep) else step
     if joined.loss.function is None and not joined.loss.targets:
         cause = "there are no targets, so there is no mean loss: every label after a sample's first is masked"

@@ -1,7 +1,6 @@
 """The gradients of packed attention: torch's flash kernel where it applies, else blocks of queries."""
 
 from collections.abc import Sequence
-from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +9,7 @@ from torch import Tensor
 from zoo.kernels.attention import AttentionSpec, Sequences, extents, query_blocks
 
 _QUERY_BLOCK = 128
+_LEAST_KEYS = 2048  # in a piece of the keys before a span
 
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
@@ -61,19 +61,25 @@ def _by_flash(
     if grad_lse is not None:
         inputs = _with_lse_column(inputs, *_batched(grad_lse))
     grad, q, k, v, out, log_total = inputs
-    # The kernel's causal mask starts at the first key, so the keys before the queries go without a mask.
-    parts = [(slice(positions.start, positions.stop), True) if spec.causal else (slice(None), False)]
-    if spec.causal and positions.start:
-        parts.append((slice(positions.start), False))
-
     grad_q, grad_k, grad_v = results
-    query_terms = []
-    for keys, is_causal in parts:
+
+    def through(keys: slice, is_causal: bool) -> Tensor:
+        """Write the gradients of those keys and values, and return their term of the queries'."""
         tensors = grad, q, k[:, :, keys], v[:, :, keys], out, log_total
         gradients = _unbatched(_flash_backward(*tensors, 0.0, is_causal, scale=spec.scale))
         query_term, grad_k[keys], grad_v[keys] = (x[..., : spec.head_size] for x in gradients)
-        query_terms.append(query_term)
-    grad_q.copy_(reduce(Tensor.add_, query_terms))
+        return query_term
+
+    if not spec.causal:
+        grad_q.copy_(through(slice(None), is_causal=False))
+        return
+    # The kernel's causal mask starts at the first key, so the keys before the queries go without a mask.
+    # They go in pieces, because the kernel's results for a long document would take much memory.
+    total = through(slice(positions.start, positions.stop), is_causal=True)
+    piece = max(len(positions), _LEAST_KEYS)
+    for start in range(0, positions.start, piece):
+        total += through(slice(start, min(start + piece, positions.start)), is_causal=False)
+    grad_q.copy_(total)
 
 
 def _by_blocks(
