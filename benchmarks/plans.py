@@ -121,7 +121,9 @@ def _full_step(plan: Plan) -> Step:
     return Step(plan.step.microbatch_tokens, in_flight + 1, plan.step.checkpointing)
 
 
-def small_results(cases: Sequence[Small], tokens: int) -> Results:
+def small_results(is_quick: bool) -> Results:
+    cases = SMALL[:2] if is_quick else SMALL
+    tokens = 64 if is_quick else 1024
     rows = []
     with ExitStack() as stack:
         pools = {size: stack.enter_context(Workers(size)) for size in {case.rank_count for case in cases}}
@@ -233,7 +235,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             rows.append(Row(f"{case.title}: zoo plan", "s", seconds, "a limit", _PLANNER_SECONDS, at_most=1))
             jobs.append((large_results, case.title, Path(scratch, name), keywords))
         if "small" in options.cases:
-            jobs.insert(0, (small_results, SMALL[:2], 64) if options.quick else (small_results, SMALL, 1024))
+            jobs.insert(0, (small_results, options.quick))
         results = list(threads.map(lambda job: isolated(*job, env=_EXACT_MEMORY), jobs))
     rows += [row for job_rows, _ in results for row in job_rows]
     report(rows, options, [note for _, notes in results for note in notes])
