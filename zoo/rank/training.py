@@ -26,7 +26,9 @@ def forward_backward(runtime: TrainableRuntime, step: TrainingStep | LocalStep) 
     if joined.loss.function is None and not joined.loss.targets:
         cause = "there are no targets, so there is no mean loss: every label after a sample's first is masked"
         raise Refusal(ValueError(f"{cause}. Leave such a batch out, or give it together with other samples"))
-    totals = run_step(runtime.trainer, joined)
+    if "activations" in runtime.options.offload:
+        joined = replace(joined, checkpointing=True, offloads=True)
+    totals = run_step(runtime.trainer, replace(joined, is_altered=_is_altered(runtime)))
     outputs = {}
     if joined.loss.function is not None:
         if isinstance(step, LocalStep) and step.is_local:
@@ -34,6 +36,13 @@ def forward_backward(runtime: TrainableRuntime, step: TrainingStep | LocalStep) 
         else:
             outputs = outputs_on_first_rank(totals.outputs, mesh)
     return replace(totals, targets=joined.loss.targets, outputs=outputs)
+
+
+def _is_altered(runtime: TrainableRuntime) -> bool:
+    """Whether the module of any rank of this replica is not as it was loaded."""
+    if runtime.watch is None:
+        return False
+    return any(runtime.mesh.replica.all_gather_objects(runtime.watch.find_alteration() is not None))
 
 
 def gradient(runtime: TrainableRuntime, key: str) -> Tensor | None:
