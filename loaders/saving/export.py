@@ -1,21 +1,16 @@
-"""Writing a checkpoint shard by shard, such that an interrupted save leaves the earlier one whole.
+"""Writing a checkpoint such that an interrupted save leaves the earlier one whole.
 
 Everything is written to a scratch folder, and then switched in. Other tools know nothing of a switch, so the
 weights get names that the earlier save does not use, and the index or the single weight file decides which
 they see. That file also names the folder of the optimizer state, so the two cannot come apart.
 """
 
-import json
 import secrets
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor
 
 from loaders.files.atomic_switch import SWITCHING, current_folder, finish_switch, switch
 from loaders.files.atomic_write import locked
@@ -23,77 +18,13 @@ from loaders.files.folder import Folder
 from loaders.files.listed_names import inside
 from loaders.formats import peft, transformers
 from loaders.saving.model_files import entry_files, model_files, optimizer_states, saved_weights
+from loaders.saving.scratch import SCRATCH, ScratchFiles
+from loaders.saving.shard_files import INDEX, SHARD_BYTES, SINGLE_FILE, ShardFiles
 from loaders.tensors.files import SafetensorsFile
 from loaders.tensors.folders import weights_file
-from loaders.tensors.samples import SHARD_DIGESTS_FIELD, shard_digest
-from loaders.tensors.sources import InMemory
 
-SHARD_BYTES = 2**30
-_SINGLE_FILE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 _OPTIMIZER_FIELD = "zoo_optimizer"  # in the weights' metadata, it names the folder of the optimizer state
-_SCRATCH = ".zoo-saving"
 _LOCK = ".zoo-saving.lock"
-
-
-class ShardWriter:
-    """Writes tensors as they come to safetensors files, and holds one shard in memory at a time."""
-
-    def __init__(self, folder: Path, shard_bytes: int, metadata: Mapping[str, str] | None = None) -> None:
-        self.folder = folder
-        self.shard_bytes = shard_bytes
-        self.metadata = {"format": "pt", **(metadata or {})}
-        self.shards: list[list[str]] = []  # the names of the tensors in each shard that has been written
-        self.digests: list[str] = []  # of each of those shards
-        self.total_bytes = 0
-        self.pending: dict[str, Tensor] = {}
-        self.pending_bytes = 0
-
-    def add(self, name: str, tensor: Tensor) -> None:
-        if self.pending and self.pending_bytes + tensor.nbytes > self.shard_bytes:
-            self._flush()
-        self.pending[name] = tensor.contiguous()
-        self.pending_bytes += tensor.nbytes
-
-    def finish(self, suffix: str = "") -> Path:
-        """Give the shards their names, each with `suffix`. Returns the file that a reader starts from."""
-        self._flush()
-        if len(self.shards) == 1:
-            return self._unnamed_shard(0).replace(self.folder / _SINGLE_FILE)
-        weight_map: dict[str, str] = {}
-        digests = {}
-        for number, names in enumerate(self.shards):
-            file = f"model-{number + 1:05}-of-{len(self.shards):05}{suffix}.safetensors"
-            self._unnamed_shard(number).replace(self.folder / file)
-            weight_map |= dict.fromkeys(names, file)
-            digests[file] = self.digests[number]
-        # The digests let hosts that each have only some shards tell that those are of one save.
-        metadata = {"total_size": self.total_bytes, **self.metadata, SHARD_DIGESTS_FIELD: digests}
-        index = {"metadata": metadata, "weight_map": weight_map}
-        (self.folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
-        return self.folder / _INDEX
-
-    def _flush(self) -> None:
-        try:
-            save_file(self.pending, self._unnamed_shard(len(self.shards)), self.metadata)
-        except SafetensorError as error:
-            raise OSError(f"cannot write weights in {self.folder}: {error}") from None
-        self.shards.append(list(self.pending))
-        self.digests.append(shard_digest(InMemory(self.pending)))
-        self.total_bytes += self.pending_bytes
-        self.pending = {}
-        self.pending_bytes = 0
-
-    def _unnamed_shard(self, number: int) -> Path:
-        """Where a shard lies until the count of shards, which is part of its name, is known."""
-        return self.folder / f"{number}.part"
-
-
-def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int = SHARD_BYTES) -> None:
-    writer = ShardWriter(folder, shard_bytes)
-    for name, tensor in tensors:
-        writer.add(name, tensor)
-    writer.finish()
 
 
 @contextmanager
@@ -102,16 +33,16 @@ def saving_to(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder / _LOCK):
         finish_switch(folder)
-        shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
+        shutil.rmtree(folder / SCRATCH, ignore_errors=True)
         try:
             yield
         finally:
-            shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
+            shutil.rmtree(folder / SCRATCH, ignore_errors=True)
 
 
 def tidy(folder: Path) -> None:
     """Finish or drop what a killed save has left, so that other tools read what zoo reads."""
-    if any((folder / name).exists() for name in (_LOCK, _SCRATCH, SWITCHING)):
+    if any((folder / name).exists() for name in (_LOCK, SCRATCH, SWITCHING)):
         with saving_to(folder):
             pass
 
@@ -119,8 +50,8 @@ def tidy(folder: Path) -> None:
 class Export:
     """A save that is under way, within `saving_to`.
 
-    Add tensors to `weights`, write the optimizer's state in the folder `optimizer` and all other files in the
-    folder `scratch`, and then call `commit`.
+    Fill the shards `weights` and `optimizer`, write the model's other files in the folder `scratch`, and then
+    call `commit`.
     """
 
     def __init__(
@@ -129,20 +60,21 @@ class Export:
         self.folder = folder
         self.is_adapter = is_adapter
         self.save_id = secrets.token_hex(4)  # keeps this save's names apart from an earlier one's
-        self.scratch = folder / _SCRATCH
-        self.optimizer = self.scratch / f"optimizer-{self.save_id}"
+        self.scratch = folder / SCRATCH
+        self.scratch.mkdir()
+        self.files = ScratchFiles(folder)
+        self.optimizer = None
         metadata = {}
         if with_optimizer:
-            self.optimizer.mkdir(parents=True)
-            metadata[_OPTIMIZER_FIELD] = self.optimizer.name
-        else:
-            self.scratch.mkdir(parents=True)
+            self.optimizer = ShardFiles(self.scratch / f"optimizer-{self.save_id}", self.files, SHARD_BYTES)
+            self.optimizer.folder.mkdir()
+            metadata[_OPTIMIZER_FIELD] = self.optimizer.folder.name
         if is_adapter:
             shard_bytes = sys.maxsize  # PEFT reads an adapter from one file
-        self.weights = ShardWriter(self.scratch, shard_bytes, metadata)
+        self.weights = ShardFiles(self.scratch, self.files, shard_bytes, metadata)
 
-    def commit(self) -> None:
-        """Make what was written the folder's only model."""
+    def commit(self, extra_files: Mapping[str, bytes]) -> None:
+        """Make what was written the folder's only model. No reader of models needs the `extra_files`."""
         folder = Folder(self.folder)
         old_weights = {*saved_weights(folder), *optimizer_states(folder)}
         old_files = old_weights.union(model_files(folder))
@@ -159,16 +91,21 @@ class Export:
         else:
             new = [*new_weights, *new_others]
             withdrawn = [name for name in entry_files(folder) if name in stale or name in new]
-        switch(self.folder, self.scratch, new, sorted(stale, key=_deletion_order), withdrawn)
+        for name, data in extra_files.items():
+            (self.scratch / name).write_bytes(data)
+        switch(self.folder, self.scratch, [*new, *extra_files], sorted(stale, key=_deletion_order), withdrawn)
 
     def _finish_weights(self, folder: Folder, suffix: str) -> list[str]:
         """The names of the optimizer's state and of the weights, in the order in which they are to appear."""
         start = self.weights.finish(suffix)
         if self.is_adapter:
             start = start.replace(self.scratch / peft.WEIGHTS)
-        state = [self.optimizer.name] if self.optimizer.exists() else []
+        state = []
+        if self.optimizer:
+            self.optimizer.finish()
+            state.append(self.optimizer.folder.name)
         shards = [name for name in saved_weights(Folder(self.scratch)) if name != start.name]
-        if folder.has(_SINGLE_FILE):
+        if folder.has(SINGLE_FILE):
             # Readers still take the old single file. Without an index, some would add the new shards to it.
             return [*state, start.name, *shards]
         return [*state, *shards, start.name]
@@ -183,9 +120,9 @@ def _have_same_bytes(new: Path, old: Path) -> bool:
 
 
 def _deletion_order(name: str) -> tuple[int, str]:
-    if name == _SINGLE_FILE:
+    if name == SINGLE_FILE:
         return 0, name  # it goes before the optimizer state that it names
-    if name == _INDEX:
+    if name == INDEX:
         return 2, name  # it goes after its shards, which some readers would otherwise mix with the new ones
     return 1, name
 

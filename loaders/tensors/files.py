@@ -19,7 +19,7 @@ from loaders.files.stored_file import StoredFile
 from loaders.tensors.sources import Source, Stored
 from parallel.placement import Index
 
-_SAFETENSORS_DTYPES = {
+SAFETENSORS_DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -45,9 +45,9 @@ class SafetensorsFile(Source):
             for name in opened.keys():  # noqa: SIM118
                 header = opened.get_slice(name)
                 dtype = header.get_dtype()
-                if dtype not in _SAFETENSORS_DTYPES:
+                if dtype not in SAFETENSORS_DTYPES:
                     raise CheckpointError(f"{name} in {file.path} has the unsupported type {dtype}")
-                self.tensors[name] = Stored(tuple(header.get_shape()), _SAFETENSORS_DTYPES[dtype])
+                self.tensors[name] = Stored(tuple(header.get_shape()), SAFETENSORS_DTYPES[dtype])
 
     def read(self, name: str, index: Index = ()) -> Tensor:
         # The file is mapped afresh each time, or all its pages would come to count as this rank's memory.

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from loaders.errors import CheckpointError
 from loaders.quantized import LocalWeight, local_weight
 from loaders.tensors.sources import Source
-from parallel.communicator import Communicator
 from parallel.layers import Product
 from parallel.matrix import Matrix
 from parallel.placement import Piece, Placement, Region, Sharded, as_index, placed_weights
@@ -97,51 +96,3 @@ def push_slices(model: nn.Module, slices: Mapping[Region, Tensor]) -> None:
         for piece, values in updates:
             piece.view(local).copy_(values)
         module.write(name, local)
-
-
-class Gatherer:
-    """Joins the ranks' slices of a tensor on rank 0. Every rank of the group makes the same calls.
-
-    `change` gives what to add to a module's weight, such as its LoRA's product, or None to add nothing.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        group: Communicator,
-        change: Callable[[nn.Module], Tensor | None] | None = None,
-    ) -> None:
-        self.group = group
-        self.change = change
-        # For each key, the pieces of that tensor on this rank, each with its module and its weight's name.
-        self.pieces: dict[str, list[tuple[Sharded, str, Piece, Region]]] = {}
-        for module, name, placement in placed_weights(model):
-            for piece in placement.pieces:
-                for form in piece.forms:
-                    self.pieces.setdefault(form.key, []).append((module, name, piece, form))
-
-    def gather(self, key: str) -> Tensor | None:
-        """The whole tensor, on the CPU, as the checkpoint has it. None on other ranks."""
-        whole = None
-        for rank_slices in self.group.gather_objects(self._local_slices(key)):
-            for form, values in rank_slices:
-                if whole is None:
-                    whole = torch.empty(form.stored_shape, dtype=values.dtype)
-                form.view(whole).copy_(values)
-        return whole
-
-    def _local_slices(self, key: str) -> list[tuple[Region, Tensor]]:
-        weights: dict[tuple[Sharded, str], Tensor] = {}  # each is read once, however many pieces it has
-        slices = []
-        for module, name, piece, form in self.pieces.get(key, []):
-            if (module, name) not in weights:
-                weights[module, name] = self._read(module, name)
-            slices.append((form, piece.view(weights[module, name]).cpu()))
-        return slices
-
-    def _read(self, module: Sharded, name: str) -> Tensor:
-        weight = module.read(name)
-        if self.change is None or name != "weight":
-            return weight
-        added = self.change(module)
-        return weight if added is None else weight + added.to(weight.device)

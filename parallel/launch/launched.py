@@ -89,6 +89,7 @@ class Launched(Supervised):
 
     def close(self) -> None:
         executor = self._launched_executor
+        self.local.background.wait()  # a follower's program has no other way to wait for its part of a job
         if executor.is_leading and not self._ended and executor.current_call is None:
             # Following too lets the other ranks return from `follow`, unless they have gone already.
             with suppress(RuntimeError):
@@ -189,7 +190,8 @@ class _LaunchedExecutor(Executor):
         self._has_leader = False  # whether the other ranks follow rank 0, as they do until it follows too
         self._transport = transport
         self._rank = rank
-        self._watchdog = Watchdog(transport, timeout, on_fault=self._fail_current_call)
+        self._watchdog = Watchdog(transport, timeout, rank.background, on_fault=self._fail_current_call)
+        rank.background.report = self._watchdog.report
 
     @property
     def is_leading(self) -> bool:
@@ -200,6 +202,7 @@ class _LaunchedExecutor(Executor):
         run_with_deadline([self._rank.release_graphs])
 
     def _fail_current_call(self, fault: Fault) -> None:
+        self._rank.background.fail(fault)
         call = self.current_call
         if call is not None:
             call.finish(error=fault)
@@ -313,10 +316,11 @@ class _LaunchedExecutor(Executor):
 
     def _halt(self) -> None:
         self._watchdog.close()
-        if self._watchdog.fault is not None or self._watchdog.is_in_call:
+        if self._watchdog.fault is not None or self._watchdog.is_at_work:
             self.release_graphs()
             self._transport.abort()
 
     def _free(self) -> None:
+        self._rank.background.join()
         self._rank.release()
         self._transport.close()

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self
 
+from parallel.launch.background import Background
 from parallel.resources import usable_cores
 
 if TYPE_CHECKING:
@@ -95,6 +96,7 @@ class Rank:
         self.size = 1 if transport is None else transport.size
         self.state: dict[Any, Any] = {}
         self.caller = Caller()
+        self.background = Background(transport)
         self.gpu: torch.device | None = None  # the GPU of the latest mesh that was asked for on one
         self.program_gpu_index = 0  # on a launched rank, the current GPU of the thread that made the call
         self._local_index = local_index

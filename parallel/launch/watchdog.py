@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from parallel.launch.background import Background
 from parallel.launch.faults import Fault
 from parallel.transport.transport import Transport
 
@@ -28,11 +29,14 @@ class Watchdog:
     One thread talks to the store. A second thread measures the silences, since a cut link blocks the first.
     """
 
-    def __init__(self, transport: Transport, timeout: float, on_fault: Callable[[Fault], None]) -> None:
+    def __init__(
+        self, transport: Transport, timeout: float, background: Background, on_fault: Callable[[Fault], None]
+    ) -> None:
         self.fault: Fault | None = None  # the fault that the ranks have agreed on
         self.is_in_call = False
         self._transport = transport
         self._timeout = timeout
+        self._background = background
         self._on_fault = on_fault
         self._started_calls = 0
         self._interval = min(timeout / 8, 0.25)
@@ -64,12 +68,17 @@ class Watchdog:
         for thread in self._threads:
             thread.start()
 
+    @property
+    def is_at_work(self) -> bool:
+        """Whether this rank and the others may be waiting for each other."""
+        return self.is_in_call or self._background.is_busy
+
     def begin_call(self) -> None:
-        self._call_deadline = None
         self._started_calls += 1
         self.is_in_call = True
 
     def end_call(self) -> None:
+        self._call_deadline = None
         self.is_in_call = False
 
     def require_no_missed_fault(self) -> None:
@@ -131,7 +140,7 @@ class Watchdog:
                 heartbeat += 1
                 self._store.set(self._heartbeat_keys[rank], str(heartbeat))
                 self._read_heartbeats()
-            finished_calls = self._started_calls - 1 if self.is_in_call else self._started_calls
+            finished_calls = self._started_calls - 1 if self.is_at_work else self._started_calls
             self._store.set(self._heartbeat_keys[rank], f"{_CLOSED}{finished_calls}")
         except RuntimeError:  # the store has gone
             self._silence[rank] = math.inf
@@ -164,7 +173,7 @@ class Watchdog:
         while not self._stopped.wait(self._interval) and self.fault is None:
             for rank in self._heartbeat_keys:
                 self._silence[rank] += self._interval
-            fault = self._find_fault() if self.is_in_call else None
+            fault = self._find_fault() if self.is_at_work else None
             if fault is not None:
                 self.report(fault)
 

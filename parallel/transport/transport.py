@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -94,6 +94,15 @@ class Transport:
         self._sockets.start(self.host_ranks)
         self.control = self._connect_hosts(list(range(self.size)), "gloo", ranks.all_gather, caller=0)
         self._control_links = set(self._links)
+        self._background_links: list[Link] = []
+
+    @cached_property
+    def background(self) -> GroupCommunicator:
+        """Like `control`, for a thread beside the calls. All ranks must first ask for it together."""
+        first_link = len(self._links)
+        communicator = self._connect_hosts(list(range(self.size)), "gloo", self.control.all_gather_objects)
+        self._background_links = self._links[first_link:]
+        return communicator
 
     @property
     def lost_ranks(self) -> set[int]:
@@ -113,6 +122,10 @@ class Transport:
     def flush(self) -> None:
         """Wait until what `control` has sent no longer depends on this process, which may then exit."""
         for link in self._control_links & Link.with_backlog:
+            link.flush()
+
+    def flush_background(self) -> None:
+        for link in self._background_links:
             link.flush()
 
     def abort(self) -> None:

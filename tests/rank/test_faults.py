@@ -21,7 +21,7 @@ PHASES = {
     "load": "loaders.tensors.files:SafetensorsFile.read",
     "generation": "zoo.engine.runner:Runner._step",
     "training": "zoo.blocks.layer:Residual.forward",
-    "save": "loaders.tensors.load:Gatherer.gather",
+    "save": "loaders.saving.parts:SavedPart.stored_values",
 }
 BLOWS = {
     "SIGKILL": lambda: os.kill(os.getpid(), signal.SIGKILL),

@@ -15,7 +15,6 @@ from torch import optim
 
 from parallel.layers import Product
 from parallel.mesh import Layout
-from parallel.placement import placed_weights
 from zoo.blocks.attention.cached import cached_attentions
 from zoo.core.batch import Batch, Chunk
 from zoo.core.prompt import Prompt
@@ -41,11 +40,7 @@ class Normalised(optim.Optimizer):
 
 def own_regions(runtime):
     """The region and the values of each piece of every rank's weights."""
-    regions = []
-    with runtime.weights() as module:
-        for holder, name, placement in placed_weights(module):
-            for piece in placement.pieces:
-                regions.append((piece.forms[0], piece.view(holder.read(name)).clone()))
+    regions = [(shard.forms[0], values.clone()) for shard, values in runtime.trainer.shards.local()]
     return list(itertools.chain.from_iterable(runtime.mesh.world.gather_objects(regions)))
 
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
 from parallel.communicator import Communicator
+from parallel.transport import wire
 
 
 class ThreadGroup(Communicator):
@@ -18,7 +19,7 @@ class ThreadGroup(Communicator):
         self._queues = queues
 
     def post(self, message, to):
-        pickled = pickle.dumps(message)
+        pickled = wire.dumps(message)
         self.sent.append(len(pickled))
         self._queues[self.rank, to].put(pickled)
 

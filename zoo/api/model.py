@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack
 import torch
 from torch import Tensor, nn, optim
 
-from loaders.saving.export import SHARD_BYTES
+from loaders.saving.shard_files import SHARD_BYTES
 from zoo.api.plan import plan_of
 from zoo.checkpoint.checkpoint import Checkpoint
 from zoo.checkpoint.saving.files import SavedFiles
@@ -129,8 +129,14 @@ class Model:
         return tracing(self._client, self.blueprint.layout, path)
 
     def close(self) -> None:
-        """Give back the model's memory and end its workers. Unfinished requests fail."""
+        """Give back the model's memory and end its workers. Unfinished requests fail.
+
+        It first waits for a save in the background, and raises that save's error if nobody has seen it.
+        """
+        failure = self._saver.finish_background()
         self._client.close()
+        if failure:
+            raise failure
 
     def __enter__(self) -> Self:
         return self
@@ -455,22 +461,22 @@ class Model:
         A quantised model keeps its format, unless `dtype` is given, it is GGUF, or an adapter was merged
         into it. With `lora=` it writes a PEFT folder, or with `merge` the model with the adapter in it.
         It replaces only a model like itself, unless `overwrite` lets it delete whatever the folder holds.
+
+        With `wait=False` it returns a future once the ranks hold a snapshot, and writes in the background.
+        The next save and `close` wait for that. See docs/weights.md.
         """
-        write_optimizer = None if optimizer is None else self._optimizers.state_writer(optimizer)
-        self._saver.save(
+        if optimizer is not None:
+            self._optimizers.require_savable(optimizer)
+        return self._saver.save(
             folder,
-            write_optimizer=write_optimizer,
+            with_optimizer=optimizer is not None,
             dtype=dtype,
             shard_bytes=shard_bytes,
             merge=merge,
             overwrite=overwrite,
-            extra_files=extra_files or {},
+            extra_files={} if extra_files is None else extra_files,
+            wait=wait,
         )
-        if wait:
-            return None
-        future: Future[None] = Future()
-        future.set_result(None)
-        return future
 
     @property
     def adapters(self) -> list[str]:

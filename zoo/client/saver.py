@@ -2,8 +2,10 @@
 
 import os
 import re
+import threading
 import warnings
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,15 +13,17 @@ from typing import Any
 import torch
 
 from loaders.errors import listing
-from loaders.files.folder import InMemoryFiles
 from loaders.formats import peft
 from loaders.formats.peft.lora import Lora
+from loaders.saving.output_checks import check_extra_files
 from zoo.checkpoint import tasks
 from zoo.checkpoint.checkpoint import Checkpoint
 from zoo.checkpoint.saving.files import SavedFiles
+from zoo.client.background_save import BackgroundSave
 from zoo.client.client import Client
 from zoo.client.weights.weights import Weights
 from zoo.core.checks import as_dtype, whole_number
+from zoo.core.interrupts import HeldSignals
 from zoo.core.load_options import Name
 from zoo.definition.blueprint import Blueprint
 from zoo.rank import saving
@@ -44,40 +48,63 @@ class Saver:
         self._weights = weights
         self._files = files
         self._is_trainable = is_trainable
+        self._lock = threading.RLock()  # held from the wait for the last save until the next is known
+        self._background: BackgroundSave | None = None
 
     def save(
         self,
         folder: Name,
         *,
-        write_optimizer: Callable[..., None] | None,
+        with_optimizer: bool,
         dtype: Any,
         shard_bytes: int,
         merge: bool,
         overwrite: bool,
         extra_files: Mapping[str, bytes],
-    ) -> None:
-        """See `Model.save`. The ranks call any `write_optimizer` once the weights are written."""
+        wait: bool,
+    ) -> Future[None] | None:
+        """See `Model.save`."""
         lora = self._blueprint.lora
-        if lora and merge and write_optimizer:
+        if lora and merge and with_optimizer:
             raise ValueError("the optimizer's state is for the adapter, so it cannot go with merge=True")
         # Trained weights are saved as their float32 masters, so that training can go on from them exactly.
         saves_masters = not merge if lora else self._is_trainable
         default_dtype = torch.float32 if saves_masters else self._blueprint.dtype
         saved_dtype = default_dtype if dtype is None else as_dtype(dtype)
+        check_extra_files(extra_files)
         new_save = partial(
             saving.Save,
             key=self._client.key,
             folder=Path(os.path.expanduser(folder)).absolute(),
             shard_bytes=whole_number("shard_bytes", shard_bytes),
-            write_optimizer=write_optimizer,
+            with_optimizer=with_optimizer,
             overwrite=bool(overwrite),
-            extra_files=InMemoryFiles(Path(), dict(extra_files)),
+            extra_files=dict(extra_files),
+            waits=bool(wait),
         )
-        if lora and not merge:
-            self._client.call(saving.write, new_save(dtype=saved_dtype, **self._adapter_contents(lora)))
-            return
+        self._client.require_usable()
+        with HeldSignals(), self._lock:
+            new_save = partial(new_save, unseen_failure=self.finish_background())
+            if lora and not merge:
+                self._client.call(saving.write, new_save(dtype=saved_dtype, **self._adapter_contents(lora)))
+            else:
+                self._save_model(new_save, saved_dtype, keeps_format=dtype is None)
+            if wait:
+                return None
+            self._background = BackgroundSave(self._client, folder)
+            return self._background
 
-        keeps_format = dtype is None
+    def finish_background(self) -> Exception | None:
+        """Wait for a save in the background. Returns its error, if the program has yet to hear of that."""
+        background = self._background
+        if background is None:
+            return None
+        return background.take_unseen_failure()
+
+    def _save_model(
+        self, new_save: Callable[..., saving.Save], saved_dtype: torch.dtype, keeps_format: bool
+    ) -> None:
+        lora = self._blueprint.lora
         try:
             contents = self._model_contents(saved_dtype, keeps_format, keeps_codes=keeps_format and not lora)
             self._client.call(saving.write, new_save(**contents))
@@ -95,7 +122,7 @@ class Saver:
         if widens:
             warnings.warn(
                 f"{source_fault}, so the quantised weights are saved in float32, which takes more room",
-                stacklevel=_CALLER_OF_SAVE,
+                stacklevel=_CALLER_OF_SAVE + 1,
             )
 
     def _model_contents(self, dtype: torch.dtype, keeps_format: bool, keeps_codes: bool) -> dict[str, Any]:
@@ -107,7 +134,7 @@ class Saver:
         unused = re.compile("|".join(tasks.unused(blueprint.family, blueprint.task.name)))
         return {
             "dtype": dtype,
-            "gathered": {key: stored.names.get(key, key) for key in stored.keys if key not in packed_keys},
+            "names": {key: stored.names.get(key, key) for key in stored.keys if key not in packed_keys},
             "save_only_pattern": None if packed_keys else unused,
             "dequantizes": bool(blueprint.quantization and not packed_keys),
             "others": self._weights.kv_scales.tensors,
@@ -126,7 +153,7 @@ class Saver:
                 warnings.warn(
                     f"compressed-tensors has no packed form for {listing(sorted(widened_keys))}, so they are "
                     "saved widened; load the original with quantize= to keep them small",
-                    stacklevel=_CALLER_OF_SAVE + 2,
+                    stacklevel=_CALLER_OF_SAVE + 3,
                 )
             return packed_keys, config
         if self._blueprint.quantization and not self._checkpoint.adapter:
@@ -135,7 +162,7 @@ class Saver:
 
     def _adapter_contents(self, lora: Lora) -> dict[str, Any]:
         return {
-            "gathered": {key: peft.PREFIX + name for key, name in lora.names.items()},
+            "names": {key: peft.PREFIX + name for key, name in lora.names.items()},
             "save_only_pattern": _NO_NAME,
             "dequantizes": False,
             "others": lora.others,

@@ -47,7 +47,8 @@ CALLS = (
     idle.do_nothing,
     models.invoke,
     Runtime.set_kv_scales,
-    saving.write,  # only rank 0 writes files, and it takes no calls
+    saving.background_outcome,
+    saving.write,  # only rank 0 makes files, and it takes no calls. See `ScratchFiles`
     scoring.key_and_value_peaks,
     scoring.kv_peaks,
     scoring.read_prompts,
@@ -58,7 +59,6 @@ CALLS = (
     training.gradient,
     training.optimizer_step,
     training.start_optimizer,
-    training.write_optimizer,  # as for `saving.write`
     weights.get_weight,
     weights.update_weights,
 )
@@ -72,6 +72,7 @@ _READERS = (
 _PACKAGES_OF_RECORDS = (
     "loaders.errors",
     "loaders.formats.peft.lora",
+    "loaders.saving.blocks",
     "loaders.tensors.sources",
     "parallel.layer_cut",
     "parallel.mesh",

@@ -1,7 +1,6 @@
 """One rank's part of a model that is loaded with `lora=`."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -70,19 +69,9 @@ class LoraRuntime(TrainableRuntime):
         adapter = [(product, self._scaled(factors)) for product, factors in self._factors.items()]
         fill_adapter_slot(self, TRAINED_ADAPTER, adapter)
 
-    @contextmanager
-    def weights(self) -> Iterator[nn.Module]:
-        with super().weights() as trained:
-            yield nn.ModuleList([self.frozen, trained])
-
-    def lora_factors(self, module: nn.Module) -> tuple[Tensor, Tensor] | None:
-        """A module's scaled factors, down and up. All ranks that hold copies of its weight must ask."""
-        factors = self._factors.get(module)
-        return None if factors is None else self._scaled(factors)[0]
-
-    def lora_change(self, module: nn.Module) -> Tensor | None:
-        factors = self.lora_factors(module)
-        return None if factors is None else factors[1] @ factors[0]
+    def whole_factors(self) -> dict[nn.Module, tuple[Tensor, Tensor]]:
+        """By each adapted module of `frozen`, its scaled down and up. Every rank must ask at once."""
+        return {product: self._scaled(factors)[0] for product, factors in self._factors.items()}
 
     def update(self, slices: Mapping[Region, Tensor]) -> None:
         super().update(slices)

@@ -6,7 +6,7 @@ from functools import cached_property
 from weakref import WeakSet
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from loaders.tensors.kv_scales import Scales
 from loaders.tensors.load import push_slices
@@ -221,15 +221,6 @@ class Runtime(Resident):
         self.weight_version += 1
         if self.engine:
             self.engine.forget()
-
-    @contextmanager
-    def weights(self) -> Iterator[nn.Module]:
-        """Gives a module from which this rank's weights can be read. Every rank must call this at once."""
-        yield self.module
-
-    def lora_change(self, module: nn.Module) -> Tensor | None:
-        """What the adapter of `lora=` adds to a module's local weight. Call this within `weights`."""
-        return None
 
     def update(self, slices: Mapping[Region, Tensor]) -> None:
         """Replace parts of the weights. This does not communicate."""

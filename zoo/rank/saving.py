@@ -1,12 +1,16 @@
-"""How the ranks write a model. The first replica gathers one tensor at a time, and rank 0 writes it."""
+"""How the ranks write a model: each lists its parts, and all fill the files that rank 0 lays out."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from itertools import chain
 from math import prod
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -17,12 +21,24 @@ from loaders.formats import transformers
 from loaders.names import unwrapped
 from loaders.saving.export import Export, saving_to
 from loaders.saving.overwrite_checks import NewAdapter, NewModel, require_replaceable
-from loaders.tensors.load import Gatherer
+from loaders.saving.parts import SavedPart, Snapshot
+from loaders.saving.writing import JointWriter
+from loaders.tensors.shards import UNOPENED
 from loaders.tensors.sources import Source, Stored
 from parallel.communicator import Communicator
+from parallel.launch.faults import Fault
+from parallel.placement import Region
 from zoo.checkpoint import tasks
+from zoo.definition.blueprint import Blueprint
 from zoo.rank import models
+from zoo.rank.held_weights import held_pieces
 from zoo.rank.runtime import Runtime
+
+if TYPE_CHECKING:  # a worker that only runs inference does not import training
+    from zoo.rank.trainable import TrainableRuntime
+    from zoo.training.optimizer_state import LocalState
+
+_background_saves: WeakKeyDictionary[Runtime, Future[None]] = WeakKeyDictionary()  # each model's latest
 
 
 class SourceLostError(CheckpointError):
@@ -37,13 +53,15 @@ class Save:
     folder: Path
     shard_bytes: int
     dtype: torch.dtype
-    gathered: Mapping[str, str]  # by the key of each tensor that the ranks hold, the name to store it under
+    names: Mapping[str, str]  # by the key of each tensor that the ranks hold, the name to store it under
     save_only_pattern: re.Pattern[str] | None  # matches the save-only tensors to write; None for all
     dequantizes: bool
     others: Mapping[str, Tensor]  # more tensors, to write as they are
     files: InMemoryFiles
-    extra_files: InMemoryFiles  # the program's, which are no part of the model
-    write_optimizer: Callable[[Runtime, Path], None] | None
+    extra_files: Mapping[str, bytes]  # the program's, which are no part of the model
+    with_optimizer: bool
+    waits: bool  # or else the save goes on in the background
+    unseen_failure: Exception | None  # of the last save. Rank 0's is raised on all ranks, in place of saving
     precise: Collection[str] = ()  # the keys that stay in float32
     indices: Collection[str] = ()  # the keys that are stored as integers
     transposed: Collection[str] = ()  # the keys of stacks of experts that came with their matrices transposed
@@ -53,44 +71,156 @@ class Save:
     source_fault: str | None = None  # why save-only tensors are lost, if the save is to go on without those
 
     def fingerprint(self) -> tuple:
-        """Only rank 0 writes files, so launched ranks need agree on no more than this."""
-        return self.gathered, self.write_optimizer
+        """Rank 0's folder and files count, so launched ranks need agree on no more than this."""
+        return self.names, str(self.dtype), self.with_optimizer, self.waits
+
+
+@dataclass
+class _Contents:
+    """One rank's share of a save. Only rank 0 has the two lists of names, which cover all ranks."""
+
+    weights: list[SavedPart]
+    save_only: list[SavedPart]
+    optimizer: "LocalState | None"
+    save_only_names: list[str]
+    lost_names: list[str]
+
+    def take_snapshot(self) -> None:
+        """The save-only tensors never change, so they need no copy."""
+        snapshot = Snapshot()
+        self.weights = snapshot.take(self.weights)
+        if self.optimizer:
+            self.optimizer.parts = snapshot.take(self.optimizer.parts)
+
+    def release(self) -> None:
+        """Free the snapshot, which the traceback of a failure would otherwise keep."""
+        self.weights.clear()
+        if self.optimizer:
+            self.optimizer.parts.clear()
 
 
 def write(runtime: Runtime, save: Save) -> None:
     """Every rank must call this at once. If writing fails, all of them raise."""
     world = runtime.mesh.world
+    with world.together():
+        if world.rank == 0 and save.unseen_failure:
+            raise save.unseen_failure
+    contents = _list_contents(runtime, save)
+    if save.waits:
+        _write_folder(runtime.blueprint, save, contents, world)
+        return
+    with world.together():
+        if world.rank == 0:  # the job checks again, but a refusal should not wait for it
+            with saving_to(save.folder):
+                _check_folder(runtime.blueprint, save, contents.save_only_names)
+        contents.take_snapshot()
+    job = partial(_write_folder, runtime.blueprint, save, contents)
+    _background_saves[runtime] = runtime.rank.background.start(job)
+
+
+def background_save(runtime: Runtime) -> Future[None]:
+    return _background_saves[runtime]
+
+
+def background_outcome(runtime: Runtime) -> tuple[bool, BaseException | None]:
+    """Whether the latest save in the background has ended, and its error. This does not communicate."""
+    ending = background_save(runtime)
+    if not ending.done():
+        return False, None
+    error = ending.exception()
+    if isinstance(error, Fault):  # the other ranks may wait for this one for ever
+        raise error
+    return True, error
+
+
+def _list_contents(runtime: Runtime, save: Save) -> _Contents:
+    world = runtime.mesh.world
+    optimizer = _optimizer_state(cast("TrainableRuntime", runtime)) if save.with_optimizer else None
+    weights = list(_weight_parts(runtime, save))
     source = models.save_only_tensors(runtime.rank, save.key)
     with world.together():
-        own_names, own_lost_names = _save_only_names(source, save)
-    names_by_rank = world.all_gather_objects(own_names)
-    lost_names = sorted(chain.from_iterable(world.gather_objects(own_lost_names)))
+        names, lost_names = _save_only_names(source, save)
+        save_only = list(_save_only_parts(source, names, save))
+    if world.rank == 0:
+        weights += [
+            SavedPart.of(Region.whole(name, value.shape), value) for name, value in save.others.items()
+        ]
+    all_names = list(chain.from_iterable(world.gather_objects(names)))
+    all_lost_names = sorted(chain.from_iterable(world.gather_objects(lost_names)))
+    return _Contents(weights, save_only, optimizer, all_names, all_lost_names)
 
+
+def _optimizer_state(runtime: "TrainableRuntime") -> "LocalState":
+    from zoo.training.optimizer_state import local_state
+
+    assert runtime.trainer.optimizer is not None
+    runtime.trainer.optimizer.require_sound()
+    with runtime.mesh.world.together():
+        return local_state(runtime.trainer)
+
+
+def _write_folder(blueprint: Blueprint, save: Save, contents: _Contents, world: Communicator) -> None:
     export = None  # only rank 0 has one
     with ExitStack() as stack:
+        stack.callback(contents.release)
         with world.together():
             if world.rank == 0:
                 stack.enter_context(saving_to(save.folder))
-                _check_folder(runtime, save, list(chain.from_iterable(names_by_rank)))
-                with_optimizer = save.write_optimizer is not None
-                export = Export(save.folder, save.shard_bytes, with_optimizer, save.is_adapter)
+                _check_folder(blueprint, save, contents.save_only_names)
+                export = Export(save.folder, save.shard_bytes, save.with_optimizer, save.is_adapter)
 
-        _write_weights(runtime, save, export)
-        if save.write_optimizer:
-            save.write_optimizer(runtime, export.optimizer if export else save.folder)
-        for keeper in range(1, world.size):
-            for name in names_by_rank[keeper]:
-                _write_from_keeper(world, keeper, name, source, save, export)
+        writer = JointWriter(world, export.files if export else None)
+        contents.weights += contents.save_only
+        order = [*save.names.values(), *contents.save_only_names]
+        # PEFT stores the factor B for a stack of experts as one matrix.
+        flattened = {name for key, name in save.names.items() if ".lora_B." in key}
+        writer.write(contents.weights, export.weights if export else None, order, flattened)
+        if contents.optimizer:
+            contents.optimizer.write(writer, export.optimizer if export else None)
 
-        with world.together():
+        with world.together(), stack:  # so the folder is unlocked before any rank returns
             if export:
-                _write_rest_and_commit(export, save, source, own_names)
-                if lost_names:
-                    raise CheckpointError(
-                        f"{save.source_fault}, so {save.folder} lacks {listing(lost_names)}, which this "
-                        "model had not loaded. All else is saved there, and loads with this model's options; "
-                        "for any other use, add what it lacks from a copy of the checkpoint"
-                    )
+                save.files.write(export.scratch)
+                export.commit(save.extra_files)
+            if contents.lost_names:
+                raise CheckpointError(
+                    f"{save.source_fault}, so {save.folder} lacks {listing(contents.lost_names)}, which this "
+                    "model had not loaded. All else is saved there, and loads with this model's options; "
+                    "for any other use, add what it lacks from a copy of the checkpoint"
+                )
+
+
+def _weight_parts(runtime: Runtime, save: Save) -> Iterator[SavedPart]:
+    # A whole model is saved with the adapter of `lora=` merged into it.
+    for piece in held_pieces(runtime, merges_lora=not save.is_adapter):
+        for form in piece.forms:
+            if form.key in save.names:
+                yield SavedPart(_stored_region(form, save), _stored_dtype(form.key, save), piece.read)
+
+
+def _stored_region(form: Region, save: Save) -> Region:
+    name = save.names[form.key]
+    if form.key not in save.transposed:
+        return replace(form, key=name)
+    expert_count, outputs, inputs = form.stored_shape
+    expert, rows, columns = form.box
+    assert isinstance(expert, int), "a region is transposed as a whole, so it must be one matrix"
+    return Region(name, (expert_count, inputs, outputs), (expert, columns, rows), not form.transposed)
+
+
+def _stored_dtype(key: str, save: Save) -> torch.dtype:
+    if key in save.indices:
+        return torch.int64
+    return torch.float32 if key in save.precise else save.dtype
+
+
+def _save_only_parts(source: Source, names: Collection[str], save: Save) -> Iterator[SavedPart]:
+    read = lru_cache(1)(partial(_read_save_only, source, save))  # a tensor is written block by block
+    for name in names:
+        stored = source.tensors[name]
+        if stored == UNOPENED:
+            stored = Stored.like(read(name))
+        yield SavedPart(Region.whole(name, stored.shape), stored.dtype, partial(read, name))
 
 
 def _save_only_names(source: Source, save: Save) -> tuple[list[str], list[str]]:
@@ -130,14 +260,16 @@ def _is_readable(source: Source, name: str) -> bool:
     return True
 
 
-def _check_folder(runtime: Runtime, save: Save, save_only_names: Collection[str]) -> None:
+def _check_folder(blueprint: Blueprint, save: Save, save_only_names: Collection[str]) -> None:
     """Unless `overwrite` allows it, refuse to replace anything but the same kind of model or adapter."""
     folder = Folder(save.folder)
-    blueprint = runtime.blueprint
+    for name in save.extra_files:
+        if (save.folder / name).is_dir():
+            raise IsADirectoryError(f"extra_files has {name}, which is a folder in {save.folder}")
     new: NewAdapter | NewModel
     if save.is_adapter:
         shapes = blueprint.held_inventory.shapes
-        sizes = {unwrapped(name): prod(shapes[key]) for key, name in save.gathered.items()}
+        sizes = {unwrapped(name): prod(shapes[key]) for key, name in save.names.items()}
         sizes |= {unwrapped(name): tensor.numel() for name, tensor in save.others.items()}
         new = NewAdapter(sizes, save.base)
         new.require_base_stays(folder)
@@ -146,76 +278,17 @@ def _check_folder(runtime: Runtime, save: Save, save_only_names: Collection[str]
         unused = tasks.unused(blueprint.family, blueprint.task.name)
         new = NewModel(config, blueprint.inventory, unused, set(save_only_names))
     if not save.overwrite:
-        require_replaceable(folder, new, save.files, with_optimizer=save.write_optimizer is not None)
+        require_replaceable(folder, new, save.files, save.with_optimizer)
 
 
-def _write_weights(runtime: Runtime, save: Save, export: Export | None) -> None:
-    mesh = runtime.mesh
-    # A whole model is saved with the adapter of `lora=` merged into it.
-    lora_change = None if save.is_adapter else runtime.lora_change
-    # The folders of launched ranks may list the same tensors in different orders.
-    names_by_key = mesh.world.broadcast(dict(save.gathered))
-    with runtime.weights() as module:
-        gatherer = Gatherer(module, mesh.replica, lora_change)
-        for key, name in names_by_key.items():
-            tensor = gatherer.gather(key) if mesh.copies.rank == 0 else None
-            # Waiting for rank 0 here also keeps the other ranks from sending faster than the disk takes.
-            with mesh.world.together():
-                if export and tensor is not None:
-                    tensor = _stored_form(tensor, key, save)  # this frees the gathered one before the write
-                    export.weights.add(name, tensor)
-
-
-def _stored_form(tensor: Tensor, key: str, save: Save) -> Tensor:
-    if key in save.indices:
-        tensor = tensor.long()
-    else:
-        dtype = torch.float32 if key in save.precise else save.dtype
-        tensor = _cast(tensor, dtype, name=save.gathered[key])
-    if ".lora_B." in key:
-        tensor = tensor.flatten(1)  # PEFT stores the factor for a stack of experts as one matrix
-    return tensor.mT if key in save.transposed else tensor
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    cast = tensor.to(dtype)
-    if cast is not tensor and cast.isinf().any() and not tensor.isinf().any():
-        raise ValueError(f"{name} has values too large for {dtype}")
-    return cast
-
-
-def _write_from_keeper(
-    world: Communicator, keeper: int, name: str, source: Source, save: Save, export: Export | None
-) -> None:
-    """Write a save-only tensor whose shard rank 0 lacks. The rank `keeper` has it in its `source`."""
-    with world.together():
-        tensor = _read_save_only(source, name, save) if world.rank == keeper else None
-    if world.rank == keeper:
-        world.post(tensor, 0)
-    if world.rank == 0:
-        tensor = world.fetch(keeper)
-    with world.together():
-        if export and tensor is not None:
-            export.weights.add(name, tensor)
-
-
-def _read_save_only(source: Source, name: str, save: Save) -> Tensor:
+def _read_save_only(source: Source, save: Save, name: str) -> Tensor:
     try:
         tensor = source.read(name).clone()
     except OSError as error:
-        raise SourceLostError(str(error)) from None
+        lost = SourceLostError(str(error))
+        if not save.waits:
+            lost.add_note("a save with wait=True goes on without what that file held")
+        raise lost from None
     if save.dequantizes and not Stored.like(tensor).is_plain:  # only now known, if its shard was unopened
         raise _not_dequantizable_error(name)
     return tensor
-
-
-def _write_rest_and_commit(
-    export: Export, save: Save, source: Source, save_only_names: Collection[str]
-) -> None:
-    for name in save_only_names:
-        export.weights.add(name, _read_save_only(source, name, save))
-    for name, tensor in save.others.items():
-        export.weights.add(name, tensor.clone())
-    save.files.write(export.scratch)
-    save.extra_files.write(export.scratch)
-    export.commit()

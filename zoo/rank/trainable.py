@@ -1,7 +1,6 @@
 """One rank's part of a trainable model."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -19,7 +18,7 @@ from zoo.engine.stage import Stage
 from zoo.kernels.autograd import Differentiable
 from zoo.rank.cache_memory import MemoryReservation
 from zoo.rank.runtime import Runtime
-from zoo.training.fsdp import all_rows, folded_rows, kept, kept_rows, own_rows, unsharded
+from zoo.training.fsdp import all_rows, folded_rows, kept, kept_rows, own_rows
 from zoo.training.trainer import Trainer
 
 
@@ -91,14 +90,6 @@ class TrainableRuntime(Runtime):
     def weights_changed(self) -> None:
         self._is_copy_stale = True
         super().weights_changed()
-
-    @contextmanager
-    def weights(self) -> Iterator[nn.Module]:
-        if self.mesh.copies.size == self.mesh.expert_copies.size == 1:
-            yield self.module
-        else:
-            with unsharded(self.module, self.mesh):
-                yield self.module
 
     def update(self, slices: Mapping[Region, Tensor]) -> None:
         self.weights_changed()

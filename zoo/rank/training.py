@@ -57,13 +57,9 @@ def start_optimizer(
     runtime: TrainableRuntime,
     weight_groups: Sequence[ParameterGroup],
     frozen: frozenset[str],
-    saved: optimizer_state.SavedRun | None,
+    saved: Path | None,
 ) -> Status:
     return optimizer_state.start_optimizer(runtime.trainer, runtime.blueprint, weight_groups, frozen, saved)
-
-
-def write_optimizer(runtime: TrainableRuntime, folder: Path) -> None:
-    optimizer_state.write_state(runtime.trainer, folder)
 
 
 def optimizer_step(runtime: TrainableRuntime, max_norm: float) -> tuple[float, Status]:

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from loaders.tensors.kv_scales import Scales
-from loaders.tensors.load import Gatherer, pieces_of, slices_of
+from loaders.tensors.load import pieces_of, slices_of
 from parallel.placement import Region
 from parallel.transport.wire import SharedTensor
 from zoo.rank.checksums import axis_checksums
+from zoo.rank.held_weights import held_pieces
 from zoo.rank.runtime import Runtime
 
 
@@ -55,10 +57,18 @@ def _opened(part: Tensor | SharedTensor) -> Tensor:
 
 def get_weight(runtime: Runtime, key: str) -> Tensor | None:
     """The whole tensor, on rank 0."""
-    with runtime.weights() as module:
-        if runtime.mesh.copies.rank != 0:
-            return None
-        return Gatherer(module, runtime.mesh.replica).gather(key)
+    held = [
+        (form, piece.read().cpu())
+        for piece in held_pieces(runtime, key)
+        for form in piece.forms
+        if form.key == key
+    ]
+    whole = None
+    for form, values in chain.from_iterable(runtime.mesh.world.gather_objects(held)):
+        if whole is None:
+            whole = torch.empty(form.stored_shape, dtype=values.dtype)
+        form.view(whole).copy_(values)
+    return whole
 
 
 def update_weights(runtime: Runtime, update: WholeTensors | Slices, kv_scales: Scales | None) -> None:

@@ -4,8 +4,7 @@ A stack of experts is held as `[experts * outputs, inputs]`, because FSDP2 cuts 
 axis, and a rank may have fewer experts than they have copies.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -65,19 +64,6 @@ def all_rows(module: Sharded, name: str, mesh: Mesh, dtype: torch.dtype = torch.
     sizes = [len(placement.shard_rows(copies.size, index)) * row_size for index in range(copies.size)]
     local_values = own_rows(weight).flatten().to(dtype)
     return copies.all_gather(local_values, sizes).view(placement.shape)
-
-
-@contextmanager
-def unsharded(network: nn.Module, mesh: Mesh) -> Iterator[None]:
-    """Put plain parameters with all rows in place of FSDP2's. They are on the CPU, to spare GPU memory."""
-    sharded = [(module, name, module.get_parameter(name)) for module, name, _ in placed_weights(network)]
-    for module, name, _ in sharded:
-        module.register_parameter(name, nn.Parameter(all_rows(module, name, mesh).cpu()))
-    try:
-        yield
-    finally:
-        for module, name, weight in sharded:
-            module.register_parameter(name, weight)
 
 
 class Units:

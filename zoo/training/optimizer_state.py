@@ -6,20 +6,26 @@ an entry with the optimizer's class, the names of the tensor fields and the valu
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from loaders.errors import CheckpointError
 from loaders.files.json_files import read_object
-from loaders.saving.export import write_shards
+from loaders.saving.export import optimizer_folder
+from loaders.saving.parts import SavedPart
+from loaders.saving.shard_files import ShardFiles
+from loaders.saving.writing import JointWriter
 from loaders.tensors.folders import open_folder
 from loaders.tensors.sources import Source
 from parallel.communicator import Communicator
-from parallel.placement import as_index
+from parallel.placement import Region, as_index
 from zoo.definition.blueprint import Blueprint
 from zoo.training.optimizer import ParameterGroup, RankOptimizer, Status
 from zoo.training.saved_weights import require_saved_weights
@@ -32,15 +38,28 @@ _COUNTS = ("steps", "skipped", "skipped_in_a_row", "passes")
 _COUNT_LIMIT = 10**8
 _DEFAULTS = {"skipped_in_a_row": 0, "loss_scale": MAX_LOSS_SCALE}  # for the fields that a manifest may lack
 
-# By checkpoint key, the parts that this rank owns, each with torch's state for it.
-_LocalStates = dict[str, list[tuple[Part, dict[str, Any]]]]
 
+@dataclass
+class LocalState:
+    """What one rank adds to a save of the optimizer."""
 
-class SavedRun(NamedTuple):
-    """The folders of a run that can be resumed."""
+    parts: list[SavedPart]
+    entries: dict[str, Any]  # of the manifest, for the weights of those parts
+    counts: dict[str, Any]  # the rest of the manifest
 
-    weights: Path  # the folder that was given to `save`
-    state: Path  # the optimizer's folder within it
+    def write(self, writer: JointWriter, shards: ShardFiles | None) -> None:
+        """Every rank must call this, and rank 0 gives the `shards`."""
+        world = writer.world
+        entries: dict[str, Any] = {}
+        for rank_entries in world.gather_objects(self.entries):
+            entries |= rank_entries
+        entries = dict(sorted(entries.items()))
+        order = [f"{key}/{field}" for key, entry in entries.items() for field in entry["tensors"]]
+        writer.write(self.parts, shards, order)
+        with world.together():
+            if shards:
+                manifest = {"version": VERSION, **self.counts, "weights": entries}
+                (shards.folder / _MANIFEST).write_text(json.dumps(manifest))
 
 
 def start_optimizer(
@@ -48,19 +67,20 @@ def start_optimizer(
     blueprint: Blueprint,
     weight_groups: Sequence[ParameterGroup],
     frozen: frozenset[str],
-    saved: SavedRun | None,
+    saved: Path | None,
 ) -> Status:
-    """Give the model a new optimizer, with the state of the `saved` run if there is one.
+    """Give the model a new optimizer, with the state in the folder `saved` if there is one.
 
     Every rank must call this. If it fails on any rank, all of them keep their earlier optimizer.
     """
     manifest = None
+    state = None if saved is None else _find_state(trainer.mesh.world, saved)
     with trainer.mesh.world.together():
         optimizer = RankOptimizer(trainer.shards, weight_groups, frozen, trainer.offloads_optimizer)
-        if saved is not None:
-            manifest = _read_manifest(saved.state / _MANIFEST)
-            require_saved_weights(trainer.shards, blueprint, saved.weights)
-            _read_state(optimizer, manifest, saved.state)
+        if saved is not None and state is not None:
+            manifest = _read_manifest(state / _MANIFEST)
+            require_saved_weights(trainer.shards, blueprint, saved)
+            _read_state(optimizer, manifest, state)
         optimizer.start_schedules()
     if trainer.optimizer is not None:
         trainer.shards.set_requires_grad(trainer.optimizer.frozen, True)
@@ -74,55 +94,52 @@ def start_optimizer(
     return optimizer.status
 
 
-def write_state(trainer: Trainer, folder: Path) -> None:
-    """Save the optimizer's state in `folder`. Every rank must call this, and rank 0 writes the files."""
-    world = trainer.mesh.world
+def _find_state(world: Communicator, saved: Path) -> Path:
+    """The folder of the state that was `saved` with a model. Every rank must find that of the same save."""
+    with world.together():
+        state = optimizer_folder(saved) if world.rank == 0 else None
+        if world.rank == 0 and state is None:
+            raise CheckpointError(f"{saved} has no optimizer state; save(folder, optimizer=) writes one")
+    name = world.broadcast(state.name if state else None)
+    with world.together():
+        with suppress(CheckpointError):
+            state = state or optimizer_folder(saved)
+        if state is None or state.name != name or not (state / _MANIFEST).is_file():
+            raise CheckpointError(
+                f"{saved} on {socket.gethostname()}, the host of rank {world.rank}, lacks rank 0's {name}. "
+                "Without a shared disk a save lies on rank 0's host, so copy that whole folder to every host"
+            )
+    return state
+
+
+def local_state(trainer: Trainer) -> LocalState:
+    """The state of the parts that this rank owns, without a copy. This does not communicate."""
     optimizer = trainer.optimizer
     assert optimizer is not None
-    optimizer.require_sound()
-    with world.together():
-        local_states, local_entries = _local_states_and_entries(optimizer)
-    entries: dict[str, Any] = {}
-    for rank_entries in world.all_gather_objects(local_entries):
-        entries |= rank_entries
-    entries = dict(sorted(entries.items()))
-
-    tensors = _gather_tensors(world, entries, local_states)
-    failure = None
-    if world.rank == 0:
-        manifest = {
-            "version": VERSION,
-            "steps": optimizer.steps,
-            "skipped": optimizer.skipped,
-            "skipped_in_a_row": optimizer.skipped_in_a_row,
-            "passes": trainer.passes,
-            "loss_scale": trainer.loss_scale,
-            "weights": entries,
-        }
-        try:
-            write_shards(folder, tensors)
-            (folder / _MANIFEST).write_text(json.dumps(manifest))
-        except OSError as error:
-            failure = error
-    # Every rank must take part in all gathers to stay in step, and so must rank 0 after a failed write.
-    for _ in tensors:
-        pass
-    with world.together():
-        if failure is not None:
-            raise failure
-
-
-def _local_states_and_entries(optimizer: RankOptimizer) -> tuple[_LocalStates, dict[str, Any]]:
-    """The states of the parts that this rank owns, and the manifest's entries for their weights."""
-    states: _LocalStates = {}
+    parts = []
     entries = {}
     for group in optimizer.groups:
         for part, parameter in group.parameters.items():
             state = group.optimizer.state.get(parameter)
             if state:
-                states.setdefault(part.region.key, []).append((part, state))
-                entries[part.region.key] = _manifest_entry(group.optimizer_class.__name__, state)
-    return states, entries
+                entry = _manifest_entry(group.optimizer_class.__name__, state)
+                entries[part.region.key] = entry
+                parts += [_saved_part(part, field, state[field]) for field in entry["tensors"]]
+    counts = {
+        "steps": optimizer.steps,
+        "skipped": optimizer.skipped,
+        "skipped_in_a_row": optimizer.skipped_in_a_row,
+        "passes": trainer.passes,
+        "loss_scale": trainer.loss_scale,
+    }
+    return LocalState(parts, entries, counts)
+
+
+def _saved_part(part: Part, field: str, values: Tensor) -> SavedPart:
+    name = f"{part.region.key}/{field}"
+    is_all = part.is_whole or values.dim() == 0
+    region = Region.whole(name, values.shape) if is_all else replace(part.region, key=name)
+    return SavedPart.of(region, values.detach())
 
 
 def _manifest_entry(class_name: str, state: dict[str, Any]) -> dict[str, Any]:
@@ -136,35 +153,6 @@ def _manifest_entry(class_name: str, state: dict[str, Any]) -> dict[str, Any]:
         else:
             raise ValueError(f"{class_name}'s {field} is a {type(value).__name__}, which cannot be saved")
     return {"optimizer": class_name, "tensors": sorted(tensor_fields), "values": values}
-
-
-def _gather_tensors(
-    world: Communicator, entries: Mapping[str, Any], local_states: _LocalStates
-) -> Iterator[tuple[str, Tensor]]:
-    """Gather the state's tensors on rank 0, one at a time. On the other ranks this yields nothing."""
-    for key, entry in entries.items():
-        for field in entry["tensors"]:
-            local_pieces = []
-            for part, state in local_states.get(key, []):
-                is_all = part.is_whole or state[field].dim() == 0
-                region = None if is_all else part.region
-                local_pieces.append((region, state[field].cpu()))
-            pieces = []
-            for rank_pieces in world.gather_objects(local_pieces):
-                pieces.extend(rank_pieces)
-            if pieces:
-                yield f"{key}/{field}", _join_pieces(pieces)
-
-
-def _join_pieces(pieces: Sequence[tuple[Any, Tensor]]) -> Tensor:
-    """The whole tensor from pairs of a region and its values. The region None stands for all of it."""
-    first_region, first_values = pieces[0]
-    if first_region is None:
-        return first_values.clone(memory_format=torch.contiguous_format)
-    whole = first_values.new_zeros(first_region.stored_shape)
-    for region, values in pieces:
-        region.view(whole).copy_(values)
-    return whole
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:

@@ -10,7 +10,8 @@ import torch
 import transformers
 
 import zoo
-from loaders.saving.export import SHARD_BYTES, optimizer_folder
+from loaders.saving.export import optimizer_folder
+from loaders.saving.shard_files import SHARD_BYTES
 from tests.finetuning.support import RECORDS, log, write
 from tests.support import characters
 from tests.support.adapters import adapted

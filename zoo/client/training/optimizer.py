@@ -11,8 +11,6 @@ from typing import Any
 
 from torch import optim
 
-from loaders.errors import CheckpointError
-from loaders.saving.export import optimizer_folder
 from zoo.checkpoint.saving.stored_weights import StoredWeights
 from zoo.client.changes import apply_change
 from zoo.client.client import Client
@@ -23,7 +21,6 @@ from zoo.core.load_options import Name
 from zoo.definition.blueprint import Blueprint
 from zoo.rank import training
 from zoo.training.optimizer import ParameterGroup, Status
-from zoo.training.optimizer_state import SavedRun
 
 _UNSUPPORTED = {
     optim.LBFGS: "it runs the model again within a step",
@@ -131,24 +128,20 @@ class Optimizers:
             named_groups.append(ParameterGroup(sorted(keys), group_kind, group_options, scheduler))
             ungrouped_keys -= keys
         default_group = ParameterGroup(sorted(ungrouped_keys), _checked_class(kind), options, scheduler)
-        saved_run = None if resume is None else _find_saved_run(resume)
-        return self._start([default_group, *named_groups], frozen_keys, saved_run)
+        saved = None if resume is None else Path(os.path.expanduser(resume)).absolute()
+        return self._start([default_group, *named_groups], frozen_keys, saved)
 
     def require_current(self, optimizer: Optimizer) -> None:
         if self._current is None or self._current() is not optimizer:
             raise ValueError("this optimizer has been replaced by a later call of model.optimizer")
 
-    def state_writer(self, optimizer: Any) -> Callable[..., None]:
-        """The function with which the ranks write the state of `optimizer` during a save."""
+    def require_savable(self, optimizer: Any) -> None:
         if not isinstance(optimizer, Optimizer) or optimizer._optimizers is not self:
             what = "another model's" if isinstance(optimizer, Optimizer) else f"a {type(optimizer).__name__}"
             raise ValueError(f"optimizer must come from this model's optimizer(), but it is {what}")
         self.require_current(optimizer)
-        return training.write_optimizer
 
-    def _start(
-        self, groups: list[ParameterGroup], frozen: frozenset[str], saved: SavedRun | None
-    ) -> Optimizer:
+    def _start(self, groups: list[ParameterGroup], frozen: frozenset[str], saved: Path | None) -> Optimizer:
         optimizer = None
 
         def record(status: Status) -> None:
@@ -169,14 +162,6 @@ class Optimizers:
 
     def _keys_matching(self, pattern: str) -> set[str]:
         return trained_keys_matching(self._blueprint, self._stored.names, pattern)
-
-
-def _find_saved_run(name: Name) -> SavedRun:
-    folder = Path(os.path.expanduser(name)).absolute()
-    state_folder = optimizer_folder(folder)
-    if state_folder is None:
-        raise CheckpointError(f"{name} has no optimizer state; save(folder, optimizer=) writes one")
-    return SavedRun(folder, state_folder)
 
 
 def _checked_class(kind: Any) -> type[optim.Optimizer]:
