@@ -66,7 +66,7 @@ def switch(folder: Path, scratch: Path, new: list[str], stale: list[str], withdr
     plan = {"version": VERSION, "new": new, "stale": stale, "withdrawn": withdrawn}
     (scratch / _PLAN).write_text(json.dumps(plan))
     for path in [*scratch.rglob("*"), scratch]:
-        _sync(path)
+        sync(path)
     try:
         scratch.replace(folder / SWITCHING)
         finish_switch(folder)
@@ -88,27 +88,27 @@ def _follow_plan(folder: SwitchingFolder) -> None:
     """Each of the four steps reaches the disk before the next begins, and is safe to repeat."""
     path = folder.path
     pending = folder.pending.path
-    _sync(path)
+    sync(path)
 
     for name in folder.withdrawn:
         is_moved_in_already = name in folder.new and not (pending / name).exists()
         if not is_moved_in_already:
             (path / name).unlink(missing_ok=True)
-    _sync(path)
+    sync(path)
 
     for name in folder.new:
         if name not in folder.withdrawn:
             _move_if_present(pending / name, path / name)
-    _sync(path)
+    sync(path)
 
     for name in folder.stale:
         if name:  # an empty name would stand for the folder itself
             _delete(path / name, path)
-    _sync(path)
+    sync(path)
 
     for name in reversed(folder.withdrawn):
         _move_if_present(pending / name, path / name)
-    _sync(path)
+    sync(path)
 
 
 def _move_if_present(source: Path, target: Path) -> None:
@@ -130,7 +130,7 @@ def _delete(path: Path, folder: Path) -> None:
             path.parent.rmdir()
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

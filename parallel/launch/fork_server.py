@@ -2,6 +2,9 @@
 
 It imports torch once and forks the ranks. Then it waits until a rank dies, which it reports to the caller, or
 until the caller dies or sends SIGTERM. In every case it ends by killing the ranks that are left.
+
+A scheduler sends SIGTERM to every process of a job. The caller may then need the ranks to save, so they and
+this process ignore any SIGTERM but the caller's.
 """
 
 import ctypes
@@ -75,6 +78,7 @@ def _fork_rank(rank: int, channels: WorkerChannels, store_path: str, timeout: fl
         return pid
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _AWAITED_SIGNALS)
         used_channels = [channels.ranks[rank]]
         if rank == 0:
@@ -91,7 +95,7 @@ def _wait_for_an_end(caller_pid: int, deaths: Channel, rank_by_pid: dict[int, in
     """Return when the caller dies or sends SIGTERM, or once a rank's death has been reported."""
     while os.getppid() == caller_pid:
         received = signal.sigtimedwait(_AWAITED_SIGNALS, _POLL_SECONDS)
-        if received is not None and received.si_signo == signal.SIGTERM:
+        if received is not None and received.si_signo == signal.SIGTERM and received.si_pid == caller_pid:
             return
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid in rank_by_pid:

@@ -111,6 +111,9 @@ def test_a_commands_own_flag_takes_the_place_of_a_load_option(options_of):
         (["verify", "m", "--quantize", "int8"], "zoo verify cannot take --quantize: both sides compute in"),
         (["serve", "m", "--engine", "vllm", "--dp", 2], "--dp is not an option of vLLM's engine"),
         (["serve", "m", "--engine", "vllm", "--layers", "1,2"], "--layers is not an option of vLLM's"),
+        (["serve", "m", "--engine", "vllm", "--cp", 2], "--cp is not an option of vLLM's engine"),
+        (["serve", "m", "--engine", "vllm", "--expert-parallel", 2], "--expert-parallel is not an option"),
+        (["serve", "m", "--engine", "vllm", "--offload", "optimizer"], "--offload is not an option"),
         (["serve", "m", "--engine", "vllm", "--pipeline", "interleaved"], "--pipeline is not an option"),
     ],
 )

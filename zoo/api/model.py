@@ -65,10 +65,11 @@ class Model:
         pooling: str | None,
         draft: Blueprint | None,
     ) -> None:
-        # What the model was made from. zoo's own tools read these three, which are not part of the interface.
+        # What the model was made from. zoo's own tools read these, which are not part of the interface.
         self.checkpoint = checkpoint
         self.blueprint = blueprint
         self.prompt_reader = formats.default.reader
+        self.generation_fields = formats.generation
 
         if options.fp8_cache:
             kv_scales.send_to_ranks(client, options.max_length)

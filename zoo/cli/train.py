@@ -1,9 +1,10 @@
 """The flags of `zoo train`. The run itself is in zoo/finetuning."""
 
+import signal
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from zoo.cli.load_flags import Loading, with_load_flags
 from zoo.cli.options import Arch, comma_separated
@@ -71,14 +72,18 @@ def train(
         ),
     ] = None,
     save_every: Annotated[int, Option(min=1, help="Steps between saves.")] = 500,
+    keep: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Keep N earlier saves, as the folders step-STEP within --output."),
+    ] = None,
     seed: Annotated[int, Option(help="Decides the order of the records.")] = 0,
     *,
     loading: Loading,
 ) -> None:
     """Fine-tune on texts, on the assistant's turns of conversations, or on preferences by DPO."""
     # These import torch, which `zoo --help` must not wait for.
+    from zoo.finetuning import run
     from zoo.finetuning.options import RunOptions
-    from zoo.finetuning.run import Run
 
     lora = loading.pop("lora", None)
     run_options = RunOptions(
@@ -90,6 +95,7 @@ def train(
         output=output,
         resume=resume,
         save_every=save_every,
+        keep=keep,
         eval_data=eval_data,
         eval_every=eval_every,
         epochs=epochs,
@@ -107,11 +113,10 @@ def train(
         microbatch_tokens=microbatch_tokens,
         activation_checkpointing=activation_checkpointing,
     )
-    run = Run(run_options)
     if show:
-        run.show_samples(show)
-    else:
-        run.train()
+        run.show_samples(run_options, show)
+    elif not run.train(run_options):
+        raise Exit(128 + signal.SIGTERM)  # as a shell reports that signal, since the run is not finished
 
 
 def _router_loss_option(text: str | None) -> float | str | None:

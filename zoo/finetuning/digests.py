@@ -20,15 +20,21 @@ _SAMPLED_PARTS = 64
 _BYTES_PER_PART = 4096
 
 
-def records_digest(records: Iterable[Any]) -> str:
-    """A digest of every field of the records, and of their order."""
-    text = json.dumps(list(records), sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:_DIGITS]
+def data_digests(records: Iterable[Mapping[str, Any]]) -> tuple[str, str]:
+    """Two digests of the records in their order, each as of the JSON of one list.
 
-
-def contents_digest(records: Iterable[Mapping[str, Any]]) -> str:
-    """Like `records_digest`, but of the "text" or the "messages" alone where a record has either."""
-    return records_digest(record.get("text") or record.get("messages") or record for record in records)
+    The first covers every field. The second covers only the "text" or "messages" where a record has either.
+    """
+    digests = hashlib.sha256(b"["), hashlib.sha256(b"[")
+    separator = ""
+    for record in records:
+        contents = record.get("text") or record.get("messages") or record
+        for digest, value in zip(digests, (record, contents), strict=True):
+            digest.update((separator + json.dumps(value, sort_keys=True)).encode())
+        separator = ", "
+    for digest in digests:
+        digest.update(b"]")
+    return digests[0].hexdigest()[:_DIGITS], digests[1].hexdigest()[:_DIGITS]
 
 
 def model_identity(model: str) -> str:

@@ -1,6 +1,7 @@
 """Direct preference optimisation (DPO): learning from pairs of a chosen and a rejected answer."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,45 +11,53 @@ from torch import Tensor
 
 from zoo.api.model import Model
 from zoo.data.records.preferences import parse_preference
-from zoo.finetuning.objectives import Objective
+from zoo.data.records.record import Record
+from zoo.finetuning.objectives import Objective, Samples, Share
 from zoo.training.samples import MASKED
 
 
 class DpoObjective(Objective):
-    """DPO's loss, as a mean over the pairs. `records` are as a file has them, by their names.
+    """DPO's loss, as a mean over the pairs.
 
     A record's samples are those of both answers. Each has two more fields for the loss: `is_chosen`, and the
-    `reference_logprob` from `score_reference`, which must be called between `tokenize` and `check_samples`.
+    `reference_logprob` from `score_reference`, which must be called after `check_samples`.
     """
 
     uses_default_loss = False
 
     def __init__(self, records: Mapping[str, Any], beta: float, ignore: Sequence[str] = ()) -> None:
-        super().__init__(records)
+        super().__init__(records, ignore)
         self._beta = beta
-        self._pairs = [parse_preference(record, name, ignore) for name, record in records.items()]
 
-    def tokenize(self, model: Model) -> None:
-        answers: list[Any] = [answer for pair in self._pairs for answer in pair]
-        groups = model.samples(answers, grouped=True)
-        self.samples = []
-        for chosen_samples, rejected_samples in zip(groups[::2], groups[1::2], strict=True):
-            pair = [sample | {"is_chosen": True} for sample in chosen_samples]
-            pair += [sample | {"is_chosen": False} for sample in rejected_samples]
-            self.samples.append(pair)
-
-    def score_reference(self, reference: Model, indices: Iterable[int]) -> None:
+    def score_reference(self, reference: Model, microbatch_tokens: int) -> None:
         """Score the records that will be used, once, so that training needs no second model in memory."""
-        samples = [sample for index in indices for sample in self.samples[index]]
-        all_logprobs = reference.logprobs([sample["input_ids"] for sample in samples])
-        for sample, logprobs in zip(samples, all_logprobs, strict=True):
-            sample["reference_logprob"] = float(_answer_logprob(logprobs, sample))
+        pairs = list(self._checked_samples.values())
+        reference.evaluate(pairs, loss=_scores, local=True, microbatch_tokens=microbatch_tokens)
+        for pair, outputs in zip(pairs, reference.outputs, strict=True):
+            for place, logprob in enumerate(outputs["logprobs"].tolist()):
+                loss_input = pair[place].loss_input
+                fields = {**loss_input.fields, "reference_logprob": logprob}
+                pair[place] = replace(pair[place], loss_input=replace(loss_input, fields=fields))
 
-    def run(self, model: Model, indices: Sequence[int], **options: Any) -> dict[str, float]:
-        pairs = [self._checked_samples[index] for index in indices]
-        pair_loss = partial(_pair_loss, beta=self._beta, weight=1 / len(pairs))
-        loss = model.forward_backward(pairs, loss=pair_loss, **options)
+    def run(self, model: Model, share: Share, **options: Any) -> dict[str, float]:
+        pairs = [self._checked_samples[name] for name in share.names]
+        pair_loss = partial(_pair_loss, beta=self._beta, weight=1 / share.batch_size)
+        loss = model.forward_backward(pairs, loss=pair_loss, local=True, **options)
         return {"loss": loss, **model.metrics}
+
+    def _parse(self, record: Any, name: str) -> list[Record]:
+        return parse_preference(record, name, self._ignore)
+
+    def _joined(self, groups: list[Samples]) -> Samples:
+        chosen_samples, rejected_samples = groups
+        pair = [sample | {"is_chosen": True} for sample in chosen_samples]
+        return pair + [sample | {"is_chosen": False} for sample in rejected_samples]
+
+
+def _scores(outs: list[Any], samples: list[Any]) -> tuple[float, dict[str, Tensor]]:
+    """A loss function that only reports the log-prob of each sample's answer."""
+    logprobs = [_answer_logprob(out.logprobs, sample) for out, sample in zip(outs, samples, strict=True)]
+    return 0.0, {"logprobs": torch.stack(logprobs)}
 
 
 def _answer_logprob(logprobs: Tensor, sample: Mapping[str, Any]) -> Tensor:

@@ -20,6 +20,7 @@ class RunOptions:
     output: Path
     resume: bool
     save_every: int
+    keep: int | None
     eval_data: Path | None
     eval_every: int | None
     epochs: int

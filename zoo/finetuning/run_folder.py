@@ -24,6 +24,7 @@ from zoo.finetuning.digests import model_identity, text_identity
 from zoo.finetuning.run_log import LOG_FILE, RunLog, truncate_log
 
 VERSION = 1  # of train.json
+SETTINGS_FILE = "train.json"
 _LOCK_FILE = ".zoo-training.lock"
 
 # What a train.json of this version may lack, and how a warning calls it. Resuming cannot check such an entry,
@@ -60,7 +61,7 @@ class RunFolder:
         self._origin = origin
         self._model = os.path.join(origin.name, origin.subfolder) if origin.subfolder else origin.name
         self._settings = dict(settings)
-        self._settings_file = path / "train.json"
+        self._settings_file = path / SETTINGS_FILE
         self._stored: dict[str, Any] = {}  # the train.json of the run that is resumed
         if not self.has_save:
             self._check_unused()

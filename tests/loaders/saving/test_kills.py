@@ -77,9 +77,12 @@ def command(*arguments, shard_bytes=SHARD_BYTES, after_save=None):
     real = zoo.Model.save
 
     def save(model, folder, **options):
-        real(model, folder, shard_bytes=shard_bytes, **options)
+        writing = real(model, folder, shard_bytes=shard_bytes, **options)
         if after_save:
+            if writing:
+                writing.result()
             after_save(folder)
+        return writing
 
     with mock.patch.object(zoo.Model, "save", save):
         status, _, err = run_zoo(*arguments)

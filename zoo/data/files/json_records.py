@@ -1,25 +1,87 @@
 """Reading the records of a JSON Lines file or a JSON array. Importing this module is quick."""
 
+import hashlib
+import io
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+
+_ONE_RECORD_A_LINE = "each line must hold one whole record, or the file one array of them"
 
 
 def read_records(path: Path) -> dict[str, Any]:
     """The records of a UTF-8 file, each under its place in the file, by which error messages call it."""
-    records = dict(json_records(_decode_lines(path), str(path)))
-    if not records:
-        raise ValueError(f"{path} has no records")
-    return records
+    file = RecordFile(path)
+    return dict(file.read(range(len(file))))
 
 
-def _decode_lines(path: Path) -> Iterator[str]:
-    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+class RecordFile:
+    """Finds the records of a UTF-8 file. JSON Lines are parsed, and held, only when they are read."""
+
+    def __init__(self, path: Path) -> None:
+        self.sizes: list[int] = []  # of each record's JSON
+        self._path = path
+        self._piped = None if path.is_file() else path.read_bytes()  # a pipe can be read only once
+        self._line_numbers: list[int] = []
+        self._offsets: list[int] = []
+        self._array: list[tuple[str, Any]] = []
+        with self._open() as file:
+            self.digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            file.seek(0)
+            self._find_records(line for chunk in file for line in chunk.splitlines(keepends=True))
+        if not self.sizes:
+            raise ValueError(f"{path} has no records")
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (record for _, record in self.read(range(len(self))))
+
+    def name(self, index: int) -> str:
+        """A record's place in the file, by which error messages call it."""
+        return self._array[index][0] if self._array else f"line {self._line_numbers[index]} of {self._path}"
+
+    def read(self, indices: Iterable[int]) -> Iterator[tuple[str, Any]]:
+        """The name and the value of each of these records."""
+        if self._array:
+            yield from (self._array[index] for index in indices)
+            return
+        with self._open() as file:
+            for index in indices:
+                number = self._line_numbers[index]
+                file.seek(self._offsets[index])
+                text = self._decode(file.read(self.sizes[index]), number)
+                yield self.name(index), _parse(text, number, str(self._path), _ONE_RECORD_A_LINE)
+
+    def _open(self) -> BinaryIO:
+        return self._path.open("rb") if self._piped is None else io.BytesIO(self._piped)
+
+    def _find_records(self, lines: Iterator[bytes]) -> None:
+        offset = 0
+        numbered_lines = enumerate(lines, 1)
+        for number, line in numbered_lines:
+            text = self._decode(line, number)
+            if not self.sizes and text.lstrip().startswith("["):
+                rest = (self._decode(line, number) for number, line in numbered_lines)
+                texts = itertools.chain(["\n"] * (number - 1), [text], rest)
+                self._array = list(json_records(texts, str(self._path)))
+                self.sizes = [len(str(record)) for _, record in self._array]
+                return
+            if text.strip():
+                self._line_numbers.append(number)
+                self._offsets.append(offset)
+                self.sizes.append(len(line))
+            offset += len(line)
+
+    def _decode(self, line: bytes, number: int) -> str:
         try:
-            yield line.decode("utf-8-sig") + "\n"  # files that were joined have a BOM at each seam
+            # Files that were joined have a BOM at each seam.
+            return line.rstrip(b"\r\n").decode("utf-8-sig") + "\n"
         except UnicodeDecodeError:
-            raise ValueError(f"line {number} of {path} is not UTF-8; save the file as that") from None
+            raise ValueError(f"line {number} of {self._path} is not UTF-8; save the file as that") from None
 
 
 def json_records(lines: Iterator[str], file_name: str) -> Iterator[tuple[str, Any]]:
@@ -38,8 +100,7 @@ def json_records(lines: Iterator[str], file_name: str) -> Iterator[tuple[str, An
                 yield f"record {position} of {file_name}", record
             return
         is_first_record = False
-        advice = "each line must hold one whole record, or the file one array of them"
-        yield f"line {number} of {file_name}", _parse(line, number, file_name, advice)
+        yield f"line {number} of {file_name}", _parse(line, number, file_name, _ONE_RECORD_A_LINE)
 
 
 def _parse(text: str, first_line: int, file_name: str, advice: str) -> Any:
