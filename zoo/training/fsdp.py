@@ -6,7 +6,7 @@ axis, and a rank may have fewer experts than they have copies.
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,9 @@ from parallel.placement import Placement, Sharded, placed_weights
 from parallel.transport.host import SharedCommunicator
 from zoo.training.root import RootModule
 from zoo.training.unit_gradients import UnitGradients
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 _Weight = tuple[Sharded, str, Placement]
 
@@ -44,7 +47,12 @@ def kept(placement: Placement, mesh: Mesh) -> Placement:
 def own_rows(tensor: Tensor) -> Tensor:
     """This rank's rows of a parameter or a gradient. The result shares the tensor's memory."""
     tensor = tensor.detach()
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return tensor.to_local() if _is_distributed(tensor) else tensor
+
+
+def _is_distributed(tensor: Tensor) -> "TypeGuard[DTensor]":
+    """A lone rank never imports `DTensor`, which takes long."""
+    return hasattr(tensor, "to_local")
 
 
 def folded_rows(tensor: Tensor, placement: Placement) -> Tensor:
@@ -56,7 +64,7 @@ def folded_rows(tensor: Tensor, placement: Placement) -> Tensor:
 def all_rows(module: Sharded, name: str, mesh: Mesh, dtype: torch.dtype = torch.float32) -> Tensor:
     """A weight as its module declares it. All ranks that hold copies of it must ask."""
     weight = module.get_parameter(name)
-    if not hasattr(weight, "to_local"):
+    if not _is_distributed(weight):
         return weight.detach().to(dtype)
     placement = module.placements[name]
     copies = placement.copies(mesh)
@@ -89,11 +97,13 @@ class Units:
             previous: list[Any] = []
             for layer in layers:
                 experts = self._shard_experts(layer)
-                units = self._shard(layer, of_experts=False, prefetched=[*experts, *previous])
+                units = self._shard(layer, mesh.copies, prefetched=[*experts, *previous])
                 previous = units or previous
-        self._shard_experts(root.ends)
+        # Not every replica runs its tower, so a tower's experts stay with the ends wherever they can.
+        if mesh.expert_copies is not mesh.copies:
+            self._shard_experts(root.ends)
         # The head's backward pass follows its forward pass at once, so it stays gathered in between.
-        self._shard(root.ends, of_experts=False, stays_gathered=True)
+        self._shard(root.ends, mesh.copies, stays_gathered=True)
         self._make_unit(root, [], groups[0], stays_gathered=True, prefetched=[])
         # FSDP2 settles each unit's dtypes in the first pass, from the weights that are not frozen by then.
         root(torch.zeros((), device=mesh.device))
@@ -110,22 +120,24 @@ class Units:
             for child in module.children()
             for _, _, placement in placed_weights(child)
         ):
-            return self._shard(module, of_experts=True)
+            return self._shard(module, self._mesh.expert_copies)
         return [unit for child in module.children() for unit in self._shard_experts(child)]
 
     def _shard(
         self,
         module: nn.Module,
+        copies: Communicator,
         *,
-        of_experts: bool,
         stays_gathered: bool = False,
         prefetched: Sequence[Any] = (),
     ) -> list[Any]:
-        """Make `module` the unit of its stacks of experts, or of its other weights, if it has any."""
+        """Make `module` the unit of its weights that have `copies` and are in no unit yet, if it has any."""
         weights = [
             (holder, name, placement)
             for holder, name, placement in placed_weights(module)
-            if placement.of_experts == of_experts and is_sharded(placement, self._mesh)
+            if placement.copies(self._mesh) is copies
+            and is_sharded(placement, self._mesh)
+            and not _is_distributed(holder.get_parameter(name))
         ]
         if not weights:
             return []
@@ -135,7 +147,6 @@ class Units:
         gradients = UnitGradients(names, self._mesh.device, None if stays_gathered else self._sum_gradients)
         module.register_forward_pre_hook(gradients.before_forward)
         module.register_forward_hook(gradients.after_forward)
-        copies = self._mesh.expert_copies if of_experts else self._mesh.copies
         return [self._make_unit(module, weights, copies, stays_gathered, prefetched)]
 
     def _widen(self, module: Sharded, name: str, placement: Placement) -> None:
