@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from zoo.core.devices import is_gpu
 
 OFFLOADS = ("activations", "optimizer")
+# An offloaded optimizer steps at most this many values at a time. For Adam, their state takes 512 MiB.
+OFFLOAD_BUCKET_VALUES = 2**26
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ class Attending(NamedTuple):
     query_values: int = 0  # of all its heads, for one token
     key_values: int = 0  # of one token's keys and values, as the kernel takes them
     sent_values: int = 0  # what the cp ranks send each other for one token
+    kv_heads: int = 0
     reach: int | None = None  # the most keys that a query sees
 
 
@@ -56,6 +57,8 @@ class Routed(NamedTuple):
     width: int = 0
     inner_values: int = 0  # what the backward pass keeps of one choice, between the expert's two products
     expert_weights: int = 0  # of one expert, as far as this rank has it
+    down_inputs: int = 0
+    has_biases: bool = False
 
 
 class Block(NamedTuple):
@@ -66,6 +69,7 @@ class Block(NamedTuple):
     mlp_values: int
     mlp_weights: int
     state_values: int  # of the recurrent state, which is kept once for a chunk of tokens
+    weights: int  # of its matrices, apart from routed experts
     largest_weight: int  # the values in its largest matrix
     attending: Attending
     routed: Routed
@@ -138,6 +142,7 @@ def _block(module: nn.Module, width: int) -> Block:
         mlp_values=sum(sum(shape) - width for shape in mlp_shapes),
         mlp_weights=sum(map(prod, mlp_shapes)),
         state_values=sum(prod(block.states.state.shape) for block in _all(module, Recurrence)),
+        weights=sum(map(prod, _matrix_shapes(module))),
         largest_weight=max(map(prod, _matrix_shapes(module)), default=0),
         attending=_attending(module),
         routed=_routed(module),
@@ -186,14 +191,14 @@ def _attending(block: nn.Module) -> Attending:
     for attention in _all(block, CachedAttention):
         spec = attention.spec
         key_values = 2 * spec.kv_heads * spec.head_size
-        return Attending(spec.heads * spec.head_size, key_values, key_values, spec.window)
+        return Attending(spec.heads * spec.head_size, key_values, key_values, spec.kv_heads, spec.window)
     for mixer in _all(block, LatentMixer):
         head_values = mixer.spec.heads * mixer.spec.head_size
         reach = mixer.budget if isinstance(mixer.budget, int) else None
-        return Attending(head_values, 2 * head_values, mixer.cache.width, reach)
+        return Attending(head_values, 2 * head_values, mixer.cache.width, mixer.spec.heads, reach)
     for cache in _all(block, LatentCache):
         head_values = sum(query.heads * query.head_size for query in _all(block, HeadsLinear))
-        return Attending(head_values, cache.width, cache.width, cache.window)
+        return Attending(head_values, cache.width, cache.width, 1, cache.window)
     return Attending()
 
 
@@ -210,6 +215,8 @@ def _routed(block: nn.Module) -> Routed:
                 width=width,
                 inner_values=gate_up_rows + down_columns,
                 expert_weights=gate_up_rows * width + down_rows * down_columns,
+                down_inputs=down_columns,
+                has_biases=experts.down.bias is not None,
             )
     return Routed()
 

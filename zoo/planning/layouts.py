@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from parallel.mesh import Layout
 from zoo.core.devices import require_compatible_devices
+from zoo.definition.shared_tokens import why_tokens_cannot_be_shared
 from zoo.planning.cut import automatic_cut
 from zoo.planning.memories import memories_of
 from zoo.planning.plan import Plan
@@ -33,7 +34,9 @@ def layouts_of(planner: Planner, rank_count: int, axes: Axes) -> Iterator[Layout
     """Every layout of that many ranks that the model's heads, depth and experts allow."""
     family = planner.blueprint.family
     pipeline = planner.blueprint.layout.pipeline
-    most_cp = max(planner.step.microbatch_tokens // _LEAST_CP_TOKENS, 1) if planner.trains else 1
+    most_cp = 1
+    if planner.trains and not why_tokens_cannot_be_shared(planner.blueprint.whole):
+        most_cp = max(planner.step.microbatch_tokens // _LEAST_CP_TOKENS, 1)
     for tp, cp, pp in product(
         _sizes(axes.tp, rank_count, family.heads.query),
         _sizes(axes.cp, rank_count, most_cp),

@@ -13,7 +13,7 @@ from parallel.partition import split
 from zoo.core.batch import PAGE, page_count
 from zoo.core.devices import is_gpu
 from zoo.core.groups import PageGroups
-from zoo.core.rank_options import RankOptions
+from zoo.core.rank_options import OFFLOAD_BUCKET_VALUES, RankOptions
 from zoo.core.state import Paged, Slot, held_states
 from zoo.definition.blueprint import Blueprint
 from zoo.planning.footprint import FLOAT32, Holdings
@@ -22,7 +22,7 @@ from zoo.planning.parts import Part, Parts
 from zoo.planning.plan import Plan, RankPlan
 from zoo.planning.speed import StepTime, step_time
 from zoo.planning.step import Step
-from zoo.planning.step_memory import StepMemory, StepSizes
+from zoo.planning.step_memory import RankStep, StepMemory
 
 HOST_GPUS = 8  # unless the caller says otherwise
 _MOMENT_BYTES = 2 * FLOAT32  # AdamW's
@@ -187,13 +187,23 @@ class Planner:
         """`plan` is the rank's for inference."""
         on_gpu = is_gpu(plan.device)
         offload = self.options.offload if on_gpu else ()  # a CPU's memory is the host's
-        sizes = StepSizes(self.blueprint, self.step, layout, on_gpu=on_gpu, offload=offload)
+        rank_step = RankStep(self.blueprint, self.step, layout, holdings, on_gpu, "activations" in offload)
+        moments = list(rank_step.moments())
         inference = plan.working
-        step: StepMemory = replace(sizes.peak(holdings), nccl=inference.nccl, libraries=inference.libraries)
 
         master_bytes = trained_values * FLOAT32
         moment_bytes = trained_values * _MOMENT_BYTES
+        tied_values = self._tied_values(layout, holdings)
+        if holdings.stage == 0:
+            # The first stage updates a tied embedding, and gets the last one's gradient for that.
+            moments.append(StepMemory(scratch=tied_values * FLOAT32))
+        else:
+            moment_bytes -= tied_values * _MOMENT_BYTES
         host_moment_bytes = moment_bytes if "optimizer" in offload else 0
+        moments.append(StepMemory(scratch=min(host_moment_bytes, OFFLOAD_BUCKET_VALUES * _MOMENT_BYTES)))
+        step = max(moments, key=lambda moment: moment.total)
+        step = replace(step, nccl=inference.nccl, libraries=inference.libraries)
+
         # A LoRA trains on the weights of inference, but a model that trains as a whole makes a copy of them.
         copy_bytes = 0 if self.blueprint.lora else plan.weight_bytes
         # A tower works on images, which a step need not have. The cache leaves room for as many as tokens.
@@ -206,7 +216,7 @@ class Planner:
             weight_bytes=plan.weight_bytes - copy_bytes + master_bytes,
             state_bytes=master_bytes + moment_bytes - host_moment_bytes,
             copy_bytes=copy_bytes,
-            host_bytes=host_moment_bytes + sizes.host_bytes(holdings),
+            host_bytes=host_moment_bytes + rank_step.host_bytes(),
             step=step,
             working=replace(
                 inference,
@@ -215,6 +225,13 @@ class Planner:
                 activations=max(inference.activations, training_bytes),
             ),
         )
+
+    def _tied_values(self, layout: Layout, holdings: Holdings) -> int:
+        """What a rank keeps of an embedding that the first stage and the last both train."""
+        is_tied = self.blueprint.family.tied and self.blueprint.task.name == "generate" and layout.pp > 1
+        if not is_tied or self.blueprint.lora:
+            return 0
+        return holdings.ends.trained.dense // layout.replica_count
 
     def _ends(self, layout: Layout, rank: int) -> Part:
         tp_rank, stage, *_ = layout.coordinates(rank)

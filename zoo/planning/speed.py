@@ -12,7 +12,7 @@ from parallel.mesh import Layout
 from zoo.definition.blueprint import Blueprint
 from zoo.planning.footprint import FLOAT32, Block, Footprint, Holdings
 from zoo.planning.step import Step
-from zoo.planning.step_memory import routed_rows, sent_rows
+from zoo.planning.block_memory import routed_rows, sent_rows
 
 
 class Speeds(NamedTuple):

@@ -1,17 +1,18 @@
 """Estimates the peak of a rank's memory in a training step, beyond its weights, gradients and optimizer.
 
-The peak comes when a stage holds the most micro-batches: in the loss, or in the backward pass of a layer.
+It lists the moments at which the peak may come, while the stage holds the most micro-batches: in the loss, in
+the backward pass of each block, when FSDP2 sums a unit's gradients, and in the optimizer's step.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from math import ceil, comb
 from operator import mul
-from typing import NamedTuple
 
 from parallel.mesh import Layout
 from zoo.definition.blueprint import Blueprint
-from zoo.planning.footprint import FLOAT32, Block, Footprint, Holdings
+from zoo.kernels.losses import CPU_LOSS_TOKENS, GPU_LOSS_TOKENS
+from zoo.planning.block_memory import BlockMemory
+from zoo.planning.footprint import FLOAT32, Footprint, Holdings
 from zoo.planning.step import Step
 
 
@@ -30,18 +31,6 @@ class StepMemory:
         return sum(vars(self).values())
 
 
-class _Sizes(NamedTuple):
-    """How many tokens a device's kernels take at a time."""
-
-    mlp_tile: int
-    loss_chunk: int
-    scan_chunk: int
-
-
-_CPU_SIZES = _Sizes(1024, 512, 64)
-_GPU_SIZES = _Sizes(8192, 2048, 32)
-
-
 def microbatches_in_flight(layout: Layout, stage: int) -> list[tuple[int, ...]]:
     """How many micro-batches each of a stage's ranges holds in training, at the times when it holds most.
 
@@ -58,106 +47,152 @@ def microbatches_in_flight(layout: Layout, stage: int) -> list[tuple[int, ...]]:
     return [(most_in_first, total - most_in_first), (total - most_in_second, most_in_second)]
 
 
-def routed_rows(block: Block, layout: Layout, tokens: int) -> int:
-    """How many choices of experts a rank computes for a cp rank's `tokens`, if the routing is even."""
-    routed = block.routed
-    if not routed.count:
-        return 0
-    return ceil(tokens * routed.choices * routed.held / routed.count * max(layout.ep / layout.tp, 1))
-
-
-def sent_rows(block: Block, layout: Layout, tokens: int) -> int:
-    """How many rows a rank sends to whole experts. A token goes once to each rank that it needs."""
-    count, _, choices, *_ = block.routed
-    if not count or layout.ep == 1:
-        return 0
-    elsewhere = count - ceil(count / layout.ep)
-    ranks_reached = layout.ep * (1 - comb(elsewhere, choices) / comb(count, choices))
-    return ceil(tokens / layout.tp * min(ranks_reached, choices))
-
-
-class StepSizes:
-    """The memory of one step at one layout, for the ranks on GPUs or for those on CPUs."""
+class RankStep:
+    """The step of a rank with these `holdings`. With `offloads`, checkpointed inputs wait on the host."""
 
     def __init__(
-        self, blueprint: Blueprint, step: Step, layout: Layout, *, on_gpu: bool, offload: Collection[str]
+        self, blueprint: Blueprint, step: Step, layout: Layout, holdings: Holdings, on_gpu: bool, offloads: bool
     ) -> None:
+        self._blueprint = blueprint
         self._step = step
         self._layout = layout
+        self._holdings = holdings
         self._on_gpu = on_gpu
-        self._offloads = "activations" in offload
-        self._sizes = _GPU_SIZES if on_gpu else _CPU_SIZES
+        self._offloads = offloads
+        self._blocks = BlockMemory(blueprint, step, layout, on_gpu)
         self._itemsize = blueprint.dtype.itemsize
-        self._width = blueprint.family.width
-        self._trains_all = blueprint.lora is None
-        self._tokens = step.rank_tokens(layout)
-        self._share = ceil(self._tokens / layout.tp)
-        self._hidden_bytes = self._share * blueprint.family.hidden_width * self._itemsize
+        self._is_gathered = layout.replica_count > 1
+        self._is_last = holdings.stage == layout.pp - 1
 
-    def peak(self, holdings: Holdings) -> StepMemory:
-        activations = self._in_flight(holdings, self._kept_by_layer, per_pass=2 * self._hidden_bytes)
         ends = holdings.ends
-        ends_bytes = self._gathered_values(ends) * ends.gathered_itemsize
-        head_values = ends.head_rows * self._width * self._trains_all
-        moments = [StepMemory(activations, self._loss_scratch(ends), ends_bytes)]
-        for layer, _ in holdings.layers():
-            gathered = ends_bytes + self._gathered_in_backward(layer)
-            if self._gathered_values(ends):
-                gathered += head_values * ends.gathered_itemsize
-            moments.append(StepMemory(activations, self._layer_scratch(layer), gathered))
-        return max(moments, key=lambda moment: moment.total)
+        self._ends_bytes = self._dense_values(ends) * ends.gathered_itemsize
+        self._head_values = ends.head_rows * blueprint.family.table_width
+        self._trained_head_values = self._head_values if ends.trained.dense >= self._head_values else 0
 
-    def host_bytes(self, holdings: Holdings) -> int:
-        if not self._offloads:
-            return 0
-        return self._in_flight(holdings, lambda _: self._hidden_bytes, per_pass=0)
+    def moments(self) -> Iterator[StepMemory]:
+        # A pass also keeps its result until its backward pass.
+        activations = self._in_flight(self._kept, for_each_pass=self._blocks.share_bytes)
+        if self._is_last:
+            yield from self._in_loss(activations)
+        # The head's gradient waits for the rest of its unit.
+        head_gradient = self._trained_head_values * self._holdings.ends.gathered_itemsize * self._is_gathered
+        for layer, count in self._holdings.layers():
+            ends_bytes = self._ends_bytes + head_gradient
+            yield from self._in_layer(layer, activations, ends_bytes, sum_values=0)
+            if count > 1:
+                # FSDP2 keeps the input of one sum until the next, but a layer's activations are gone by then.
+                earlier = activations - self._kept(layer)
+                yield from self._in_layer(layer, earlier, ends_bytes, sum_values=self._dense_values(layer))
+        yield self._in_ends(activations)
 
-    def _in_flight(self, holdings: Holdings, layer_bytes: Callable[[Footprint], int], per_pass: int) -> int:
+    def host_bytes(self) -> int:
+        return self._in_flight(lambda _: self._blocks.share_bytes * self._offloads, for_each_pass=0)
+
+    def _in_flight(self, layer_bytes: Callable[[Footprint], int], for_each_pass: int) -> int:
         by_range = [
-            per_pass + sum(layer_bytes(layer) * count for layer, count in layers)
-            for layers in holdings.ranges
+            for_each_pass + sum(layer_bytes(layer) * count for layer, count in layers)
+            for layers in self._holdings.ranges
         ]
-        moments = microbatches_in_flight(self._layout, holdings.stage)
-        if self._step.batch_tokens:
-            most = self._step.microbatches(self._layout)
-            moments = [tuple(min(count, most) for count in counts) for counts in moments]
-        return max(sum(map(mul, by_range, counts)) for counts in moments)
+        most = self._step.microbatches(self._layout) if self._step.batch_tokens else 3 * self._layout.pp
+        moments = microbatches_in_flight(self._layout, self._holdings.stage)
+        return max(sum(map(mul, by_range, (min(count, most) for count in counts))) for counts in moments)
 
-    def _kept_by_layer(self, layer: Footprint) -> int:
+    def _kept(self, layer: Footprint) -> int:
         if not self._step.checkpointing:
-            return sum(map(self._kept_by_block, layer.blocks))
-        return 0 if self._offloads else self._hidden_bytes
+            return sum(map(self._blocks.kept, layer.blocks))
+        return 0 if self._offloads else self._blocks.share_bytes
 
-    def _kept_by_block(self, block: Block) -> int:
-        values = self._share * block.stream_values + self._tokens * block.inner_values
-        if not self._is_tiled:
-            values += self._tokens * block.mlp_values
-        routed = block.routed
-        rows = routed_rows(block, self._layout, self._tokens)
-        values += rows * (routed.inner_values + routed.width * (1 + (self._layout.ep > 1)))
-        states = ceil(self._tokens / self._sizes.scan_chunk) * block.state_values
-        return values * self._itemsize + states * FLOAT32
+    def _dense_values(self, part: Footprint) -> int:
+        """Those of its unit, which it has only if other ranks hold copies."""
+        return part.trained.dense * self._is_gathered
 
-    @property
-    def _is_tiled(self) -> bool:
-        return self._step.checkpointing and self._tokens > self._sizes.mlp_tile
+    def _in_loss(self, activations: int) -> Iterator[StepMemory]:
+        """The loss makes the gradients of the final states and of the head in its forward pass."""
+        rows = self._holdings.ends.head_rows
+        whole_bytes = self._blocks.whole_bytes
+        tokens = self._step.rank_tokens(self._layout)
+        chunk = min(tokens, GPU_LOSS_TOKENS if self._on_gpu else CPU_LOSS_TOKENS)
+        # A chunk's logits exist beside their gradient, and beside the logits of the chunk before.
+        logits = chunk * rows * (FLOAT32 + (FLOAT32 if tokens > chunk else self._itemsize))
+        casts = 2 * (self._itemsize < FLOAT32 and not self._is_gathered) * self._trained_head_values
+        # A CPU packs a weight for its products, and unpacks a frozen one for the gradient of the states.
+        copies = casts + self._head_values * (not self._on_gpu)
+        gradient = self._trained_head_values * FLOAT32
+        scratch = 3 * whole_bytes + logits + copies * self._itemsize + gradient
+        # FSDP2 keeps the buffer of its last all-gather until the forward pass ends.
+        layers = [layer for layer, _ in self._holdings.layers()]
+        buffer = max((self._last_buffer(layer) for layer in layers[-1:]), default=self._ends_bytes)
+        yield StepMemory(activations, scratch, self._ends_bytes + buffer)
 
-    def _layer_scratch(self, layer: Footprint) -> int:
-        kept = sum(map(self._kept_by_block, layer.blocks)) if self._step.checkpointing else 0
-        return kept + max(map(self._block_scratch, layer.blocks), default=0)
+        # The backward pass scales those gradients into copies.
+        rounded = self._trained_head_values * self._itemsize * (self._itemsize < FLOAT32 and self._is_gathered)
+        yield StepMemory(activations, 2 * whole_bytes + 2 * gradient + rounded, self._ends_bytes)
 
-    def _block_scratch(self, block: Block) -> int:
-        values = 3 * self._tokens * self._width
-        values += min(self._tokens, self._sizes.mlp_tile) * block.mlp_values
-        return values * self._itemsize + block.largest_weight * (self._itemsize + FLOAT32)
+    def _last_buffer(self, layer: Footprint) -> int:
+        return self._expert_bytes(layer) or self._dense_values(layer) * layer.gathered_itemsize
 
-    def _loss_scratch(self, ends: Footprint) -> int:
-        logits = min(self._tokens, self._sizes.loss_chunk) * ends.head_rows * (FLOAT32 + self._itemsize)
-        return logits + ends.head_rows * self._width * self._trains_all * 2 * FLOAT32
+    def _expert_values(self, layer: Footprint) -> int:
+        return layer.trained.experts * (self._layout.expert_copy_count > 1)
 
-    def _gathered_values(self, part: Footprint) -> int:
-        dense = part.trained.dense * (self._layout.replica_count > 1)
-        return dense + part.trained.experts * (self._layout.expert_copy_count > 1)
+    def _expert_bytes(self, layer: Footprint) -> int:
+        return self._expert_values(layer) * (FLOAT32 if self._blueprint.lora else self._itemsize)
 
-    def _gathered_in_backward(self, layer: Footprint) -> int:
-        return self._gathered_values(layer) * (3 * layer.gathered_itemsize + FLOAT32)
+    def _in_layer(
+        self, layer: Footprint, activations: int, ends_bytes: int, sum_values: int
+    ) -> Iterator[StepMemory]:
+        """The backward pass of a layer. FSDP2 still has `sum_values` from the unit before."""
+        blocks = self._blocks
+        dense_values = self._dense_values(layer)
+        dense_bytes = dense_values * layer.gathered_itemsize
+        expert_values = self._expert_values(layer)
+        expert_bytes = self._expert_bytes(layer)
+        layer_count = sum(count for _, count in self._holdings.layers())
+        # The layer's weights, and those of the one before it, which are on their way.
+        weights = ends_bytes + dense_bytes * min(layer_count, 2)
+
+        kept = sum(map(blocks.kept, layer.blocks))
+        if self._step.checkpointing:
+            # The layer has run again. Its input is among what its first block keeps.
+            activations -= self._kept(layer)
+        else:
+            activations -= kept
+        gradients = 0
+        for block in reversed(layer.blocks):
+            gradients += dense_bytes * block.weights // max(layer.multiplied_weights, 1)
+            gathered = weights + gradients + sum_values * FLOAT32
+            scratch = blocks.around() + blocks.scratch(block, self._is_gathered)
+            yield self._moment(activations, kept, scratch, gathered + expert_bytes * bool(block.routed.count))
+            if block.routed.count:
+                scratch = blocks.around() + blocks.experts_scratch(block, bool(expert_values))
+                yield self._moment(activations, kept, scratch, gathered + 2 * expert_bytes)
+            if block.routed.count and expert_values:
+                sum_values = expert_values
+                summed = self._sum_bytes(expert_values, self._layout.expert_copy_count)
+                without_experts = kept - blocks.kept_by_experts(block)
+                yield self._moment(
+                    activations, without_experts, blocks.around(), weights + gradients + expert_bytes + summed
+                )
+            kept -= blocks.kept(block)
+        summed = self._sum_bytes(dense_values, self._layout.replica_count)
+        yield StepMemory(activations, blocks.share_bytes, weights + summed)
+
+    def _moment(self, activations: int, kept: int, scratch: int, gathered: int) -> StepMemory:
+        """`kept` is what the running layer still has, which checkpointing has only just computed."""
+        if self._step.checkpointing:
+            return StepMemory(activations, scratch + kept, gathered)
+        return StepMemory(activations + kept, scratch, gathered)
+
+    def _sum_bytes(self, values: int, copies: int) -> int:
+        """A reduce-scatter's input and its result. In shared memory, the result is copied once."""
+        return (values + (1 if self._on_gpu else 2) * values // copies) * FLOAT32
+
+    def _in_ends(self, activations: int) -> StepMemory:
+        """The end of a backward pass, when the gradients of the embedding and the head are summed."""
+        ends = self._holdings.ends
+        end_range = self._holdings.ranges[0 if self._holdings.stage == 0 else -1]
+        activations -= sum(self._kept(layer) * count for layer, count in end_range)
+        if not self._is_gathered:
+            table_values = ends.trained.dense - self._trained_head_values or ends.trained.dense
+            return StepMemory(activations, table_values * FLOAT32 + 2 * self._blocks.whole_bytes)
+        summed = self._sum_bytes(ends.trained.dense, self._layout.replica_count)
+        return StepMemory(activations, 0, self._ends_bytes + summed)

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn, optim
 
-# How many weights' values a bucket has at most. For Adam, its state takes 512 MiB.
-OFFLOAD_BUCKET_VALUES = 2**26
+from zoo.core.rank_options import OFFLOAD_BUCKET_VALUES
 
 # A parameter of the optimizer on the host, and the weight on the GPU that it stands for.
 _Pair = tuple[nn.Parameter, nn.Parameter]

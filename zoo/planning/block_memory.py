@@ -1,0 +1,140 @@
+"""The bytes that one block of a layer keeps for its backward pass, and those that it takes within that pass."""
+
+from math import ceil, comb
+
+from parallel.mesh import Layout
+from zoo.blocks.attention.gathered import LONG_SHARE
+from zoo.blocks.tiling import CPU_TILE_TOKENS, GPU_TILE_TOKENS
+from zoo.definition.blueprint import Blueprint
+from zoo.planning.footprint import FLOAT32, Block
+from zoo.planning.step import Step
+
+# A recurrent layer keeps its state once for this many tokens: in float32 on a CPU, and else as the tokens are.
+_CPU_SCAN_TOKENS = 64
+_GPU_SCAN_TOKENS = 32
+
+
+def routed_rows(block: Block, layout: Layout, tokens: int) -> int:
+    """How many choices of experts a rank computes for a cp rank's `tokens`, if the routing is even."""
+    routed = block.routed
+    if not routed.count:
+        return 0
+    senders = 1 if layout.ep == 1 else layout.ep / layout.tp
+    return ceil(senders * tokens * routed.choices * routed.held / routed.count)
+
+
+def sent_rows(block: Block, layout: Layout, tokens: int) -> int:
+    """How many rows a rank sends to whole experts. A token goes once to each rank that it needs."""
+    count, _, choices, *_ = block.routed
+    if not count or layout.ep == 1:
+        return 0
+    elsewhere = count - ceil(count / layout.ep)
+    ranks_reached = layout.ep * (1 - comb(elsewhere, choices) / comb(count, choices))
+    return ceil(tokens / layout.tp * min(ranks_reached, choices))
+
+
+class BlockMemory:
+    """For one micro-batch of a step at a layout, on a GPU or on a CPU."""
+
+    def __init__(self, blueprint: Blueprint, step: Step, layout: Layout, on_gpu: bool) -> None:
+        self._step = step
+        self._layout = layout
+        self._on_gpu = on_gpu
+        self._itemsize = blueprint.dtype.itemsize
+        self._trains_all = blueprint.lora is None
+        self._tokens = step.rank_tokens(layout)
+        self._share = ceil(self._tokens / layout.tp)
+        self._tile = GPU_TILE_TOKENS if on_gpu else CPU_TILE_TOKENS
+        self._is_tiled = step.checkpointing and self._tokens > self._tile
+        # The hidden states of all of a cp rank's tokens, and of a tp rank's share of those.
+        self.whole_bytes = self._tokens * blueprint.family.width * self._itemsize
+        self.share_bytes = self._share * blueprint.family.hidden_width * self._itemsize
+
+    def kept(self, block: Block) -> int:
+        values = self._share * block.stream_values + self._tokens * block.inner_values
+        if not self._is_tiled:
+            values += self._tokens * block.mlp_values
+        kept = values * self._itemsize + self.kept_by_experts(block) + self._kept_states(block)
+        if self._step.checkpointing and self._layout.tp > 1:
+            # The block keeps its gathered input, which without checkpointing it gathers again.
+            kept += self.whole_bytes - self.whole_bytes // self._layout.tp
+        return kept
+
+    def kept_by_experts(self, block: Block) -> int:
+        routed = block.routed
+        # A choice keeps its output, to be weighed. A traded one keeps its input, and is weighed before it ends.
+        values = routed.inner_values + routed.width
+        if self._layout.ep > 1:
+            values += routed.width if routed.has_biases else routed.down_inputs
+        return routed_rows(block, self._layout, self._tokens) * values * self._itemsize
+
+    def around(self) -> int:
+        """What any block's backward pass holds: the stream's gradient, and what the tp ranks gather for it."""
+        if self._layout.tp == 1:
+            return self.share_bytes
+        return self.share_bytes + self.whole_bytes * (1 + (not self._step.checkpointing))
+
+    def scratch(self, block: Block, is_gathered: bool) -> int:
+        """The most that a part of the block takes besides, but for its experts."""
+        weight_bytes = self._product_scratch(block.largest_weight, is_gathered)
+        if not block.mlp_values:
+            return max(self._attention_scratch(block), self._scan_scratch(block), weight_bytes)
+        if not self._is_tiled:
+            return max(self._tokens * block.mlp_values * 2 // 3 * self._itemsize, weight_bytes)
+        sums = block.mlp_weights * FLOAT32 * self._trains_all
+        tile_bytes = self._tile * block.mlp_values * 5 // 3 * self._itemsize
+        gradients = block.mlp_weights * (self._itemsize if is_gathered else FLOAT32) * self._trains_all
+        return self.whole_bytes + sums + gradients + max(tile_bytes, weight_bytes)
+
+    def experts_scratch(self, block: Block, is_gathered: bool) -> int:
+        routed = block.routed
+        rows = routed_rows(block, self._layout, self._tokens)
+        # The gradients of the choices' outputs, which a GPU's products also sort into a copy.
+        values = rows * ((1 + self._on_gpu) * routed.width + routed.inner_values)
+        largest_stack = routed.held * (routed.expert_weights - routed.width * routed.down_inputs)
+        return values * self._itemsize + self._product_scratch(largest_stack, is_gathered)
+
+    def _product_scratch(self, weight_values: int, is_gathered: bool) -> int:
+        """A master weight's gradient is made in the model's dtype, and widened. FSDP2 takes it as it is."""
+        if not self._trains_all:
+            return 0 if self._on_gpu else weight_values * self._itemsize  # a packed weight is unpacked
+        if is_gathered:
+            return 0
+        return weight_values * (FLOAT32 + self._itemsize * (self._itemsize < FLOAT32))
+
+    def _attention_scratch(self, block: Block) -> int:
+        query_values, key_values, _, kv_heads, reach = block.attending
+        if not query_values:
+            return 0
+        cp = self._layout.cp
+        keys_seen = self._tokens
+        group_share = 1.0
+        if cp > 1:
+            # A rank's early span and its late one each have their own copy of the keys that they see.
+            keys_seen = self._step.microbatch_tokens + self._tokens // 2
+            keys_seen = min(keys_seen, self._tokens + 2 * reach) if reach else keys_seen
+        if cp > 1 and self._tokens >= LONG_SHARE:
+            group_share = ceil(kv_heads / min(cp, kv_heads)) / kv_heads
+        queries = self._tokens * query_values
+        group_queries = queries * group_share
+        group_keys = keys_seen * key_values * group_share
+
+        # The gradients of the results, queries, keys and values, and under cp the gathered keys and values.
+        values = 2 * queries + group_keys * (1 + (cp > 1)) + 3 * group_queries * (group_share < 1)
+        if self._on_gpu:
+            # FlashAttention sums the queries' gradient in float32, and makes the keys' for each query head.
+            float32_values = group_queries
+            values += 2 * keys_seen * query_values * group_share * (2 * query_values > key_values)
+        elif self._itemsize == FLOAT32:
+            float32_values = group_queries * (1 + (cp > 1)) + group_keys
+        else:
+            float32_values = group_queries * (4 + (cp > 1)) + 2.5 * group_keys
+        return int(values * self._itemsize + float32_values * FLOAT32)
+
+    def _kept_states(self, block: Block) -> int:
+        if self._on_gpu:
+            return ceil(self._tokens / _GPU_SCAN_TOKENS) * block.state_values * self._itemsize
+        return ceil(self._tokens / _CPU_SCAN_TOKENS) * block.state_values * FLOAT32
+
+    def _scan_scratch(self, block: Block) -> int:
+        return self._tokens * block.inner_values * self._itemsize if block.state_values else 0
