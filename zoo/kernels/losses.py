@@ -15,8 +15,8 @@ from zoo.kernels.products import matmul
 from zoo.kernels.softmax import Softmax, temperatures_for
 
 # Tokens whose logits are held at once. Every chunk costs a pass over the weight's gradient.
-_CPU_TOKENS = 512
-_GPU_TOKENS = 2048
+CPU_LOSS_TOKENS = 512
+GPU_LOSS_TOKENS = 2048
 _CPU_WEIGHT_ROWS, _GPU_WEIGHT_ROWS = 2048, 16384  # rows of that gradient made at once
 _FAR_BELOW = -1e30  # finite, so that zero times it is not NaN
 
@@ -123,7 +123,7 @@ class Head:
         return _SummedLoss.apply(*inputs, targets[kept, None].long(), self, torch.is_grad_enabled())
 
     def _chunks(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        step = _CPU_TOKENS if hidden.is_cpu else _GPU_TOKENS
+        step = CPU_LOSS_TOKENS if hidden.is_cpu else GPU_LOSS_TOKENS
         for start in range(0, len(hidden), step):
             tokens = slice(start, start + step)
             yield tokens, self.products(hidden[tokens])

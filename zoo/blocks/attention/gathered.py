@@ -20,7 +20,7 @@ from zoo.kernels.interface import Kernels
 # Exact kernels take keys in blocks at fixed positions, and the size of every such block divides this.
 _EXACT_BLOCK = 256
 # From this many tokens on each rank, a few heads are enough work to fill a GPU and to dwarf a collective.
-_LONG_SHARE = 4096
+LONG_SHARE = 4096
 
 
 class SeenKeys:
@@ -104,7 +104,7 @@ class HeadGroup(NamedTuple):
 
 def head_groups(spec: AttentionSpec, context: Context) -> Iterator[HeadGroup]:
     """A long batch goes a few heads at a time, so that the gathered keys take about the room of a share's."""
-    is_long = context.token_count >= _LONG_SHARE * context.cp.size
+    is_long = context.token_count >= LONG_SHARE * context.cp.size
     count = min(context.cp.size, spec.kv_heads) if is_long else 1
     readers = spec.heads // spec.kv_heads
     for index in range(count):
