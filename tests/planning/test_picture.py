@@ -33,3 +33,12 @@ def test_a_large_layout_shows_its_corners_within_a_terminal():
     lines = picture.splitlines()
     assert len(set(map(len, lines))) == 1 and len(lines[0]) <= 100 and len(lines) <= 24
     assert all(f"rank {number}:" in picture for number in (0, 7, 120, 127)) and "…" in picture
+
+
+def test_the_picture_shows_cp_and_each_ranks_experts():
+    plan = zoo.plan("mixtral", 2, 2, cp=3, expert_parallel=6, config=llama(4, 2, 2))
+    *grid, context, experts = draw_split(plan).splitlines()
+    assert [line.split()[2::3] for line in grid if "experts" in line] == 2 * [["0-1", "2-3"]]
+    assert "rank 6:" in grid[6] and len(set(map(len, grid))) == 1
+    assert context.strip() == "× 3 that share each sample's tokens"
+    assert experts.strip() == "6 ranks of a stage divide a layer's 8 experts"

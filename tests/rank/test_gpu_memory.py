@@ -10,6 +10,7 @@ import zoo
 from tests.support import on_gpus
 from tests.support.command import run_zoo
 from tests.support.families import tiny
+from tests.support.sizes import LLAMA_8B
 from tests.support.tiny import random_prompts
 from zoo.core.batch import PAGE
 
@@ -17,16 +18,6 @@ GB = 10**9
 GREEDY = {"max_tokens": 5, "temperature": 0, "ignore_eos": True}
 # So long that the cache could use more than a GPU has.
 LONG = {"max_position_embeddings": 2**17, "num_hidden_layers": 1}
-LLAMA_8B = {
-    "model_type": "llama",
-    "num_hidden_layers": 32,
-    "hidden_size": 4096,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "intermediate_size": 14336,
-    "vocab_size": 128256,
-    "dtype": "bfloat16",
-}
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*random")
 

@@ -1,4 +1,4 @@
-"""The bytes that one block of a layer keeps for its backward pass, and those that it takes within that pass."""
+"""The bytes that one block of a layer keeps for its backward pass, and those that the pass takes besides."""
 
 from math import ceil, comb
 
@@ -9,7 +9,7 @@ from zoo.definition.blueprint import Blueprint
 from zoo.planning.footprint import FLOAT32, Block
 from zoo.planning.step import Step
 
-# A recurrent layer keeps its state once for this many tokens: in float32 on a CPU, and else as the tokens are.
+# A recurrent layer keeps its state once for this many tokens. A CPU keeps it in float32.
 _CPU_SCAN_TOKENS = 64
 _GPU_SCAN_TOKENS = 32
 
@@ -62,14 +62,14 @@ class BlockMemory:
 
     def kept_by_experts(self, block: Block) -> int:
         routed = block.routed
-        # A choice keeps its output, to be weighed. A traded one keeps its input, and is weighed before it ends.
+        # A choice keeps its output, to be weighed. A traded one keeps its input, and is weighed earlier.
         values = routed.inner_values + routed.width
         if self._layout.ep > 1:
             values += routed.width if routed.has_biases else routed.down_inputs
         return routed_rows(block, self._layout, self._tokens) * values * self._itemsize
 
     def around(self) -> int:
-        """What any block's backward pass holds: the stream's gradient, and what the tp ranks gather for it."""
+        """What any block's backward pass holds: the stream's gradient, and what the tp ranks gather."""
         if self._layout.tp == 1:
             return self.share_bytes
         return self.share_bytes + self.whole_bytes * (1 + (not self._step.checkpointing))

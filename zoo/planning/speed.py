@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from parallel.mesh import Layout
 from zoo.definition.blueprint import Blueprint
+from zoo.planning.block_memory import routed_rows, sent_rows
 from zoo.planning.footprint import FLOAT32, Block, Footprint, Holdings
 from zoo.planning.step import Step
-from zoo.planning.block_memory import routed_rows, sent_rows
 
 
 class Speeds(NamedTuple):

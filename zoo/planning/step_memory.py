@@ -51,7 +51,13 @@ class RankStep:
     """The step of a rank with these `holdings`. With `offloads`, checkpointed inputs wait on the host."""
 
     def __init__(
-        self, blueprint: Blueprint, step: Step, layout: Layout, holdings: Holdings, on_gpu: bool, offloads: bool
+        self,
+        blueprint: Blueprint,
+        step: Step,
+        layout: Layout,
+        holdings: Holdings,
+        on_gpu: bool,
+        offloads: bool,
     ) -> None:
         self._blueprint = blueprint
         self._step = step
@@ -125,7 +131,9 @@ class RankStep:
         yield StepMemory(activations, scratch, self._ends_bytes + buffer)
 
         # The backward pass scales those gradients into copies.
-        rounded = self._trained_head_values * self._itemsize * (self._itemsize < FLOAT32 and self._is_gathered)
+        rounded = (
+            self._trained_head_values * self._itemsize * (self._itemsize < FLOAT32 and self._is_gathered)
+        )
         yield StepMemory(activations, 2 * whole_bytes + 2 * gradient + rounded, self._ends_bytes)
 
     def _last_buffer(self, layer: Footprint) -> int:

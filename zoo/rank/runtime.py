@@ -141,12 +141,17 @@ class Runtime(Resident):
         planner = Planner(self.blueprint, self.options, self._draft.blueprint if self._draft else None)
         return planner.rank(self.blueprint.layout, self.mesh.world.rank)
 
+    @property
+    def _copy_bytes(self) -> int:
+        """What the cache must leave for a copy of the weights. Only a model that trains makes one."""
+        return 0
+
     def _left_for_caches(self, cache: Cache) -> tuple[int | None, int | None]:
         """What this rank's `memory`, if it has one, leaves for its cache and for a draft model's."""
         memory = self.options.memory_bytes
         if memory is None:
             return None, None
-        reservation = MemoryReservation(self.plan.held_bytes + self.plan.copy_bytes, self.plan.working.total)
+        reservation = MemoryReservation(self.plan.held_bytes + self._copy_bytes, self.plan.working.total)
         least_bytes = least_cache_bytes(self.options, cache)
         left_bytes = left_for_cache(memory, reservation, least_bytes, TIGHT_CACHE_SHARE)
         if self._draft is None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
+from math import inf
 
 from torch import Tensor, nn
 
@@ -16,6 +18,8 @@ from zoo.definition.blueprint import Blueprint
 from zoo.definition.network import Network
 from zoo.engine.stage import Stage
 from zoo.kernels.autograd import Differentiable
+from zoo.planning.memories import gpu_hardware
+from zoo.planning.plan import size_text
 from zoo.rank.cache_memory import MemoryReservation
 from zoo.rank.runtime import Runtime
 from zoo.training.fsdp import all_rows, folded_rows, kept, kept_rows, own_rows
@@ -52,12 +56,27 @@ class TrainableRuntime(Runtime):
         self.trainer = Trainer(self.master, self.blueprint, "optimizer" in self.options.offload)
         super().start()
 
+    @cached_property
+    def _memory_bytes(self) -> float:
+        """The most that this rank can have. A host may swap, so it sets no limit."""
+        if self.options.memory_bytes is None and self.options.on_gpu:
+            return gpu_hardware(self.mesh.device.index).size
+        return self.options.memory_bytes or inf
+
+    @property
+    def _has_room_for_copy(self) -> bool:
+        return self._memory_bytes == inf or self.plan.held_bytes + self.plan.copy_bytes <= self._memory_bytes
+
+    @property
+    def _copy_bytes(self) -> int:
+        return self.plan.copy_bytes if self._has_room_for_copy else 0  # without room, it is never made
+
     def memory_reservation(self) -> MemoryReservation:
         plan = self.plan
         weights = self.trainer.shards.weights
         optimizer = self.trainer.optimizer
 
-        missing_copy_bytes = 0 if self._is_copy_allocated else plan.copy_bytes
+        missing_copy_bytes = 0 if self._is_copy_allocated else self._copy_bytes
         gradient_bytes = sum(own_rows(weight.grad).nbytes for weight in weights if weight.grad is not None)
         optimizer_bytes = optimizer.state_bytes if optimizer else 0
         missing_state_bytes = max(plan.state_bytes - gradient_bytes - optimizer_bytes, 0)
@@ -73,6 +92,8 @@ class TrainableRuntime(Runtime):
 
     def serving(self) -> Stage:
         super().serving()
+        if not self._is_copy_allocated:
+            self._require_room_for_copy()
         if self._is_copy_stale:
             # Even a call that Ctrl-C may end must not leave the copy half built.
             with HeldSignals(), self.stage.timeline.work("copy weights"):
@@ -80,6 +101,17 @@ class TrainableRuntime(Runtime):
                 self._is_copy_stale = False
                 self._is_copy_allocated = True
         return self.stage
+
+    def _require_room_for_copy(self) -> None:
+        """A load is not refused for lack of this room, since a model that only trains does without it."""
+        with self.mesh.world.together():
+            if not self._has_room_for_copy:
+                raise ValueError(
+                    f"to generate or score, rank {self.mesh.world.rank} needs a copy of its weights of "
+                    f"{size_text(self.plan.copy_bytes)}, beside {size_text(self.plan.held_bytes)} for "
+                    f"training, but it has {size_text(self._memory_bytes)}; load with a larger tp, pp or "
+                    "expert_parallel, or call evaluate, which needs no copy"
+                )
 
     def refresh(self) -> None:
         """Bring the copy for inference up to date. Every rank must call this at once."""
