@@ -5,7 +5,7 @@ import torch
 
 def count_kept_bytes(runtime):
     """From now on, count the activations that each layer keeps for the backward pass."""
-    network = runtime.stage.network
+    network = runtime.trainer.network
     runtime.counts = dict.fromkeys(network.local, 0)
 
     def watch(index):
@@ -13,7 +13,8 @@ def count_kept_bytes(runtime):
 
         def keep(x):
             storage = x.untyped_storage()
-            if not isinstance(x, torch.nn.Parameter) and storage.data_ptr() not in storages:
+            is_weight = isinstance(x._base if x._is_view() else x, torch.nn.Parameter)
+            if not is_weight and storage.data_ptr() not in storages:
                 storages[storage.data_ptr()] = storage
                 runtime.counts[index] += storage.nbytes()
             return x

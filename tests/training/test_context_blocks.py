@@ -140,9 +140,8 @@ def test_each_layer_keeps_only_its_share_for_the_backward_pass(load, case):
         model.forward_backward(labelled(126))
         return torch.tensor([list(by_layer.values()) for by_layer in model._client.call(counts)])
 
-    ratios = kept(3) / kept(1)
-    print(case, ratios)
-    assert ratios.max() < 0.4
+    # Beside its third, a rank keeps the few rows before its spans, and some indices.
+    assert (kept(3) / kept(1)).max() < 0.37
 
 
 @pytest.mark.slow
