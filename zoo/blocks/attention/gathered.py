@@ -126,8 +126,8 @@ def gathered_attention(
     groups = list(head_groups(spec, seen.context))
 
     def attend_in(group: HeadGroup, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
-        gathered = seen.gather_pair(k[:, group.kv], v[:, group.kv])
-        return kernels.packed_attention_lse(q[:, group.query], *gathered, group.spec, seen.sequences)
+        k, v = seen.gather_pair(k[:, group.kv], v[:, group.kv])
+        return kernels.packed_attention_lse(q[:, group.query], k, v, group.spec, seen.sequences)
 
     def attend(*inputs: Tensor) -> tuple[Tensor, ...]:
         return _side_by_side([attend_in(group, *inputs) for group in groups])
