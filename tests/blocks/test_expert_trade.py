@@ -191,6 +191,11 @@ def test_a_users_module_around_the_experts_gets_each_choices_output(load):
     check_training(model, "mixtral")
 
 
+@pytest.mark.slow
+def test_the_cut_of_a_trading_model_can_be_measured(load):
+    check(load(tiny("olmoe").folder, layers="measured", **layout(2, pp=2, dp=2)), tiny("olmoe"))
+
+
 def test_experts_that_zoo_cannot_divide_are_refused():
     with pytest.raises(ValueError, match="expert_parallel=2 cannot divide the Identity of model.layers.0"):
         zoo.plan("IndivisibleExpertsForCausalLM", weights=tiny("mixtral").folder, **layout(2, dp=2))
