@@ -88,20 +88,23 @@ def test_a_rank_keeps_only_the_choices_that_it_computes(load):
 
 
 @pytest.mark.parametrize(
-    ("case", "options", "trained"),
+    ("case", "options", "trained_count"),
     [
-        in_ci("olmoe/one", layout(2, tp=2), r"layers\.1\.mlp\.experts"),
-        in_ci("olmoe", layout(2, dp=2), r"layers\.1\.mlp\.experts\.[34]\."),
+        in_ci("olmoe/one", layout(2, tp=2), 1),
+        in_ci("olmoe", layout(2, dp=2), 2),
     ],
     ids=str,
 )
-def test_a_rank_whose_experts_need_no_gradient_joins_the_backward_pass(load, case, options, trained):
+def test_a_rank_whose_experts_need_no_gradient_joins_the_backward_pass(load, case, options, trained_count):
     loss, gradients = expected_for(case)
     model = load(tiny(case).folder, trainable=True, **options)
-    model.optimizer(frozen=f"^(?!.*{trained})")
+    frozen = [r"^(?!.*layers\.1\.mlp\.experts)"]
+    if trained_count > 1:
+        frozen.append(r"experts\.[012]\.")  # all that the first rank holds
+    model.optimizer(frozen=frozen)
     assert_close(model.forward_backward(SAMPLES, activation_checkpointing=True), loss)
     found = {name: gradient for name in gradients if (gradient := model.get_gradient(name)) is not None}
-    assert len(found) in (3, 6)  # three layers for each trained expert
+    assert len(found) == 3 * trained_count  # an expert has three layers
     assert_close(found, {name: gradients[name] for name in found})
 
 
