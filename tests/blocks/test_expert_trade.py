@@ -125,6 +125,8 @@ def test_a_lora_on_the_experts_trains_as_in_peft(load, case, options):
     assert_gradients(model, get_peft_model_state_dict(expected, gradients))
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_token_takes_its_adapter_to_the_other_replicas_experts(load):
     base = tiny("olmoe")
     references = {"all": adapted(base, **STACKS), False: base}

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _device
+from torch.utils import _device, checkpoint
 
 from tests.support.stand_in.machine import HOST, machine, place_named, place_of, put, tensors_in, thread
 from tests.support.stand_in.operations import Operations
@@ -38,6 +38,11 @@ def install(patch):
             block.resize(size)
         return resize(storage, size)
 
+    def describe_saved(tensor):
+        """Within one of torch's own operations, where a tensor is saved, its `device` is the real one."""
+        return {"shape": tensor.shape, "dtype": tensor.dtype, "device": place_of(tensor)}
+
+    patch.setitem(checkpoint._allowed_determinism_checks_to_fns, "default", describe_saved)
     patch.setattr(threading.Thread, "_bootstrap_inner", run_thread)
     patch.setattr(torch.autograd, "_engine_run_backward", run_backward)
     patch.setattr(torch.UntypedStorage, "resize_", resize_storage, raising=False)
