@@ -8,7 +8,7 @@ they see. That file also names the folder of the optimizer state, so the two can
 import secrets
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -73,8 +73,8 @@ class Export:
             shard_bytes = sys.maxsize  # PEFT reads an adapter from one file
         self.weights = ShardFiles(self.scratch, self.files, shard_bytes, metadata)
 
-    def commit(self, extra_files: Mapping[str, bytes]) -> None:
-        """Make what was written the folder's only model. No reader of models needs the `extra_files`."""
+    def commit(self) -> None:
+        """Make what was written the folder's only model."""
         folder = Folder(self.folder)
         old_weights = {*saved_weights(folder), *optimizer_states(folder)}
         old_files = old_weights.union(model_files(folder))
@@ -91,9 +91,7 @@ class Export:
         else:
             new = [*new_weights, *new_others]
             withdrawn = [name for name in entry_files(folder) if name in stale or name in new]
-        for name, data in extra_files.items():
-            (self.scratch / name).write_bytes(data)
-        switch(self.folder, self.scratch, [*new, *extra_files], sorted(stale, key=_deletion_order), withdrawn)
+        switch(self.folder, self.scratch, new, sorted(stale, key=_deletion_order), withdrawn)
 
     def _finish_weights(self, folder: Folder, suffix: str) -> list[str]:
         """The names of the optimizer's state and of the weights, in the order in which they are to appear."""

@@ -1,7 +1,6 @@
 """Checks that keep a command's output from replacing its input or a model's files."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
 
 from loaders.files import companions
@@ -12,9 +11,7 @@ _WEIGHT_FILE = re.compile(
     r"(adapter_|pytorch_)?model([-.].*)?\.(safetensors|bin|index\.json)|consolidated.*|params\.json|.*\.gguf"
 )
 _SETTINGS_FILE = re.compile(r"(.*_)?config\.json|tokenizer\.(json|model)|vocab\.json|modules\.json")
-_OTHER_MODEL_FILES = ("optimizer.json", "config_sentence_transformers.json")
-_PLAIN_NAME = re.compile(r"[^./\0][^/\0]*")
-_RUN_FILES = ("train.json", "losses.jsonl")
+_OTHER_MODEL_FILES = ("train.json", "losses.jsonl", "optimizer.json", "config_sentence_transformers.json")
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -37,24 +34,10 @@ def check_output(output: Path, source: Path | None = None) -> None:
         raise ValueError(f"the output {output} is a file of a model; name another file")
 
 
-def check_extra_files(files: object) -> None:
-    """Refuse `extra_files` of a save that are not plain files beside the model."""
-    if not isinstance(files, Mapping):
-        raise ValueError(f"extra_files must map file names to bytes, not {files!r:.80}")
-    for name, data in files.items():
-        if not isinstance(name, str) or not _PLAIN_NAME.fullmatch(name):
-            raise ValueError(f"extra_files has {name!r:.80}, which is not the name of a plain, visible file")
-        if name.endswith(".safetensors") or _is_named_as_model_file(name):
-            raise ValueError(f"extra_files has {name}, which would be read as a part of the model")
-        if not isinstance(data, bytes):
-            raise ValueError(f"extra_files must have bytes for {name}, not a {type(data).__name__}")
-
-
 def _is_model_file(file: Path) -> bool:
     if file.suffix == ".gguf":  # it is a whole model by itself
         return True
-    is_named_so = file.name in _RUN_FILES or _is_named_as_model_file(file.name)
-    return is_named_so and _is_model_folder(file.parent)
+    return _is_named_as_model_file(file.name) and _is_model_folder(file.parent)
 
 
 def _is_named_as_model_file(name: str) -> bool:

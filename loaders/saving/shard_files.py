@@ -52,7 +52,7 @@ class ShardFiles:
             matrix = Stored((*stored.shape[:1], prod(stored.shape[1:])), stored.dtype)
             shards[-1][name] = matrix if name in flattened else stored
             filled_bytes += _byte_count(stored)
-        positions = {}
+        positions: dict[str, Position] = {}
         for shard in shards:
             positions |= self._create(shard)
         return positions

@@ -7,10 +7,12 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from loaders.errors import listing
 from loaders.saving.blocks import Block, Cell, Claim, Position, Round, plan_rounds
 from loaders.saving.parts import SavedPart, index_within
 from loaders.saving.scratch import Filler, ScratchFiles
 from loaders.saving.shard_files import ShardFiles
+from loaders.tensors.sources import Stored
 from parallel.communicator import Communicator
 from parallel.transport.wire import bytes_of
 
@@ -94,10 +96,12 @@ class JointWriter:
         first_names: Collection[str],
         flattened: Collection[str],
     ) -> list[list[Round]]:
-        claimed = {}
+        claimed: dict[str, Stored] = {}
         for name, stored, _ in chain.from_iterable(claims_by_rank):
             if claimed.setdefault(name, stored) != stored:
                 raise ValueError(f"the ranks hold {name} both as {claimed[name]} and as {stored}")
+        if unclaimed := [name for name in first_names if name not in claimed]:
+            raise RuntimeError(f"no rank holds {listing(unclaimed)}")
         tensors = {name: claimed[name] for name in chain(first_names, claimed)}
         with _naming_the_folder(self._files):
             positions = shards.lay_out(tensors, flattened)

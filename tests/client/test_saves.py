@@ -57,6 +57,9 @@ def assert_same_bits(actual, expected):
         pytest.param("gpt2", {"cp": 3}, {"pp": 2, "dp": 2}, marks=CI),
         pytest.param("qwen3_moe", {"tp": 4, "expert_parallel": 2}, {"tp": 3}, marks=SLOW),
         pytest.param("llama/tied-biased", {"pp": 2, "cp": 2}, {"tp": 2, "dp": 2}, marks=SLOW),
+        pytest.param(
+            "phi3", {"tp": 3, "offload": ["optimizer"]}, {"dp": 2, "offload": ["optimizer"]}, marks=SLOW
+        ),
         pytest.param("deepseek_v3", {"dp": 4, "expert_parallel": 2}, {"tp": 3}, marks=SLOW),
     ],
 )
@@ -177,23 +180,6 @@ def test_a_refusal_does_not_wait_for_the_future(load, tmp_path):
     load(tiny("gpt2").folder).save(tmp_path)
     with pytest.raises(ValueError, match="overwrite=True"):
         load(tiny("llama").folder, 2).save(tmp_path, wait=False)
-
-
-def test_extra_files_come_with_the_model_and_outlast_it(load, tmp_path):
-    model = load(tiny("llama").folder)
-    for text in b"1", b"2":
-        model.save(tmp_path, extra_files={"train.json": text})
-    model.save(tmp_path)
-    assert (tmp_path / "train.json").read_bytes() == b"2"
-    for files in (
-        {"config.json": b""},
-        {"../notes": b""},
-        {".zoo-switching": b""},
-        {"notes": "text"},
-        ["notes"],
-    ):
-        with pytest.raises(ValueError, match="extra_files"):
-            model.save(tmp_path, extra_files=files)
 
 
 @SLOW

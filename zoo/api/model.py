@@ -454,7 +454,6 @@ class Model:
         shard_bytes: int = SHARD_BYTES,
         merge: bool = False,
         overwrite: bool = False,
-        extra_files: Mapping[str, bytes] | None = None,
         wait: bool = True,
     ) -> Future[None] | None:
         """Write a checkpoint that transformers opens. An interrupted save leaves an earlier one whole.
@@ -475,7 +474,6 @@ class Model:
             shard_bytes=shard_bytes,
             merge=merge,
             overwrite=overwrite,
-            extra_files={} if extra_files is None else extra_files,
             wait=wait,
         )
 

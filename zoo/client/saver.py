@@ -4,7 +4,7 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,6 @@ import torch
 from loaders.errors import listing
 from loaders.formats import peft
 from loaders.formats.peft.lora import Lora
-from loaders.saving.output_checks import check_extra_files
 from zoo.checkpoint import tasks
 from zoo.checkpoint.checkpoint import Checkpoint
 from zoo.checkpoint.saving.files import SavedFiles
@@ -60,7 +59,6 @@ class Saver:
         shard_bytes: int,
         merge: bool,
         overwrite: bool,
-        extra_files: Mapping[str, bytes],
         wait: bool,
     ) -> Future[None] | None:
         """See `Model.save`."""
@@ -71,7 +69,6 @@ class Saver:
         saves_masters = not merge if lora else self._is_trainable
         default_dtype = torch.float32 if saves_masters else self._blueprint.dtype
         saved_dtype = default_dtype if dtype is None else as_dtype(dtype)
-        check_extra_files(extra_files)
         new_save = partial(
             saving.Save,
             key=self._client.key,
@@ -79,7 +76,6 @@ class Saver:
             shard_bytes=whole_number("shard_bytes", shard_bytes),
             with_optimizer=with_optimizer,
             overwrite=bool(overwrite),
-            extra_files=dict(extra_files),
             waits=bool(wait),
         )
         self._client.require_usable()

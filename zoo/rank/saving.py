@@ -58,7 +58,6 @@ class Save:
     dequantizes: bool
     others: Mapping[str, Tensor]  # more tensors, to write as they are
     files: InMemoryFiles
-    extra_files: Mapping[str, bytes]  # the program's, which are no part of the model
     with_optimizer: bool
     waits: bool  # or else the save goes on in the background
     unseen_failure: Exception | None  # of the last save. Rank 0's is raised on all ranks, in place of saving
@@ -181,7 +180,7 @@ def _write_folder(blueprint: Blueprint, save: Save, contents: _Contents, world: 
         with world.together(), stack:  # so the folder is unlocked before any rank returns
             if export:
                 save.files.write(export.scratch)
-                export.commit(save.extra_files)
+                export.commit()
             if contents.lost_names:
                 raise CheckpointError(
                     f"{save.source_fault}, so {save.folder} lacks {listing(contents.lost_names)}, which this "
@@ -263,9 +262,6 @@ def _is_readable(source: Source, name: str) -> bool:
 def _check_folder(blueprint: Blueprint, save: Save, save_only_names: Collection[str]) -> None:
     """Unless `overwrite` allows it, refuse to replace anything but the same kind of model or adapter."""
     folder = Folder(save.folder)
-    for name in save.extra_files:
-        if (save.folder / name).is_dir():
-            raise IsADirectoryError(f"extra_files has {name}, which is a folder in {save.folder}")
     new: NewAdapter | NewModel
     if save.is_adapter:
         shapes = blueprint.held_inventory.shapes

@@ -152,13 +152,13 @@ def test_a_second_save_waits_for_the_first(load, tmp_path, monkeypatch):
             asked.set()
         return locked(path)
 
-    def commit_with_a_rival(self, extra_files):
+    def commit_with_a_rival(self):
         if not asked.is_set():
             thread.start()
             asked.wait()
             thread.join(0.3)
             assert thread.is_alive()
-        commit(self, extra_files)
+        commit(self)
 
     monkeypatch.setattr(export, "locked", noting_lock)
     monkeypatch.setattr(export.Export, "commit", commit_with_a_rival)
