@@ -1,4 +1,4 @@
-"""This process's resident memory, as Linux counts it."""
+"""A process's resident memory, as Linux counts it."""
 
 import ctypes
 import gc
@@ -14,5 +14,5 @@ def reset_peak() -> int:
     return peak()
 
 
-def peak() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+def peak(pid: int | str = "self") -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])

@@ -160,13 +160,14 @@ def _measured_peaks(workers: Workers, family: str, options: Mapping[str, Any], s
     narrow = {name: _NARROWED.get(name, value) for name, value in options["config"].items()}
     with zoo.load(family, **options | {"config": narrow}) as model:
         train(model, model.optimizer(torch.optim.AdamW), step.microbatch_tokens)
-    before = workers.call(lambda rank: memory.reset_peak())
+    workers.call(lambda rank: memory.reset_peak())
+    before = list(map(memory.peak, workers.pids))
     with zoo.load(family, **options) as model:
         optimizer = model.optimizer(torch.optim.AdamW)
         train(model, optimizer, tokens=16)
         workers.call(lambda rank: memory.reset_peak())
         train(model, optimizer, step.microbatch_tokens)
-        peaks = workers.call(lambda rank: memory.peak())
+        peaks = list(map(memory.peak, workers.pids))
     return [peak - start for peak, start in zip(peaks, before, strict=True)]
 
 
