@@ -122,10 +122,12 @@ def _balanced_counts(trade: Trade, experts: torch.Tensor, needs_gradients: bool)
     rows = []
     choices = []
     for rank in range(size):
-        held = len(split(trade.count, size, rank))
-        chance_of_none = math.comb(trade.count - held, chosen) / math.comb(trade.count, chosen)
-        rows.append(round(tokens * (1 - chance_of_none)))
-        choices.append(round(tokens * chosen * held / trade.count))
+        held = split(trade.count, size, rank)
+        # Rounded in this way, the ranks' choices add up to all of them.
+        first, last = (tokens * chosen * expert // trade.count for expert in (held.start, held.stop))
+        choices.append(last - first)
+        chance_of_none = math.comb(trade.count - len(held), chosen) / math.comb(trade.count, chosen)
+        rows.append(min(math.ceil(tokens * (1 - chance_of_none)), choices[-1]))
     here = trade.ep.rank
     return Counts(rows, choices, [rows[here]] * size, [choices[here]] * size, needs_gradients)
 

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 import zoo
 from benchmarks.simulation.gpu import simulated_gpu
-from benchmarks.simulation.ledger import Allocation, Ledger
+from benchmarks.simulation.ledger import Allocation, Ledger, block_of
 from benchmarks.simulation.operations import Operations
 from benchmarks.simulation.peers import Peers
-from benchmarks.simulation.tensors import GPU, simulated_tensors
-from parallel.placement import placed_weights
+from benchmarks.simulation.tensors import GPU, simulated_tensors, unsimulated
+from loaders.tensors.sources import InMemory
 from zoo.api.preparation import choose_layout, make_blueprint, make_rank_options, open_checkpoint
 from zoo.client.weights.names import trained_keys_matching
 from zoo.core.load_options import LoadOptions
@@ -28,7 +28,6 @@ from zoo.definition.blueprint import Blueprint
 from zoo.planning.plan import size_text
 from zoo.rank import training
 from zoo.rank.trainable import TrainableRuntime
-from zoo.training.fsdp import kept
 from zoo.training.losses import Loss
 from zoo.training.optimizer import ParameterGroup
 from zoo.training.router_loss import default_weight, experts_per_token
@@ -99,7 +98,7 @@ def simulate(arch: Any, rank: int, step: Step, **options: Any) -> SimulatedRank:
         peers.sent_bytes.clear()
         with _labelling_activations(runtime.trainer.root, gpu):
             training.forward_backward(runtime, second_step)
-        _label_rest(gpu, "gradients")
+        _label_gradients(runtime.module)
         training.optimizer_step(runtime, max_norm=1.0)
 
     by_kind = dict.fromkeys(KINDS, 0)
@@ -130,9 +129,13 @@ def _prepared(arch: Any, arguments: dict[str, Any]) -> tuple[Blueprint, RankOpti
 
 def _started_runtime(peers: Any, blueprint: Blueprint, options: RankOptions) -> TrainableRuntime:
     runtime = TrainableRuntime(peers, blueprint, replace(options, devices=(str(GPU),) * len(options.devices)))
-    for module, name, placement in placed_weights(runtime.module):
-        shape = kept(placement, runtime.mesh).shape
-        module.write(name, torch.empty(shape, dtype=module.weight_dtype, device=GPU))
+    with unsimulated():
+        shapes = blueprint.inventory.usual_shapes
+        stored = {
+            key: torch.empty(shape, dtype=blueprint.dtype, device="meta") for key, shape in shapes.items()
+        }
+        source = InMemory(stored)
+    runtime.load(source)
     # Generation takes its memory when it is first used, which a run that only trains never does.
     with patch.object(runtime, "_start_engine"):
         runtime.start()
@@ -171,8 +174,13 @@ def _without_collection() -> Iterator[None]:
 def _label_rest(ledger: Ledger, kind: str) -> None:
     """Between calls, a rank holds only what lasts. So whatever is new since the last call is of one kind."""
     for allocation in ledger.live:
-        if allocation.kind in (None, "activations"):
-            allocation.kind = kind
+        allocation.kind = allocation.kind or kind
+
+
+def _label_gradients(network: nn.Module) -> None:
+    for weight in network.parameters():
+        if weight.grad is not None:
+            block_of(weight.grad).allocation.kind = "gradients"
 
 
 @contextmanager
