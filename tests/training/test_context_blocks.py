@@ -35,7 +35,13 @@ def check_scoring(model, case):
         assert_close(logits, tiny(case).logits(ids))
 
 
-@pytest.mark.parametrize("case", [run(case, quick=case in KINDS) for case in CASES])
+def marks_of(case):
+    if case in ("qwen3_5_text", "deepseek_v3", "deepseek_v4"):
+        return ()
+    return CI if case in KINDS else pytest.mark.slow
+
+
+@pytest.mark.parametrize("case", [pytest.param(case, marks=marks_of(case)) for case in CASES])
 def test_three_ranks_share_packed_samples(load, case):
     model = load(tiny(case).folder, cp=3, trainable=True)
     check_scoring(model, case)

@@ -16,7 +16,7 @@ from parallel.mesh import Mesh
 from parallel.placement import Placement, Sharded, placed_weights
 from parallel.transport.host import SharedCommunicator
 from zoo.training.root import RootModule
-from zoo.training.unit_gradients import UnitGradients
+from zoo.training.unit_gradients import UnitGradients, require_gradient_if_trained
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -99,6 +99,7 @@ class Units:
                 experts = self._shard_experts(layer)
                 units = self._shard(layer, mesh.copies, prefetched=[*experts, *previous])
                 previous = units or previous
+        root.ends.embedding.register_forward_hook(require_gradient_if_trained)
         # Not every replica runs its tower, so a tower's experts stay with the ends wherever they can.
         if mesh.expert_copies is not mesh.copies:
             self._shard_experts(root.ends)

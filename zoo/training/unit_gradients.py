@@ -77,6 +77,16 @@ class UnitGradients:
             self._sum_late()
 
 
+def require_gradient_if_trained(embedding: nn.Module, _: Sequence[Any], output: Tensor) -> Tensor:
+    """A forward hook for the embedding, of which perhaps only a tower is trained.
+
+    A rank whose tokens hold no image would then skip the layers' backward pass, and its collectives.
+    """
+    if output.requires_grad or not torch.is_grad_enabled():
+        return output
+    return output.detach().requires_grad_(any(weight.requires_grad for weight in embedding.parameters()))
+
+
 def _give_zero_gradients(weights: Sequence[Tensor]) -> None:
     for weight in weights:
         if weight.grad is None:

@@ -48,6 +48,23 @@ def test_mixed_layouts(load, case, layout):
     check(model, case, microbatch_tokens=30, activation_checkpointing=True)
 
 
+@pytest.mark.parametrize(
+    ("case", "layout"),
+    [
+        pytest.param("llava", {"cp": 3}, marks=CI),
+        pytest.param("llava", {"dp": 3}, marks=CI),
+        *(run(case, {"cp": 2, "pp": 2}, quick=False) for case in ("mllama", "qwen3_vl", "gemma4")),
+    ],
+    ids=str,
+)
+def test_a_tower_learns_alone_though_some_ranks_have_no_image(load, case, layout):
+    reference, loss = backward(case)
+    model = load(tiny(case).folder, trainable=True, **layout)
+    model.optimizer(frozen="^(?!.*vis)")
+    assert_close(model.forward_backward(labelled(case), microbatch_tokens=1), loss)
+    assert_gradients(model, [(name, x) for name, x in reference.named_parameters() if "vis" in name])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["llava", "mllama"])
 def test_a_lora_on_the_tower_alone_learns_though_some_ranks_have_no_image(load, tmp_path, case):
