@@ -9,6 +9,7 @@ from unittest import mock
 
 import zoo
 from tests.support.command import run_zoo
+from tests.support.hindered_saves import fill_the_disk, hinder
 from zoo.data.labels.labeller import Labeller
 from zoo.data.records.omissions import Omissions
 
@@ -20,11 +21,15 @@ def spy(owner, name, function=None):
     return mock.patch.object(owner, name, autospec=True, side_effect=function or getattr(owner, name))
 
 
-def run(arguments, by_rank=None, sigterm=None):
-    """`by_rank` has further arguments for some ranks, and `sigterm` a rank and the call at which it comes."""
+def run(arguments, by_rank=None, sigterm=None, full_disk=None):
+    """`by_rank` has further arguments for some ranks, and `sigterm` a rank and the call at which it comes.
+
+    The rank `full_disk` can write no weights.
+    """
     real = zoo.Model.forward_backward
 
     def forward_backward(model, *arguments, **options):
+        hinder(model._client.local_runtime, victim=full_disk, blow=fill_the_disk)
         if [RANK, calls.call_count] == sigterm:
             os.kill(os.getpid(), signal.SIGTERM)
         return real(model, *arguments, **options)

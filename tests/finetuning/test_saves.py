@@ -3,7 +3,7 @@
 import os
 import shutil
 import signal
-from concurrent.futures import Future
+from concurrent import futures
 from unittest import mock
 
 import psutil
@@ -14,6 +14,7 @@ import transformers
 import zoo
 from tests.finetuning.support import RECORDS, log, train, write
 from tests.support.characters import folder
+from tests.support.hindered_saves import fill_the_disk, hindered
 from tests.support.killed import killed_everywhere
 from tests.support.one_host import started
 from zoo.finetuning.kept_saves import KeptSaves
@@ -109,12 +110,21 @@ def test_a_kill_while_keeping_leaves_only_whole_saves(unbroken, tmp_path):
 
 
 def test_a_save_that_fails_in_the_background_ends_the_run_with_its_error(data, tmp_path):
-    failed = Future()
-    failed.set_exception(OSError("the disk is full"))
-    with mock.patch.object(zoo.Model, "save", return_value=failed) as save:
-        status, _, err = train(data, tmp_path, *OPTIONS, "--save-every", 2)
-    assert status == 1 and "the disk is full" in err
-    assert len(log(tmp_path)) == 2 and save.call_args.kwargs["wait"] is False
+    real = zoo.Model.save
+
+    def fail_second_save(model, *arguments, **options):
+        if len(log(tmp_path)) != 2:
+            return real(model, *arguments, **options)
+        with hindered(model, victim=0, blow=fill_the_disk):
+            writing = real(model, *arguments, **options)
+            futures.wait([writing])
+        return writing
+
+    with mock.patch.object(zoo.Model, "save", fail_second_save):
+        status, _, err = train(data, tmp_path, *OPTIONS, "--save-every", 1, "--keep", 1)
+    assert status == 1 and "No space left" in err and len(log(tmp_path)) == 2
+    status, _, err = train(data, tmp_path, *OPTIONS, "--keep", 1)
+    assert status == 0 and err.startswith("step 2/4") and kept(tmp_path) == ["step-1"]
 
 
 @pytest.mark.parametrize("save_every", [2, 3])

@@ -1,11 +1,11 @@
 """The steps of a run whose model is loaded, with their evaluations, logs and saves."""
 
+import operator
 import signal
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
 
 from zoo.api.model import Model
 from zoo.checkpoint.precision import dtype_name
@@ -20,18 +20,6 @@ from zoo.finetuning.replica_data import ReplicaData
 from zoo.finetuning.run_folder import RunFolder
 from zoo.finetuning.run_log import RunLog
 from zoo.finetuning.saves import Saves
-
-
-class _Alarms(NamedTuple):
-    """What any one program may notice before a step, and all must then act on."""
-
-    is_terminated: bool
-    has_save_failed: bool
-
-    def merged(self, other: "_Alarms") -> "_Alarms":
-        return _Alarms(
-            self.is_terminated or other.is_terminated, self.has_save_failed or other.has_save_failed
-        )
 
 
 class TrainingLoop:
@@ -68,11 +56,12 @@ class TrainingLoop:
         """Returns whether the run has reached its end, or else was stopped by SIGTERM."""
         with self._writing(), self._noting_sigterm():
             for step in range(self._steps_at_start + 1, self._total_steps + 1):
-                alarms = _Alarms(self._is_terminated, self._saves.poll())
-                alarms = self._programs.merged(alarms, _Alarms.merged)
-                if alarms.has_save_failed:
+                # Any one program may notice these, and all must then act before the same step.
+                noticed = {"failed save": self._saves.poll(), "sigterm": self._is_terminated}
+                alarms = self._programs.merged({alarm for alarm in noticed if noticed[alarm]}, operator.or_)
+                if "failed save" in alarms:
                     self._saves.wait()  # which raises the save's error
-                if alarms.is_terminated:
+                if "sigterm" in alarms:
                     self._stop_after(step - 1)
                     return False
                 self._take(step)
