@@ -65,6 +65,7 @@ class Directory:
         return self._find(key, all_experts=False)
 
     def everywhere(self, key: str) -> list[Holding]:
+        """The holdings of all pieces of a tensor. For experts, that builds the network of each ep rank."""
         return self._find(key, all_experts=True)
 
     def rank_in_stage(self, key: str, number: int) -> int:
