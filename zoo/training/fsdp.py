@@ -218,7 +218,8 @@ class _Collective:
 class _AllGather(_Collective):
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
         counts = [len(input_tensor)] * self.copies.size
-        output_tensor.set_(self.copies.all_gather_rows(input_tensor, counts))
+        # FSDP2's buffer takes over the result's memory, which spares a copy of the unit.
+        output_tensor.data = self.copies.all_gather_rows(input_tensor, counts)
 
 
 class _ReduceScatter(_Collective):
