@@ -17,6 +17,7 @@ from tests.support.families import tiny
 from tests.support.one_host import run_launched
 from tests.support.thread_ranks import on_threads
 from tests.training.support import gradients, labelled, logits_of, mean_loss, norm_of, reference
+from zoo.data.samples import SampleReader
 from zoo.training.expert_load import ExpertLoad
 from zoo.training.losses import LossTotals
 from zoo.training.router_loss import RouterLoss
@@ -37,6 +38,24 @@ def test_a_worker_is_sent_only_its_replicas_samples(load, dp):
     with pytest.raises(ValueError, match="cannot be sent to the workers"):
         model.evaluate(samples, loss=lambda out, sample: 0)
     assert model.evaluate(samples[:-1], loss=lambda out, sample: 1) == dp - 1
+
+
+@pytest.mark.parametrize("has_default_loss", [True, False])
+def test_an_unchecked_sample_measures_as_it_would_once_checked(load, has_default_loss):
+    model = load(tiny("llama").folder)
+    reader = SampleReader(model.prompt_reader, model.blueprint, has_default_loss)
+    [sample] = labelled(6)
+    marks = [
+        {"attention_mask": [0, 1, 1, 1, 1, 0]},
+        {"attention_mask": torch.tensor([[True] * 5 + [False]])},
+        {"attention_mask": [1, 1, 2, 2, 2, 0]},
+        {"attention_mask": [1] * 6, "position_ids": [0, 1, 0, 1, 2, 3]},
+        {"seq_lengths": [2, 4], "attention_mask": None},
+        {"input_ids": torch.tensor([sample["input_ids"]])},
+    ]
+    samples = [sample, *(sample | fields for fields in marks)]
+    for item in [*samples, samples, reader.check(samples[3], "checked")]:
+        assert reader.group_sizes(item) == [group.tokens for group in reader.groups_of(item, 0)]
 
 
 def test_the_totals_take_few_messages_whose_size_does_not_grow():

@@ -49,8 +49,10 @@ def verify(
             f"The first difference is in {first.part}: {first.error:.1e}, where {TOLERANCE:.0e} is allowed."
         )
         raise Exit(1)
-    others = {name: loading[name] for name in ("cp", "dp", "expert_parallel") if name in loading}
-    layout = ", ".join(f"{name}={value}" for name, value in {"tp": tp, "pp": pp, **others}.items())
+    layout = f"tp={tp}, pp={pp}"
+    layout += "".join(
+        f", {name}={loading[name]}" for name in ("cp", "dp", "expert_parallel") if name in loading
+    )
     if unchecked:
         print(f"The parts that were compared match transformers at {layout}; the rest is unknown.")
     else:

@@ -252,6 +252,11 @@ def _document_lengths(sample: Any) -> list[int]:
     fields = {key: sample[key] for key in DOCUMENT_FIELDS if sample.get(key) is not None}
     if not fields:
         return [padded_length]
+    if fields.keys() == {"attention_mask"}:  # as a tokenizer gives it, which is far quicker to count
+        mask = one_row(fields["attention_mask"], "")
+        token_count = mask.count(1)
+        if token_count + mask.count(0) == padded_length:
+            return [token_count]
     return [span.stop - span.start for span in PaddedSample(fields, "", padded_length).spans]
 
 

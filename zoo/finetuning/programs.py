@@ -38,20 +38,24 @@ class Programs:
         """All programs' values, merged in the order of the ranks."""
         return self._ranks.merge_over_callers(value, merge) if self._ranks else value
 
+    def first_of(self, value: Any) -> Any:
+        """The value of the first program whose value is not None."""
+        return self.merged(value, first_given)
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """If the block raises in any program, all raise. The block must make no call on the ranks."""
         try:
             yield
         except Exception as error:
-            self.merged(error, first_given)
+            self.first_of(error)
             raise
-        if failure := self.merged(None, first_given):
+        if failure := self.first_of(None):
             raise failure
 
     def require_same(self, values: Mapping[str, Any]) -> None:
         """`values` are by what the error calls them."""
-        first_values = self.merged(dict(values), first_given)
+        first_values = self.first_of(dict(values))
         with self.together():
             for name, value in values.items():
                 if value != first_values[name]:

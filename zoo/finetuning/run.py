@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from parallel.communicator import first_given
 from zoo.api.load import load
 from zoo.api.model import Model
 from zoo.checkpoint.address import Address
@@ -146,8 +145,8 @@ class _Run:
     def _open_folder(self) -> RunFolder:
         options = self.options
         # These need every record, so one program computes them for all.
-        digests: Any = data_digests(self._file) if self._programs.rank == 0 else None
-        whole_digest, contents_digest = self._programs.merged(digests, first_given)
+        digests = data_digests(self._file) if self._programs.rank == 0 else None
+        whole_digest, contents_digest = self._programs.first_of(digests)
         settings = {
             "data_digest": whole_digest if self._is_dpo else contents_digest,
             "records_digest": whole_digest,

@@ -13,10 +13,10 @@ from zoo.training.totals import Outputs
 
 
 class Failure(NamedTuple):
-    """An error that every rank must raise, unless a sample with a lower `index` has one too."""
+    """An error that every rank must raise, unless an earlier sample has one too."""
 
     error: Exception
-    index: int = 0
+    sample_index: int = 0
 
 
 class _Summary(NamedTuple):
@@ -31,7 +31,7 @@ class _Summary(NamedTuple):
         return _Summary(
             max(self.microbatch_count, later.microbatch_count),
             self.target_count + later.target_count,
-            min(failures, key=lambda failure: failure.index, default=None),
+            min(failures, key=lambda failure: failure.sample_index, default=None),
         )
 
 

@@ -44,7 +44,7 @@ def sum_over_replicas(local: LossTotals, mesh: Mesh) -> LossTotals:
 
     If the loss function failed anywhere, all ranks raise its error.
     """
-    tensor_names = set()
+    tensor_names: set[str] = set()
     for tensors in local.outputs.values():
         tensor_names.update(name for name, tensor in tensors.items() if tensor.numel() != 1)
     local_sums = _Sums(local.loss, dict(local.metrics), tensor_names, local.failure)

@@ -6,7 +6,7 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 _ONE_RECORD_A_LINE = "each line must hold one whole record, or the file one array of them"
 
@@ -28,7 +28,7 @@ class RecordFile:
         self._offsets: list[int] = []
         self._array: list[tuple[str, Any]] = []
         with self._open() as file:
-            self.digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            self.digest = hashlib.file_digest(file, "sha256").hexdigest()
             file.seek(0)
             self._find_records(line for chunk in file for line in chunk.splitlines(keepends=True))
         if not self.sizes:
@@ -56,7 +56,7 @@ class RecordFile:
                 text = self._decode(file.read(self.sizes[index]), number)
                 yield self.name(index), _parse(text, number, str(self._path), _ONE_RECORD_A_LINE)
 
-    def _open(self) -> BinaryIO:
+    def _open(self) -> io.BufferedIOBase:
         return self._path.open("rb") if self._piped is None else io.BytesIO(self._piped)
 
     def _find_records(self, lines: Iterator[bytes]) -> None:
