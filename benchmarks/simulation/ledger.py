@@ -48,7 +48,8 @@ class Ledger:
 
     def allocate(self, size: int) -> Allocation:
         self.clock += 1
-        allocation = Allocation(size, *_caller(), born=self.clock)
+        file, line = _caller() if size else ("", 0)
+        allocation = Allocation(size, file, line, born=self.clock)
         self.live.add(allocation)
         self._history.append(allocation)
         self.live_bytes += size
@@ -63,7 +64,7 @@ class Ledger:
         self.live_bytes -= allocation.size
 
     def at_peak(self) -> list[Allocation]:
-        return [each for each in self._history if each.born <= self._peak_time <= each.died]
+        return [each for each in self._history if each.size and each.born <= self._peak_time <= each.died]
 
 
 class Block:

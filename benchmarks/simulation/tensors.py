@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 from benchmarks.simulation import values
-from benchmarks.simulation.ledger import block_of
+from benchmarks.simulation.ledger import Block, block_of
 from benchmarks.simulation.operations import META, Operations
 
 GPU = torch.device("cuda", 0)
@@ -67,6 +67,7 @@ class _Devices(TorchFunctionMode):
             Tensor.is_meta.__get__: lambda tensor: self._device_of(tensor) == META,
             Tensor.to: self._to,
             Tensor.cpu: lambda tensor: self._to(tensor, _CPU),
+            Tensor.new_empty: self._new_empty,
             Tensor.pin_memory: self._pinned,
             Tensor.record_stream: lambda tensor, stream: None,
             Tensor.tolist: partial(_read, Tensor.tolist),
@@ -76,8 +77,9 @@ class _Devices(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if special := self._special.get(function):
             return special(*args, **kwargs or {})
-        if not kwargs:
-            return function(*args)
+        return self._call(function, args, kwargs) if kwargs else function(*args)
+
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs.get("pin_memory"):
             return self._asking("pinned", function, *args, **kwargs | {"pin_memory": False})
         if kwargs.get("device") is None:
@@ -112,6 +114,15 @@ class _Devices(TorchFunctionMode):
         if device is None or device.type == self._device_of(tensor).type:
             return tensor.to(copy=copy, **options)
         return self._asking(device.type, tensor.to, META, copy=True, **options)
+
+    def _new_empty(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """A short cut, since FSDP2 makes an empty tensor for each peer that keeps none of a weight."""
+        if kwargs or args != (0,) or not (block := block_of(tensor)):
+            return self._call(Tensor.new_empty, (tensor, *args), kwargs)
+        with torch._C._DisableTorchDispatch():
+            empty = tensor.new_empty(0)
+        empty.untyped_storage().block = Block(block.ledger, 0)
+        return empty
 
     def _pinned(self, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
