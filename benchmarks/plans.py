@@ -114,7 +114,7 @@ def _within_tolerance(measure: str, unit: str, value: float, against: str, basel
     return Row(measure, unit, value / scale, against, baseline / scale, **bounds)
 
 
-def _full_step(plan: Plan) -> Step:
+def full_step(plan: Plan) -> Step:
     """The fewest micro-batches that reach the peak: they fill the pipeline while gradients exist."""
     layout = plan.layout
     in_flight = layout.pp if layout.pipeline == "1f1b" else 3 * layout.pp
@@ -132,7 +132,7 @@ def small_results(is_quick: bool) -> Results:
             sizes = {"microbatch_tokens": tokens, "activation_checkpointing": case.checkpointing}
             plan = zoo.plan(case.family, trainable=True, device="cpu", **sizes, **options)
             options["layers"] = plan.layers
-            step = _full_step(plan)
+            step = full_step(plan)
             peaks = _measured_peaks(pools[case.rank_count], case.family, options, step)
             peak = max(peaks)
             simulated = simulate(case.family, peaks.index(peak), step, **options).peak_bytes
@@ -190,7 +190,7 @@ def large_results(title: str, folder: Path, keywords: Mapping[str, Any]) -> Resu
     plan = zoo.plan(folder, trainable=True, device="cuda", memory=_GPU_BYTES, **keywords)
     of_the_step = ("microbatch_tokens", "batch_tokens", "activation_checkpointing")
     options = {name: value for name, value in keywords.items() if name not in of_the_step}
-    step = _full_step(plan)
+    step = full_step(plan)
     checkpointed = ", checkpointed" if step.activation_checkpointing else ""
     notes = [f"{title}: {plan.name}{checkpointed}; {step.microbatches} micro-batches are simulated."]
     rows = []

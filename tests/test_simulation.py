@@ -2,16 +2,19 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
+import zoo
 from benchmarks import plans
 from benchmarks.simulation import Step, simulate
 from benchmarks.simulation.operations import Operations
 from benchmarks.simulation.tensors import simulated_tensors
+from parallel.mesh import PIPELINES
 
 WIDTH = 64
 INNER = 96
@@ -120,6 +123,18 @@ def test_a_step_makes_no_python_call_for_each_token():
     dense(0, Step(TOKENS), cp=2, dp=2)  # which imports all that is needed
     short = count_calls(2**11)
     assert count_calls(2**16) - short < 2**16 * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_a_full_pipeline_takes_no_more_memory_for_more_micro_batches(pipeline):
+    """So the benchmark need not simulate a step of the planned length."""
+    options = {"config": DENSE | {"num_hidden_layers": 6}, "pp": 3, "dp": 2, "pipeline": pipeline}
+    step = plans.full_step(zoo.plan("llama", trainable=True, microbatch_tokens=TOKENS, **options))
+    longer_step = replace(step, microbatches=18)
+    for rank in range(3):
+        peaks = [simulate("llama", rank, each, **options).peak_bytes for each in (step, longer_step)]
+        assert peaks[0] == pytest.approx(peaks[1], rel=0.01)
 
 
 @pytest.mark.slow

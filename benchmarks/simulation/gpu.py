@@ -9,7 +9,7 @@ import torch
 from triton.runtime import KernelInterface
 
 from benchmarks.simulation.tensors import GPU
-from zoo.kernels.triton import hardware
+from zoo.kernels.triton import attention_tiles, hardware
 
 
 class _Idle:
@@ -58,9 +58,10 @@ def simulated_gpu() -> Iterator[None]:
     with ExitStack() as stack:
         for each in patches:
             stack.enter_context(each)
-        # This cache would take the simulated GPU for a real one, or a real one for it.
-        hardware.generation.cache_clear()
-        stack.callback(hardware.generation.cache_clear)
+        # These caches would take the simulated GPU for a real one, or a real one for it.
+        for by_device in hardware.generation, attention_tiles._slopes:
+            by_device.cache_clear()
+            stack.callback(by_device.cache_clear)
         yield
 
 
