@@ -105,7 +105,7 @@ def test_exact_bits_stay_when_a_heads_columns_are_divided(load):
         # The first layer's latents then have no gradient, though its keys and values do.
         run("deepseek_v3", {"target_modules": ["kv_b_proj"]}, False, quick=False),
         # Any dropout makes the expanded heads travel. This one drops nothing.
-        run("deepseek_v3", {"lora_dropout": 1e-9}, False, quick=False),
+        run("deepseek_v3", {"target_modules": ["kv_b_proj"], "lora_dropout": 1e-9}, False, quick=False),
         run("deepseek_v32", {"target_modules": ["q_b_proj", "kv_b_proj"]}, True, quick=False),
         run("deepseek_v4", {"target_modules": ["q_b_proj"]}, False, quick=False),
         run("qwen3_next", {"target_modules": ["in_proj_ba"]}, True, quick=False),
