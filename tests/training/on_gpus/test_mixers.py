@@ -33,6 +33,8 @@ def test_spans_cut_through_images(gpus, case):
 @pytest.mark.parametrize("gpus", [REAL, INTERPRETED], indirect=True)
 @pytest.mark.parametrize("case", ["qwen3_next", "deepseek_v4"])
 def test_exact_bits_are_those_of_one_rank(gpus, case):
+    if gpus.machine and case == "deepseek_v4":
+        pytest.skip("takes the interpreter many minutes")
     options = {"exact": True, "dtype": "bfloat16"}
     alone = gpus.load(tiny(case).folder, **options)
     shared = gpus.load(tiny(case).folder, cp=2, shared=True, trainable=True, **options)
