@@ -1,6 +1,7 @@
 """The bytes that one block of a layer keeps for its backward pass, and those that the pass takes besides."""
 
 from math import ceil, comb
+from typing import NamedTuple
 
 from parallel.mesh import Layout
 from zoo.blocks.attention.gathered import LONG_SHARE
@@ -31,6 +32,12 @@ def sent_rows(block: Block, layout: Layout, tokens: int) -> int:
     elsewhere = count - ceil(count / layout.ep)
     ranks_reached = layout.ep * (1 - comb(elsewhere, choices) / comb(count, choices))
     return ceil(tokens / layout.tp * min(ranks_reached, choices))
+
+
+class ExpertsMoment(NamedTuple):
+    freed: int  # of what the block has kept
+    scratch: int
+    gradient_share: float  # of the experts' weights, whose gradients exist
 
 
 class BlockMemory:
@@ -86,13 +93,24 @@ class BlockMemory:
         gradients = block.mlp_weights * (self._itemsize if is_gathered else FLOAT32) * self._trains_all
         return self.whole_bytes + sums + gradients + max(tile_bytes, weight_bytes)
 
-    def experts_scratch(self, block: Block, is_gathered: bool) -> int:
+    def in_experts(self, block: Block, is_gathered: bool) -> list[ExpertsMoment]:
+        """The backward passes of the experts' last product and of their first."""
         routed = block.routed
-        rows = routed_rows(block, self._layout, self._tokens)
-        # The gradients of the choices' outputs, which a GPU's products also sort into a copy.
-        values = rows * ((1 + self._on_gpu) * routed.width + routed.inner_values)
-        largest_stack = routed.held * (routed.expert_weights - routed.width * routed.down_inputs)
-        return values * self._itemsize + self._product_scratch(largest_stack, is_gathered)
+        row_bytes = routed_rows(block, self._layout, self._tokens) * self._itemsize
+        is_traded = self._layout.ep > 1
+        copies = 1 + self._on_gpu  # a GPU's products sort their rows into copies
+        down_values = routed.width * routed.down_inputs
+        up_values = routed.expert_weights - down_values
+
+        # Unless the choices are traded, the gradient of their outputs takes the place of those.
+        scratch = row_bytes * (max(copies - (not is_traded), 1) * routed.width + 2 * routed.down_inputs)
+        scratch += self._product_scratch(routed.held * down_values, is_gathered)
+        last = ExpertsMoment(0, scratch, down_values / routed.expert_weights)
+
+        scratch = row_bytes * copies * (routed.inner_values - routed.down_inputs + routed.width)
+        scratch += self._product_scratch(routed.held * up_values, is_gathered)
+        freed = self.kept_by_experts(block) - row_bytes * routed.width * is_traded
+        return [last, ExpertsMoment(freed, scratch, 1)]
 
     def _product_scratch(self, weight_values: int, is_gathered: bool) -> int:
         """A master weight's gradient is made in the model's dtype, and widened. FSDP2 takes it as it is."""

@@ -171,8 +171,9 @@ class RankStep:
             scratch = blocks.around() + blocks.scratch(block, self._is_gathered)
             yield self._moment(activations, kept, scratch, gathered + expert_bytes * bool(block.routed.count))
             if block.routed.count:
-                scratch = blocks.around() + blocks.experts_scratch(block, bool(expert_values))
-                yield self._moment(activations, kept, scratch, gathered + 2 * expert_bytes)
+                for freed, scratch, share in blocks.in_experts(block, bool(expert_values)):
+                    with_experts = gathered + int(expert_bytes * (1 + share))
+                    yield self._moment(activations, kept - freed, blocks.around() + scratch, with_experts)
             if block.routed.count and expert_values:
                 sum_values = expert_values
                 summed = self._sum_bytes(expert_values, self._layout.expert_copy_count)
