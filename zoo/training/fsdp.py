@@ -147,7 +147,7 @@ class Units:
         names = [(holder, name) for holder, name, _ in weights]
         gradients = UnitGradients(names, self._mesh.device, None if stays_gathered else self._sum_gradients)
         module.register_forward_pre_hook(gradients.before_forward)
-        module.register_forward_hook(gradients.after_forward)
+        module.register_forward_hook(gradients.after_forward, always_call=True)
         return [self._make_unit(module, weights, copies, stays_gathered, prefetched)]
 
     def _widen(self, module: Sharded, name: str, placement: Placement) -> None:

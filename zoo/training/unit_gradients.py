@@ -57,8 +57,11 @@ class UnitGradients:
         tensors = [value for value in inputs if isinstance(value, Tensor)]
         self._marker = _Marker.apply(partial(self._end_backward, trained, current_queue()), anchor, *tensors)
 
-    def after_forward(self, _: nn.Module, inputs: Sequence[Any], output: Tensor) -> Tensor:
+    def after_forward(self, _: nn.Module, inputs: Sequence[Any], output: Tensor | None) -> Tensor | None:
         marker, self._marker = self._marker, None
+        if output is None:
+            # Checkpointing has ended a second run early. The marker would keep all that the run computed.
+            return None
         assert marker is not None
         return inject_gradients(output, [marker], [marker.detach()])
 
