@@ -7,7 +7,7 @@ from parallel.mesh import Layout
 from zoo.blocks.attention.gathered import LONG_SHARE
 from zoo.blocks.tiling import CPU_TILE_TOKENS, GPU_TILE_TOKENS
 from zoo.definition.blueprint import Blueprint
-from zoo.planning.footprint import FLOAT32, Block
+from zoo.planning.footprint import FLOAT32, Attending, Block
 from zoo.planning.step import Step
 
 # A recurrent layer keeps its state once for this many tokens. A CPU keeps it in float32.
@@ -48,6 +48,7 @@ class BlockMemory:
         self._layout = layout
         self._on_gpu = on_gpu
         self._itemsize = blueprint.dtype.itemsize
+        self._is_exact = blueprint.exact
         self._trains_all = blueprint.lora is None
         self._tokens = step.rank_tokens(layout)
         self._share = ceil(self._tokens / layout.tp)
@@ -58,7 +59,9 @@ class BlockMemory:
         self.share_bytes = self._share * blueprint.family.hidden_width * self._itemsize
 
     def kept(self, block: Block) -> int:
-        values = self._share * block.stream_values + self._tokens * block.inner_values
+        values = self._share * block.stream_values + self._tokens * (
+            block.inner_values + self._latent_values(block)
+        )
         if not self._is_tiled:
             values += self._tokens * block.mlp_values
         kept = values * self._itemsize + self.kept_by_experts(block) + self._kept_states(block)
@@ -73,6 +76,8 @@ class BlockMemory:
         values = routed.inner_values + routed.width
         if self._layout.ep > 1:
             values += routed.width if routed.has_biases else routed.down_inputs
+        if routed.has_biases:
+            values += routed.inner_values - routed.down_inputs + routed.width  # the products before them
         return routed_rows(block, self._layout, self._tokens) * values * self._itemsize
 
     def around(self) -> int:
@@ -87,9 +92,9 @@ class BlockMemory:
         if not block.mlp_values:
             return max(self._attention_scratch(block), self._scan_scratch(block), weight_bytes)
         if not self._is_tiled:
-            return max(self._tokens * block.mlp_values * 2 // 3 * self._itemsize, weight_bytes)
+            return max(self._tokens * block.mlp_gradient_values * self._itemsize, weight_bytes)
         sums = block.mlp_weights * FLOAT32 * self._trains_all
-        tile_bytes = self._tile * block.mlp_values * 5 // 3 * self._itemsize
+        tile_bytes = self._tile * (block.mlp_values + block.mlp_gradient_values) * self._itemsize
         gradients = block.mlp_weights * (self._itemsize if is_gathered else FLOAT32) * self._trains_all
         return self.whole_bytes + sums + gradients + max(tile_bytes, weight_bytes)
 
@@ -100,7 +105,6 @@ class BlockMemory:
         is_traded = self._layout.ep > 1
         copies = 1 + self._on_gpu  # a GPU's products sort their rows into copies
         down_values = routed.width * routed.down_inputs
-        up_values = routed.expert_weights - down_values
 
         # Unless the choices are traded, the gradient of their outputs takes the place of those.
         scratch = row_bytes * (max(copies - (not is_traded), 1) * routed.width + 2 * routed.down_inputs)
@@ -108,7 +112,7 @@ class BlockMemory:
         last = ExpertsMoment(0, scratch, down_values / routed.expert_weights)
 
         scratch = row_bytes * copies * (routed.inner_values - routed.down_inputs + routed.width)
-        scratch += self._product_scratch(routed.held * up_values, is_gathered)
+        scratch += self._product_scratch(routed.largest_stack, is_gathered)
         freed = self.kept_by_experts(block) - row_bytes * routed.width * is_traded
         return [last, ExpertsMoment(freed, scratch, 1)]
 
@@ -120,10 +124,26 @@ class BlockMemory:
             return 0
         return weight_values * (FLOAT32 + self._itemsize * (self._itemsize < FLOAT32))
 
+    def _is_absorbed(self, attending: Attending) -> bool:
+        is_sparse = attending.reach is not None and attending.reach < self._step.microbatch_tokens
+        return attending.absorbed_values > 0 and (is_sparse or self._is_exact)
+
+    def _latent_values(self, block: Block) -> int:
+        """What latent attention keeps of its heads. Under cp, keys and values are expanded again."""
+        attending = block.attending
+        if not attending.absorbed_values or self._is_absorbed(attending):
+            return attending.absorbed_values
+        return 2 * attending.query_values + attending.key_values * (self._layout.cp == 1)
+
     def _attention_scratch(self, block: Block) -> int:
-        query_values, key_values, _, kv_heads, reach = block.attending
+        query_values, key_values, latent_values, kv_heads, reach, absorbed_values, is_merged = block.attending
         if not query_values:
             return 0
+        if is_merged:
+            return 3 * 2 * self._tokens * query_values * FLOAT32  # three gradients of the two results
+        if self._is_absorbed(block.attending):
+            latent_bytes = self._step.microbatch_tokens * latent_values * (FLOAT32 + 2 * self._itemsize)
+            return self._tokens * absorbed_values * self._itemsize + latent_bytes
         cp = self._layout.cp
         keys_seen = self._tokens
         group_share = 1.0

@@ -153,7 +153,7 @@ class _Needs:
         for rank in ranks_by_stage[stage]:
             plan = self._plan(rank, ranges)
             if plan.step and not allowance.cache:
-                need += plan.least_bytes + allowance.working * (plan.step.total - plan.step.gathered)
+                need += plan.least_bytes + allowance.working * (plan.step.total - plan.working.gathered)
                 continue
             need += plan.held_bytes + plan.copy_bytes + plan.working.gathered + (plan.cache_bytes or 0)
             need += allowance.working * (plan.working.total - plan.working.gathered)

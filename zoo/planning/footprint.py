@@ -12,6 +12,8 @@ from parallel.placement import placed_weights
 from zoo.blocks import (
     MLP,
     ComposedExperts,
+    CompressedAttention,
+    Compressor,
     ExpertWeights,
     GatedAttention,
     GatedDeltaNet,
@@ -46,6 +48,10 @@ class Attending(NamedTuple):
     sent_values: int = 0  # what the cp ranks send each other for one token
     kv_heads: int = 0
     reach: int | None = None  # the most keys that a query sees
+    absorbed_values: int = (
+        0  # what latent attention keeps of a token if its queries meet the latents themselves
+    )
+    is_merged: bool = False  # whether it is two softmaxes, which plain torch joins in float32
 
 
 class Routed(NamedTuple):
@@ -60,6 +66,11 @@ class Routed(NamedTuple):
     down_inputs: int = 0
     has_biases: bool = False
 
+    @property
+    def largest_stack(self) -> int:
+        """The values of the first product's weights."""
+        return self.held * (self.expert_weights - self.width * self.down_inputs)
+
 
 class Block(NamedTuple):
     """One addition to the residual stream. Its values are those that a backward pass needs of one token."""
@@ -67,6 +78,7 @@ class Block(NamedTuple):
     stream_values: int  # of the stream and its norms, whose tokens the tp ranks divide
     inner_values: int  # within the block, apart from its MLPs and experts
     mlp_values: int
+    mlp_gradient_values: int  # what their backward pass takes besides
     mlp_weights: int
     state_values: int  # of the recurrent state, which is kept once for a chunk of tokens
     weights: int  # of its matrices, apart from routed experts
@@ -99,7 +111,7 @@ class Footprint:
         shapes = list(_matrix_shapes(module))
         multiplied_weights = sum(map(prod, shapes))
         token_values = sum(sum(shape[-2:]) for shape in shapes)
-        if isinstance(module, nn.ModuleList):
+        if type(module) is nn.ModuleList:
             tables = _all(module[-1], VocabularyTable)
             head_rows = sum(table.placements["weight"].shape[0] for table in tables)
             return cls(trained, itemsize, multiplied_weights, token_values, head_rows=head_rows)
@@ -135,18 +147,29 @@ def _block(module: nn.Module, width: int) -> Block:
         stream_values = width * (5 * module.streams.count + 3)
         module = module.block
 
-    mlp_shapes = [shape for mlp in _all(module, MLP, GatedMLP) for shape in _matrix_shapes(mlp)]
+    mlps = _all(module, MLP, GatedMLP)
     return Block(
         stream_values=stream_values,
         inner_values=_kept_values(module, width),
-        mlp_values=sum(sum(shape) - width for shape in mlp_shapes),
-        mlp_weights=sum(map(prod, mlp_shapes)),
+        mlp_values=sum(_mlp_values(mlp, width) for mlp in mlps),
+        mlp_gradient_values=sum(_gradient_values(mlp, width) for mlp in mlps),
+        mlp_weights=sum(prod(shape) for mlp in mlps for shape in _matrix_shapes(mlp)),
         state_values=sum(prod(block.states.state.shape) for block in _all(module, Recurrence)),
         weights=sum(map(prod, _matrix_shapes(module))),
         largest_weight=max(map(prod, _matrix_shapes(module)), default=0),
         attending=_attending(module),
         routed=_routed(module),
     )
+
+
+def _mlp_values(mlp: nn.Module, width: int) -> int:
+    return sum(sum(shape) - width for shape in _matrix_shapes(mlp))
+
+
+def _gradient_values(mlp: nn.Module, width: int) -> int:
+    """A gate has a fused backward pass. Any other activation runs again, and torch differentiates it."""
+    values = _mlp_values(mlp, width)
+    return values * 2 // 3 if isinstance(mlp, GatedMLP) else 2 * values
 
 
 def _kept_values(module: nn.Module, width: int) -> int:
@@ -161,13 +184,12 @@ def _kept_values(module: nn.Module, width: int) -> int:
             return 0  # attention keeps copies of the heads, and no norm keeps the originals
         case CachedAttention():
             return (module.spec.heads + 2 * module.spec.kv_heads) * module.spec.head_size
-        case GatedAttention():
-            return within + module.attend.spec.heads * module.head_size
-        case Sinks() if isinstance(module.mixer, CachedAttention):
-            return within + module.mixer.spec.heads * module.mixer.spec.head_size
-        case LatentMixer():
-            # Queries, keys, values and results all have the size of the widest of them.
-            return within + 4 * module.spec.heads * module.spec.head_size
+        case GatedAttention() | Sinks():
+            return within + _attending(module).query_values  # the result before it is scaled
+        case CompressedAttention():
+            # Its queries before and after their norm, its result before the sinks, and two that are merged.
+            attending = _attending(module)
+            return within + attending.query_values * (3 + 2 * attending.is_merged)
         case HeadsLinear():
             inputs = module.placements["weight"].shape[1]
             return inputs * (inputs != width)
@@ -195,10 +217,13 @@ def _attending(block: nn.Module) -> Attending:
     for mixer in _all(block, LatentMixer):
         head_values = mixer.spec.heads * mixer.spec.head_size
         reach = mixer.budget if isinstance(mixer.budget, int) else None
-        return Attending(head_values, 2 * head_values, mixer.cache.width, mixer.spec.heads, reach)
+        # Each head keeps its query, the same in the latents' space, and its result there.
+        absorbed = head_values + mixer.spec.heads * (mixer.cache.width + mixer.sizes.rank)
+        return Attending(head_values, 2 * head_values, mixer.cache.width, mixer.spec.heads, reach, absorbed)
     for cache in _all(block, LatentCache):
         head_values = sum(query.heads * query.head_size for query in _all(block, HeadsLinear))
-        return Attending(head_values, cache.width, cache.width, 1, cache.window)
+        is_merged = bool(_all(block, Compressor))
+        return Attending(head_values, cache.width, cache.width, 1, cache.window, is_merged=is_merged)
     return Attending()
 
 

@@ -59,17 +59,18 @@ class RankPlan:
 
     @property
     def least_bytes(self) -> int:
-        """What it needs however small the calls are. Only this is a reason to refuse a load.
-
-        A model that trains need never generate, unless it is given a cache to do so.
-        """
-        generating_bytes = self.copy_bytes + self.cache_bytes if self.cache_bytes else 0
-        return self.held_bytes + self.working.gathered + generating_bytes
+        """What it needs however small the calls are. Only this is a reason to refuse a load."""
+        return self.held_bytes + self.working.gathered + self._generating_bytes
 
     @property
     def spare_bytes(self) -> int:
-        """What its peak leaves of its `memory`. This may be negative."""
-        return self._memory(None) - max(self.total_bytes, self.least_bytes)
+        """What its peak, and any given `cache_bytes`, leave of its `memory`. This may be negative."""
+        return self._memory(None) - self.total_bytes - (self._generating_bytes if self.step else 0)
+
+    @property
+    def _generating_bytes(self) -> int:
+        """A model that trains need never generate, unless it is given a cache to do so."""
+        return self.copy_bytes + self.cache_bytes if self.cache_bytes else 0
 
     @property
     def fullness(self) -> float:

@@ -188,7 +188,7 @@ class Planner:
         on_gpu = is_gpu(plan.device)
         offload = self.options.offload if on_gpu else ()  # a CPU's memory is the host's
         rank_step = RankStep(self.blueprint, self.step, layout, holdings, on_gpu, "activations" in offload)
-        moments = list(rank_step.moments())
+        moments = rank_step.moments()
         inference = plan.working
 
         master_bytes = trained_values * FLOAT32
@@ -201,8 +201,7 @@ class Planner:
             moment_bytes -= tied_values * _MOMENT_BYTES
         host_moment_bytes = moment_bytes if "optimizer" in offload else 0
         moments.append(StepMemory(scratch=min(host_moment_bytes, OFFLOAD_BUCKET_VALUES * _MOMENT_BYTES)))
-        step = max(moments, key=lambda moment: moment.total)
-        step = replace(step, nccl=inference.nccl, libraries=inference.libraries)
+        peak = max(moments, key=lambda moment: moment.total)
 
         # A LoRA trains on the weights of inference, but a model that trains as a whole makes a copy of them.
         copy_bytes = 0 if self.blueprint.lora else plan.weight_bytes
@@ -210,17 +209,18 @@ class Planner:
         tower_bytes = (
             self.step.rank_tokens(layout) * holdings.ends.token_values * self.blueprint.dtype.itemsize
         )
-        training_bytes = step.activations + step.scratch + layout.pp * tower_bytes
+        gathered_bytes = max(moment.gathered for moment in moments)
+        training_bytes = peak.total - gathered_bytes + layout.pp * tower_bytes
         return replace(
             plan,
             weight_bytes=plan.weight_bytes - copy_bytes + master_bytes,
             state_bytes=master_bytes + moment_bytes - host_moment_bytes,
             copy_bytes=copy_bytes,
             host_bytes=host_moment_bytes + rank_step.host_bytes(),
-            step=step,
+            step=replace(peak, nccl=inference.nccl, libraries=inference.libraries),
             working=replace(
                 inference,
-                gathered=step.gathered,
+                gathered=gathered_bytes,
                 accumulation=master_bytes,
                 activations=max(inference.activations, training_bytes),
             ),

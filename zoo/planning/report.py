@@ -13,7 +13,10 @@ from zoo.planning.speed import CPU_SPEEDS, GPU_SPEEDS
 _MOST_TABLES = 6
 _BAR_WIDTH = 20
 _TEXT_WIDTH = 100
-_ROW = "  {:<11}{:<{width}}{:>5}{:>4}{:>11}{:>11}{:>11}{:>11}"
+_MOST_ROWS = 12
+_RANKS_WIDTH = 11
+_GAP = "  …"
+_ROW = "{:<{width}}{:>5}{:>4}{:>11}{:>11}{:>11}{:>11}"
 _RANKING_ROW = "  {:<{width}}{:>10}{:>11}{:>12}{:>9}{:>6}"
 _LEAST_LAYERS_WIDTH = 9
 _LEGEND = "█ weights   ▒ gradients and optimizer state   ░ working memory   · free"
@@ -27,8 +30,10 @@ def plans_text(recommendation: Recommendation, hardware: str) -> str:
     if not plans:
         return sections[0]
 
-    # The nearer a layout is to fitting, the more it is worth a look.
-    first, *others = sorted(plans, key=lambda plan: (plan is not best, max(plan.fullness, 1)))
+    # The nearer a layout is to fitting, and the less it splits the model, the more it is worth a look.
+    first, *others = sorted(
+        plans, key=lambda plan: (plan is not best, max(plan.fullness, 1), plan.layout.replica_size)
+    )
     if best or not others:
         sections.append(draw_split(first))
     if first.step:
@@ -74,28 +79,31 @@ def _assumptions(plan: Plan) -> str:
 
 
 def _table(plan: Plan) -> str:
-    """The ranks, with neighbours that hold the same amounts on one line. Like replicas are shown once."""
+    """Neighbours with the same figures share a line, and later ranks that repeat a line are left out."""
     verdict = "fits" if plan.step else f"room to cache {plan.cache_tokens():,} tokens"
     width = max(_LEAST_LAYERS_WIDTH, *(len(ranges_text(rank.ranges)) + 1 for rank in plan.ranks))
-    titles = ("ranks", "layers", "heads", "KV", "weights", "state", "working", "free")
-    lines = [f"{plan.name}: {verdict if plan.fits else 'does not fit'}", _ROW.format(*titles, width=width)]
-
-    def amounts(number: int) -> tuple:
-        rank = plan.ranks[number]
-        return rank.ranges, len(rank.heads), rank.held_bytes, rank.cache_bytes, _hardware_text(rank)
+    titles = ("layers", "heads", "KV", "weights", "state", "working", "free")
+    header = f"  {'ranks':<{_RANKS_WIDTH}}" + _ROW.format(*titles, width=width)
+    lines = [f"{plan.name}: {verdict if plan.fits else 'does not fit'}", header]
 
     are_unequal = len({_hardware_text(rank) for rank in plan.ranks}) > 1
-    shown = set()
-    for (dp_rank, sort), group in groupby(
-        range(len(plan.ranks)), lambda number: (plan.layout.coordinates(number).dp, amounts(number))
-    ):
-        if dp_rank and sort in shown:
-            continue
-        shown.add(sort)
+
+    def figures(number: int) -> tuple[int, str]:
+        rank = plan.ranks[number]
+        hardware = f"  {_hardware_text(rank)}" if are_unequal else ""
+        return plan.layout.coordinates(number).dp, _figures(rank, width) + hardware
+
+    spans: dict[str, range] = {}  # by their figures, the first ranks in a row that have them
+    for (_, text), group in groupby(range(len(plan.ranks)), figures):
         alike = list(group)
-        rank = plan.ranks[alike[0]]
-        row = _row(range(alike[0], alike[-1] + 1), rank, width)
-        lines.append(f"{row}  {_hardware_text(rank)}" if are_unequal else row)
+        spans.setdefault(text, range(alike[0], alike[-1] + 1))
+    rows = list(spans.items())
+    fullest = max(rows, key=lambda row: plan.ranks[row[1].start].fullness)
+    for index, (text, numbers) in enumerate(rows):
+        if len(rows) <= _MOST_ROWS or index < 2 or (text, numbers) in (fullest, rows[-1]):
+            lines.append(f"  {span_text(numbers):<{_RANKS_WIDTH}}{text}")
+        elif lines[-1] != _GAP:
+            lines.append(_GAP)
     return "\n".join([*lines, *(f"  {remark}" for remark in _remarks(plan))])
 
 
@@ -107,7 +115,9 @@ def _remarks(plan: Plan) -> list[str]:
         remarks.append(f"a rank also keeps up to {size_text(host_bytes)} in its host's memory")
     if copy_bytes := max(rank.copy_bytes for rank in plan.ranks):
         tokens = plan.cache_tokens()
-        room = f"which leaves room to cache {tokens:,} tokens" if tokens else "for which there is no room"
+        room = (
+            f"which leaves room to cache {tokens:,} tokens" if tokens else "which leaves no room for a cache"
+        )
         remarks.append(
             f"to generate or score, a rank also copies up to {size_text(copy_bytes)} of weights, {room}"
         )
@@ -127,12 +137,11 @@ def _hardware_text(rank: RankPlan) -> str:
     return f"{size_text(_memory(rank))} {'GPU' if is_gpu(rank.device) else 'CPU'}"
 
 
-def _row(numbers: range, rank: RankPlan, layers_width: int) -> str:
+def _figures(rank: RankPlan, layers_width: int) -> str:
     memory = _memory(rank)
     working_bytes = (rank.step or rank.working).total
     used_bytes = rank.held_bytes + working_bytes
     figures = _ROW.format(
-        span_text(numbers),
         ranges_text(rank.ranges),
         len(rank.heads),
         len(rank.kv_heads),

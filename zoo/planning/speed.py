@@ -5,7 +5,6 @@ The estimate serves to rank layouts. It takes a micro-batch to be one sample, an
 
 from collections.abc import Collection, Sequence
 from functools import lru_cache
-from math import log2
 from typing import NamedTuple
 
 from parallel.mesh import Layout
@@ -29,9 +28,10 @@ class Speeds(NamedTuple):
 GPU_SPEEDS = Speeds(arithmetic=600e12, memory=2500e9, within_host=300e9, between_hosts=40e9, to_host=25e9)
 CPU_SPEEDS = Speeds(arithmetic=0.3e12, memory=20e9, within_host=5e9, between_hosts=1e9, to_host=float("inf"))
 
-_HOP_SECONDS = 1e-5  # a collective takes one for each doubling of its ranks
-_LEAST_BLOCK_SECONDS = 4e-4  # Python's time to start the kernels of one pass through a block
-_EXPOSED_SHARE = 0.1  # of FSDP2's traffic, which arithmetic hides otherwise
+_MESSAGE_SECONDS = 1e-5  # however small it is
+_RANK_SECONDS = 2e-6  # what each of its ranks adds to a collective
+_LEAST_BLOCK_SECONDS = 5e-4  # Python's time to start the kernels of one pass through a block
+_EXPOSED_SHARE = 1 / 4  # of FSDP2's traffic, however much arithmetic there is to hide it
 _ACTIVATION_TRIPS = 3  # how often a pass moves each activation to or from memory
 
 
@@ -53,18 +53,22 @@ class _Group(NamedTuple):
     size: int
     hosts: int
 
+    @property
+    def _latency(self) -> float:
+        return (_MESSAGE_SECONDS + _RANK_SECONDS * self.size) * (self.size > 1)
+
     def gather_seconds(self, whole_bytes: float, speeds: Speeds) -> float:
         """For an all-gather or a reduce-scatter, in which a host's ranks use their links side by side."""
         speed = speeds.within_host
         if self.hosts > 1:
             speed = min(speed, speeds.between_hosts * (self.size // self.hosts))
-        return whole_bytes * (1 - 1 / self.size) / speed + _HOP_SECONDS * log2(self.size)
+        return whole_bytes * (1 - 1 / self.size) / speed + self._latency
 
     def trade_seconds(self, sent_bytes: float, speeds: Speeds) -> float:
         """For an all-to-all, in which each rank sends an equal part to every rank."""
         near = sent_bytes * (1 / self.hosts - 1 / self.size) / speeds.within_host
         far = sent_bytes * (1 - 1 / self.hosts) / speeds.between_hosts
-        return max(near, far) + _HOP_SECONDS * log2(self.size)
+        return max(near, far) + self._latency
 
 
 class _Groups(NamedTuple):
@@ -143,6 +147,7 @@ class _Clock:
         self._offload = offload
         self._width = blueprint.family.width
         self._itemsize = blueprint.dtype.itemsize
+        self._expert_itemsize = FLOAT32 if blueprint.lora else self._itemsize
         self._tokens = step.rank_tokens(layout)
         self._share_bytes = self._tokens / layout.tp * blueprint.family.hidden_width * self._itemsize
         self._forward_passes = 1 + step.checkpointing
@@ -165,7 +170,7 @@ class _Clock:
                 seconds += count * 2 * self._share_bytes / speeds.to_host
         if self._layout.pp > 1:
             speed = speeds.between_hosts if self._groups.pp.hosts > 1 else speeds.within_host
-            seconds += 2 * len(holdings.ranges) * (self._share_bytes / speed + _HOP_SECONDS)
+            seconds += 2 * len(holdings.ranges) * (self._share_bytes / speed + _MESSAGE_SECONDS)
         return seconds + max(fsdp_seconds - hidden_by, _EXPOSED_SHARE * fsdp_seconds)
 
     def offloaded_optimizer(self, holdings: Holdings) -> float:
@@ -219,11 +224,17 @@ class _Clock:
             collectives = 2 * passes + (not self._step.checkpointing)
             whole_bytes = self._tokens * self._width * self._itemsize
             seconds += collectives * groups.tp.gather_seconds(whole_bytes, speeds)
-        if block.attending.sent_values or block.state_values:
+        if block.attending.sent_values:
+            # Each pass gathers the keys, and the backward pass scatters their gradients.
             key_bytes = self._step.microbatch_tokens * block.attending.sent_values * self._itemsize
-            state_bytes = 4 * self._layout.cp * block.state_values * FLOAT32
-            seconds += (passes + 1) * groups.cp.gather_seconds(key_bytes + state_bytes, speeds)
+            seconds += (passes + 1) * groups.cp.gather_seconds(key_bytes, speeds)
+        if block.state_values:
+            # A recurrence trades its tokens for heads, and back. That is about a third of what it keeps.
+            head_bytes = self._tokens * block.inner_values / 3 * self._itemsize
+            seconds += passes * groups.cp.trade_seconds(head_bytes, speeds)
         if block.routed.count and self._layout.ep > 1:
+            # The host waits for the counts of a trade, and the device then waits for Python.
+            seconds += self._forward_passes * _LEAST_BLOCK_SECONDS
             rows = sent_rows(block, self._layout, self._tokens)
             seconds += (
                 2 * passes * groups.ep.trade_seconds(rows * block.routed.width * self._itemsize, speeds)
@@ -232,11 +243,13 @@ class _Clock:
 
     def _fsdp_traffic(self, part: Footprint) -> float:
         """Both passes gather the weights, and the backward pass scatters their float32 gradients."""
+        units = [
+            (part.trained.dense, part.gathered_itemsize, self._groups.copies),
+            (part.trained.experts, self._expert_itemsize, self._groups.expert_copies),
+        ]
         seconds = 0.0
-        for values, group in zip(
-            part.trained, (self._groups.copies, self._groups.expert_copies), strict=True
-        ):
+        for values, itemsize, group in units:
             if values:
-                seconds += 2 * group.gather_seconds(values * part.gathered_itemsize, self._speeds)
+                seconds += 2 * group.gather_seconds(values * itemsize, self._speeds)
                 seconds += group.gather_seconds(values * FLOAT32, self._speeds)
         return seconds

@@ -5,13 +5,14 @@ the backward pass of each block, when FSDP2 sums a unit's gradients, and in the 
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import mul
 
 from parallel.mesh import Layout
 from zoo.definition.blueprint import Blueprint
+from zoo.kernels.cpu.memory import REUSED_RESULTS
 from zoo.kernels.losses import CPU_LOSS_TOKENS, GPU_LOSS_TOKENS
-from zoo.planning.block_memory import BlockMemory
+from zoo.planning.block_memory import BlockMemory, routed_rows
 from zoo.planning.footprint import FLOAT32, Footprint, Holdings
 from zoo.planning.step import Step
 
@@ -75,7 +76,11 @@ class RankStep:
         self._head_values = ends.head_rows * blueprint.family.table_width
         self._trained_head_values = self._head_values if ends.trained.dense >= self._head_values else 0
 
-    def moments(self) -> Iterator[StepMemory]:
+    def moments(self) -> list[StepMemory]:
+        idle_bytes = 0 if self._on_gpu else self._idle_results()
+        return [replace(moment, scratch=moment.scratch + idle_bytes) for moment in self._moments()]
+
+    def _moments(self) -> Iterator[StepMemory]:
         # A pass also keeps its result until its backward pass.
         activations = self._in_flight(self._kept, for_each_pass=self._blocks.share_bytes)
         if self._is_last:
@@ -93,6 +98,24 @@ class RankStep:
 
     def host_bytes(self) -> int:
         return self._in_flight(lambda _: self._blocks.share_bytes * self._offloads, for_each_pass=0)
+
+    def _idle_results(self) -> int:
+        """The CPU's kernels keep the memory of their results for reuse, in blocks of a power of two bytes.
+
+        About two lie idle for each kind of result that no backward pass keeps: packed weights, logits, hidden
+        states, and the rows of a trade.
+        """
+        blocks = [block for layer, _ in self._holdings.layers() for block in layer.blocks]
+        tokens = self._step.rank_tokens(self._layout)
+        weights = [max(block.largest_weight, block.routed.largest_stack) for block in blocks]
+        rows = [routed_rows(block, self._layout, tokens) * block.routed.width for block in blocks]
+        sizes = [
+            max(weights, default=0) * self._itemsize * (self._blueprint.lora is None),
+            min(tokens, CPU_LOSS_TOKENS) * self._holdings.ends.head_rows * FLOAT32,
+            self._blocks.whole_bytes,
+            max(rows, default=0) * self._itemsize * (self._layout.ep > 1),
+        ]
+        return sum(2 << (size - 1).bit_length() for size in sizes if size in REUSED_RESULTS)
 
     def _in_flight(self, layer_bytes: Callable[[Footprint], int], for_each_pass: int) -> int:
         by_range = [
@@ -123,6 +146,8 @@ class RankStep:
         casts = 2 * (self._itemsize < FLOAT32 and not self._is_gathered) * self._trained_head_values
         # A CPU packs a weight for its products, and unpacks a frozen one for the gradient of the states.
         copies = casts + self._head_values * (not self._on_gpu)
+        if not self._on_gpu and chunk * rows * FLOAT32 in REUSED_RESULTS:
+            logits = 0  # they lie in memory that counts as idle results
         gradient = self._trained_head_values * FLOAT32
         scratch = 3 * whole_bytes + logits + copies * self._itemsize + gradient
         # FSDP2 keeps the buffer of its last all-gather until the forward pass ends.

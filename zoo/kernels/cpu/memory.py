@@ -13,7 +13,7 @@ from parallel.native import recording
 
 _SMALL_WEIGHT = 256 << 10
 _CHUNK = 64 << 20
-_REUSED_RESULTS = range((1 << 20) + 1, (64 << 20) + 1)  # bytes
+REUSED_RESULTS = range((1 << 20) + 1, (64 << 20) + 1)  # bytes
 _IDLE_BLOCKS = 4  # of each size: as many as a layer holds at once
 
 
@@ -55,7 +55,7 @@ class ResultMemory:
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         nbytes = math.prod(shape) * dtype.itemsize
-        if nbytes not in _REUSED_RESULTS or recording.listener:  # a recording lends buffers of its own
+        if nbytes not in REUSED_RESULTS or recording.listener:  # a recording lends buffers of its own
             return torch.empty(shape, dtype=dtype, device="cpu")
         size = 1 << (nbytes - 1).bit_length()
         idle = self._idle[size]
