@@ -1,6 +1,7 @@
 """The layouts that `zoo plan --train` recommends."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import transformers
@@ -39,10 +40,14 @@ def test_screening_finds_what_planning_every_layout_finds():
         "mixtral", config=SMALL_MIXTRAL, dp=12, trainable=True, device="cuda", memory="22GB", gpus_per_host=4
     )
     planner = make_planner(options, choose_layout(options))
-    plans = [plan for plan in plans_of(planner, layouts_of(planner, 12, Axes())) if not plan.tp_spans_hosts]
+    layouts = [layout for layout in layouts_of(planner, 12, Axes()) if 4 % layout.tp == 0]
+    evenly_cut = plans_of(planner, layouts, memory=10**6 * GB)
+    plans = list(
+        plans_of(planner, [replace(at.layout, layers=()) for at in evenly_cut if at.peak_bytes < 22 * GB])
+    )
     roomy = [plan for plan in plans if plan.peak_bytes <= 0.9 * 22 * GB]
     best = min(roomy, key=lambda plan: plan.time.total)
-    assert len(plans) > len(roomy) > len(answer["layouts"]) == 5
+    assert len(layouts) > len(roomy) > len(answer["layouts"]) == 5
     assert answer["recommended"] == {axis: getattr(best, axis) for axis in AXES}
     assert plan_again(SMALL_MIXTRAL, answer, memory="22GB", gpus_per_host=4).ranks == best.ranks
 

@@ -7,7 +7,6 @@ where memory is no limit, and only the best few are planned in full, with the cu
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 
 from parallel.mesh import Layout
 from zoo.planning.cut import automatic_cut
@@ -27,11 +26,11 @@ def recommend_for_training(
 ) -> Recommendation:
     """With `may_checkpoint`, a step without checkpointing gets it where that is clearly better."""
     search = _Search(planner, rank_count, axes)
-    plans = search.best_plans(planner, _SHOWN)
+    plans = search.best_plans(planner)
     notes = []
     if may_checkpoint and not planner.step.checkpointing:
         planner = planner.for_step(replace(planner.step, checkpointing=True))
-        plans, notes = _with_or_without_checkpointing(plans, search.best_plans(planner, _SHOWN))
+        plans, notes = _with_or_without_checkpointing(plans, search.best_plans(planner))
 
     if not _first_fits(plans):
         reason = no_fit_text(axes) + (", even with activation checkpointing" if may_checkpoint else "")
@@ -57,11 +56,14 @@ class _Search:
         self._is_screened = planner.has_like_ranks and len(self._layouts) > _SHOWN
         self._fastest_cuts: dict[int, tuple[range, ...]] = {}  # by pp
 
-    def best_plans(self, planner: Planner, count: int) -> list[Plan]:
+    def best_plans(self, planner: Planner) -> list[Plan]:
         """The fastest of those with room to spare. If there are too few, then those with the most room."""
-        layouts = self._screened(planner) if self._is_screened else self._layouts
-        plans = islice(plans_of(planner, layouts), count if self._is_screened else None)
-        return sorted(plans, key=_merit)[:count]
+        plans = []
+        for plan in plans_of(planner, self._screened(planner) if self._is_screened else self._layouts):
+            plans.append(plan)
+            if self._is_screened and (sum(map(_is_roomy, plans)) == _SHOWN or len(plans) == 2 * _SHOWN):
+                break
+        return sorted(plans, key=_merit)[:_SHOWN]
 
     def has_fit(self, planner: Planner) -> bool:
         if not self._is_screened:
@@ -72,10 +74,14 @@ class _Search:
         """The layouts in the order of `_merit`, as far as screening can tell it."""
         pairs = sorted(self._with_fastest_cuts(planner), key=lambda pair: planner.time(pair[1]).total)
         crowded = []
+        tight_count = 0
         for layout, cut in pairs:
             fullness = _fullness(planner.at(cut), cut)
             if fullness <= 1 - _SPARE_SHARE:
                 yield layout
+            elif fullness < 1 and layout.pp > 1 and tight_count < _SHOWN:
+                tight_count += 1
+                yield layout  # the cut of a load may give its fullest stage more room
             else:
                 crowded.append((fullness, layout))
         yield from (layout for _, layout in sorted(crowded, key=lambda pair: pair[0]))
