@@ -18,10 +18,10 @@ _GPU_SCAN_TOKENS = 32
 def routed_rows(block: Block, layout: Layout, tokens: int) -> int:
     """How many choices of experts a rank computes for a cp rank's `tokens`, if the routing is even."""
     routed = block.routed
-    if not routed.count:
+    if not routed.total:
         return 0
     senders = 1 if layout.ep == 1 else layout.ep / layout.tp
-    return ceil(senders * tokens * routed.choices * routed.held / routed.count)
+    return ceil(senders * tokens * routed.choices * routed.held / routed.total)
 
 
 def sent_rows(block: Block, layout: Layout, tokens: int) -> int:
@@ -88,15 +88,23 @@ class BlockMemory:
 
     def scratch(self, block: Block, is_gathered: bool) -> int:
         """The most that a part of the block takes besides, but for its experts."""
-        weight_bytes = self._product_scratch(block.largest_weight, is_gathered)
+        # A LoRA's term and the frozen weight's exist beside their sum.
+        product_bytes = self._product_scratch(block.largest_weight, is_gathered) + 2 * self.adapted_bytes(
+            block
+        )
         if not block.mlp_values:
-            return max(self._attention_scratch(block), self._scan_scratch(block), weight_bytes)
+            return max(self._attention_scratch(block), self._scan_scratch(block), product_bytes)
         if not self._is_tiled:
-            return max(self._tokens * block.mlp_gradient_values * self._itemsize, weight_bytes)
+            return max(self._tokens * block.mlp_gradient_values * self._itemsize, product_bytes)
         sums = block.mlp_weights * FLOAT32 * self._trains_all
         tile_bytes = self._tile * (block.mlp_values + block.mlp_gradient_values) * self._itemsize
         gradients = block.mlp_weights * (self._itemsize if is_gathered else FLOAT32) * self._trains_all
-        return self.whole_bytes + sums + gradients + max(tile_bytes, weight_bytes)
+        return self.whole_bytes + sums + gradients + max(tile_bytes, product_bytes)
+
+    def adapted_bytes(self, block: Block) -> int:
+        """The largest result of a product that has a LoRA."""
+        rows = self._tile if self._is_tiled and block.mlp_values else self._tokens
+        return rows * block.adapted_outputs * self._itemsize
 
     def in_experts(self, block: Block, is_gathered: bool) -> list[ExpertsMoment]:
         """The backward passes of the experts' last product and of their first."""

@@ -33,6 +33,7 @@ from zoo.blocks.attention.cached import CachedAttention
 from zoo.blocks.latent.cache import LatentCache
 from zoo.blocks.latent.mixer import LatentMixer
 from zoo.blocks.latent.projections import HeadsLinear
+from zoo.blocks.lora import adapted_products
 from zoo.blocks.recurrent.recurrence import Recurrence
 from zoo.definition.blueprint import Blueprint
 
@@ -57,7 +58,7 @@ class Attending(NamedTuple):
 class Routed(NamedTuple):
     """A block's routed experts on one rank. A choice is one token at one expert."""
 
-    count: int = 0  # of the layer's experts
+    total: int = 0  # of the layer's experts
     held: int = 0  # how many of them this rank has, whole or in part
     choices: int = 0  # that a token makes
     width: int = 0
@@ -83,6 +84,7 @@ class Block(NamedTuple):
     state_values: int  # of the recurrent state, which is kept once for a chunk of tokens
     weights: int  # of its matrices, apart from routed experts
     largest_weight: int  # the values in its largest matrix
+    adapted_outputs: int  # of the widest product that has a LoRA
     attending: Attending
     routed: Routed
 
@@ -116,7 +118,7 @@ class Footprint:
             head_rows = sum(table.placements["weight"].shape[0] for table in tables)
             return cls(trained, itemsize, multiplied_weights, token_values, head_rows=head_rows)
 
-        blocks = tuple(_block(child, blueprint.family.width) for child in module.children())
+        blocks = tuple(_block(child, blueprint) for child in module.children())
         for routed in (block.routed for block in blocks):
             token_values += min(routed.choices, routed.held) * (routed.inner_values + 2 * routed.width)
         return cls(trained, itemsize, multiplied_weights, token_values, blocks)
@@ -135,7 +137,8 @@ class Holdings(NamedTuple):
             yield from layers
 
 
-def _block(module: nn.Module, width: int) -> Block:
+def _block(module: nn.Module, blueprint: Blueprint) -> Block:
+    width = blueprint.family.width
     stream_values = 0
     if isinstance(module, Residual):
         # Each norm keeps its input, and the block keeps the first norm's result.
@@ -147,6 +150,7 @@ def _block(module: nn.Module, width: int) -> Block:
         stream_values = width * (5 * module.streams.count + 3)
         module = module.block
 
+    adapted = adapted_products(module, blueprint.lora) if blueprint.lora else []
     mlps = _all(module, MLP, GatedMLP)
     return Block(
         stream_values=stream_values,
@@ -157,6 +161,7 @@ def _block(module: nn.Module, width: int) -> Block:
         state_values=sum(prod(block.states.state.shape) for block in _all(module, Recurrence)),
         weights=sum(map(prod, _matrix_shapes(module))),
         largest_weight=max(map(prod, _matrix_shapes(module)), default=0),
+        adapted_outputs=max((product.placements["weight"].shape[-2] for product in adapted), default=0),
         attending=_attending(module),
         routed=_routed(module),
     )
@@ -234,7 +239,7 @@ def _routed(block: nn.Module) -> Routed:
             _, down_rows, down_columns = experts.down.placements["weight"].shape
             choices = [router.chosen for router in _all(mixture.router, Router)] or [_USUAL_CHOICES]
             return Routed(
-                count=experts.count,
+                total=experts.count,
                 held=held,
                 choices=min(choices[0], experts.count),
                 width=width,

@@ -75,7 +75,7 @@ class Parts:
         """The numbers of experts that the layers have."""
         layers = self._blueprint.whole.layers
         footprints = [self._measure(layers[kind]).footprint for kind in set(self.kinds)]
-        return {block.routed.count for footprint in footprints for block in footprint.blocks} - {0}
+        return {block.routed.total for footprint in footprints for block in footprint.blocks} - {0}
 
     def layers(self, layout: Layout, rank: int) -> dict[int, Part]:
         """What a rank holds of each kind of layer."""

@@ -27,7 +27,7 @@ def recommend_for_training(
     """With `may_checkpoint`, a step without checkpointing gets it where that is clearly better."""
     search = _Search(planner, rank_count, axes)
     plans = search.best_plans(planner)
-    notes = []
+    notes: list[str] = []
     if may_checkpoint and not planner.step.checkpointing:
         planner = planner.for_step(replace(planner.step, checkpointing=True))
         plans, notes = _with_or_without_checkpointing(plans, search.best_plans(planner))

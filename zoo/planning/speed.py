@@ -232,7 +232,7 @@ class _Clock:
             # A recurrence trades its tokens for heads, and back. That is about a third of what it keeps.
             head_bytes = self._tokens * block.inner_values / 3 * self._itemsize
             seconds += passes * groups.cp.trade_seconds(head_bytes, speeds)
-        if block.routed.count and self._layout.ep > 1:
+        if block.routed.total and self._layout.ep > 1:
             # The host waits for the counts of a trade, and the device then waits for Python.
             seconds += self._forward_passes * _LEAST_BLOCK_SECONDS
             rows = sent_rows(block, self._layout, self._tokens)

@@ -103,7 +103,7 @@ class RankStep:
         """The CPU's kernels keep the memory of their results for reuse, in blocks of a power of two bytes.
 
         About two lie idle for each kind of result that no backward pass keeps: packed weights, logits, hidden
-        states, and the rows of a trade.
+        states, the terms of a LoRA's product, and the rows of a trade.
         """
         blocks = [block for layer, _ in self._holdings.layers() for block in layer.blocks]
         tokens = self._step.rank_tokens(self._layout)
@@ -113,6 +113,7 @@ class RankStep:
             max(weights, default=0) * self._itemsize * (self._blueprint.lora is None),
             min(tokens, CPU_LOSS_TOKENS) * self._holdings.ends.head_rows * FLOAT32,
             self._blocks.whole_bytes,
+            max(map(self._blocks.adapted_bytes, blocks), default=0),
             max(rows, default=0) * self._itemsize * (self._layout.ep > 1),
         ]
         return sum(2 << (size - 1).bit_length() for size in sizes if size in REUSED_RESULTS)
@@ -194,12 +195,12 @@ class RankStep:
             gradients += dense_bytes * block.weights // max(layer.multiplied_weights, 1)
             gathered = weights + gradients + sum_values * FLOAT32
             scratch = blocks.around() + blocks.scratch(block, self._is_gathered)
-            yield self._moment(activations, kept, scratch, gathered + expert_bytes * bool(block.routed.count))
-            if block.routed.count:
+            yield self._moment(activations, kept, scratch, gathered + expert_bytes * bool(block.routed.total))
+            if block.routed.total:
                 for freed, scratch, share in blocks.in_experts(block, bool(expert_values)):
                     with_experts = gathered + int(expert_bytes * (1 + share))
                     yield self._moment(activations, kept - freed, blocks.around() + scratch, with_experts)
-            if block.routed.count and expert_values:
+            if block.routed.total and expert_values:
                 sum_values = expert_values
                 summed = self._sum_bytes(expert_values, self._layout.expert_copy_count)
                 without_experts = kept - blocks.kept_by_experts(block)
