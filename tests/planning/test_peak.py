@@ -25,6 +25,7 @@ HYBRID = FEW | {"model_type": "qwen3_next", "num_hidden_layers": 4, "num_experts
         # Each layer's second run ends within its experts, which FSDP2 gathers.
         (QWEN, {"dp": 16, "expert_parallel": 4}, 0, Step(32768, 2, True)),
         (DEEPSEEK, {"tp": 2, "cp": 2, "dp": 16, "expert_parallel": 32}, 5, Step(16384, 2)),
+        (DEEPSEEK | {"num_hidden_layers": 6}, {"tp": 8, "dp": 16, "expert_parallel": 32}, 0, Step(16384, 2)),
         (HYBRID, {"tp": 2, "dp": 8}, 0, Step(16384, 2)),
     ],
     ids=lambda value: value.get("model_type") if isinstance(value, dict) else None,

@@ -154,7 +154,7 @@ def _block(module: nn.Module, blueprint: Blueprint) -> Block:
     mlps = _all(module, MLP, GatedMLP)
     return Block(
         stream_values=stream_values,
-        inner_values=_kept_values(module, width),
+        inner_values=_kept_values(module, blueprint),
         mlp_values=sum(_mlp_values(mlp, width) for mlp in mlps),
         mlp_gradient_values=sum(_gradient_values(mlp, width) for mlp in mlps),
         mlp_weights=sum(prod(shape) for mlp in mlps for shape in _matrix_shapes(mlp)),
@@ -177,12 +177,15 @@ def _gradient_values(mlp: nn.Module, width: int) -> int:
     return values * 2 // 3 if isinstance(mlp, GatedMLP) else 2 * values
 
 
-def _kept_values(module: nn.Module, width: int) -> int:
+def _kept_values(module: nn.Module, blueprint: Blueprint) -> int:
     """A product's input and result are usually both kept. The cases are where that is too much or too few."""
-    within = sum(_kept_values(child, width) for child in module.children())
+    width = blueprint.family.width
+    within = sum(_kept_values(child, blueprint) for child in module.children())
     match module:
         case MLP() | GatedMLP() | ExpertWeights():
             return 0
+        case Router() if module.linear.at.dtype != blueprint.dtype and not blueprint.lora:
+            return within + width * FLOAT32 // blueprint.dtype.itemsize  # its input, widened
         case Indexer():
             return 2 * module.budget
         case Projections() if module.q_norm is None and module.k_norm is None:
