@@ -36,7 +36,7 @@ _SMALL_CONFIGS: dict[str, dict[str, Any]] = {
     | {"hidden_size": 512, "moe_intermediate_size": 256, "num_experts": 16, "num_experts_per_tok": 4}
     | {"head_dim": 64},
 }
-_NARROWED = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 32, "vocab_size": 64}
+_NARROWED = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 32}
 
 
 class Small(NamedTuple):
@@ -141,7 +141,7 @@ def small_results(is_quick: bool) -> Results:
     notes = [
         f"Small: the fullest CPU rank's peak of resident memory in a second step of AdamW, less what it had "
         f"before the load. Micro-batches have {tokens:,} tokens, in float32. The sizes are {_SMALL_CONFIGS}.",
-        "The simulated rank is a GPU's, so its kernels' scratch space is not that of the measured one.",
+        "A simulated rank is a GPU's. It lacks a CPU's scratch space and shared memory, and routes evenly.",
     ]
     return rows, notes
 
@@ -150,7 +150,8 @@ def _measured_peaks(workers: Workers, family: str, options: Mapping[str, Any], s
     options = {"trainable": True, "device": "cpu", "progress": False, "_workers": workers, **options}
 
     def train(model: zoo.Model, optimizer: Any, tokens: int) -> None:
-        rows = torch.randint(_NARROWED["vocab_size"], (step.microbatches * options.get("dp", 1), tokens))
+        shape = (step.microbatches * options.get("dp", 1), tokens)
+        rows = torch.randint(_ATTENTION["vocab_size"], shape, generator=torch.Generator().manual_seed(0))
         samples = [{"input_ids": ids, "labels": ids} for ids in rows]
         checkpointing = step.activation_checkpointing
         model.forward_backward(samples, microbatch_tokens=tokens, activation_checkpointing=checkpointing)

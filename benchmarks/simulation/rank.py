@@ -54,8 +54,8 @@ class SimulatedRank:
     # made by a forward pass and outlived it. "transients" are the rest, with what checkpointing recomputes.
     by_kind: Mapping[str, int]
     by_site: Mapping[tuple[str, str], int]  # the same by kind and line of source, from the largest down
-    host_bytes: int  # the peak of what is offloaded
-    sent_bytes: Mapping[str, int]  # during the step, by the mesh's group
+    host_bytes: int  # the peak of what the GPU has handed to the host
+    sent_bytes: Mapping[str, int]  # during the step, by the mesh's first name for each group
     seconds: float  # of this process's CPU
 
     def __str__(self) -> str:
