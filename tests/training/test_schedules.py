@@ -226,8 +226,7 @@ def test_nothing_is_padded_and_only_microbatches_in_flight_are_kept(load, pipeli
 
 
 def as_if_on_two_hosts(runtime):
-    for stage in runtime.stage, runtime.master:
-        vars(stage)["_hosts_by_stage"] = [{0}, {2}]
+    vars(runtime.stage)["_hosts_by_stage"] = [{0}, {2}]
     runtime.widths = set()
     send = runtime.mesh.pp.send
     runtime.mesh.pp.send = lambda tensor, to: (runtime.widths.add(tensor.shape[1]), send(tensor, to))
@@ -240,9 +239,24 @@ def sent_widths(runtime):
 
 @pytest.mark.parametrize("case", [run(case, quick=case == "mixtral") for case in CASES])
 def test_between_hosts_each_tp_rank_carries_a_part_of_the_hidden_states(load, case):
-    model = load(tiny(case).folder, 2, 2, trainable=True, pipeline="zero-bubble")
+    model = load(tiny(case).folder, 2, 2, pipeline="zero-bubble")
     model._client.call(as_if_on_two_hosts)
     checks.check(model, tiny(case))
-    check_training(model, case, microbatch_tokens=12)
     widths = model._client.call(sent_widths)
     assert model.blueprint.has_bundle or widths == {model.blueprint.family.hidden_width // 2}
+
+
+def test_in_training_each_tp_rank_carries_its_share_of_the_tokens(load):
+    def record_rows(runtime):
+        runtime.rows = []
+        send = runtime.mesh.pp.send
+        runtime.mesh.pp.send = lambda tensor, to: (runtime.rows.append(len(tensor)), send(tensor, to))
+
+    def sent_rows(runtime):
+        del runtime.mesh.pp.send
+        return runtime.mesh.world.gather_objects(runtime.rows)
+
+    model = load(tiny("llama").folder, 2, 2, trainable=True)
+    model._client.call(record_rows)
+    model.forward_backward(labelled(11))
+    assert model._client.call(sent_rows) == [[6], [5], [6], [5]]
