@@ -138,7 +138,7 @@ class Run:
                 timers[side] = partial(seconds, step, model, optimizer, samples)
             alone, divided = self._in_turns(timers).values()
         tokens = sum(len(sample["input_ids"]) for sample in samples)
-        self.notes.append(f"{name}: {len(samples)} x {tokens // len(samples):,} tokens, {product_dtype()}, AdamW.")
+        self.notes.append(f"{name}: a step of {tokens:,} tokens in {product_dtype()}, with AdamW.")
         return Row(f"Training step, {name}", "tokens/s", tokens / divided, _ONE_RANK, tokens / alone, 1.7)
 
     def _in_turns(self, timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:

@@ -23,6 +23,9 @@ class Edits(NamedTuple):
     has_changed_values: bool  # since inference last ran
     alteration: str | None  # the name of a hook, a block or a setting that is not as it was loaded
 
+    def merged(self, other: "Edits") -> "Edits":
+        return Edits(self.has_changed_values or other.has_changed_values, self.alteration or other.alteration)
+
 
 class _WatchedTensor(NamedTuple):
     """A parameter or a buffer as zoo made it. Optimizers and captured steps refer to its memory."""

@@ -33,7 +33,7 @@ from zoo.planning.planner import Planner
 from zoo.rank.budget import agree_on_limits, least_cache_bytes, pages_that_fit_now
 from zoo.rank.cache_memory import MemoryReservation, left_for_cache
 from zoo.rank.drafters import DRAFT_CACHE_SHARE, LoadedDraft, load_draft_model, new_drafter
-from zoo.rank.edits import ModuleWatch
+from zoo.rank.edits import Edits, ModuleWatch
 from zoo.rank.kernels import agree_on_kernels
 from zoo.rank.loading import load_stage
 
@@ -203,15 +203,16 @@ class Runtime(Resident):
 
     def _follow_edits(self, watch: ModuleWatch) -> None:
         """Drop what the program's edits to any rank's module have made stale."""
-        edits_by_rank = self.mesh.world.all_gather_objects(watch.find_edits(self.weight_version))
-        if any(edits.has_changed_values for edits in edits_by_rank):
+        edits = self.mesh.world.all_reduce_objects(watch.find_edits(self.weight_version), Edits.merged)
+        if edits.has_changed_values:
             self.weights_changed()
         watch.weight_version = self.weight_version
 
-        alterations = [edits.alteration for edits in edits_by_rank if edits.alteration]
-        is_altered = bool(alterations)
+        is_altered = edits.alteration is not None
         if is_altered and watch.has_copy:
-            problem = f"{alterations[0]} is not as it was loaded, but this call runs on a copy that lacks it"
+            problem = (
+                f"{edits.alteration} is not as it was loaded, but this call runs on a copy that lacks it"
+            )
             advice = "undo that edit, or make it on a model that is loaded without trainable=True and lora="
             raise Refusal(ValueError(f"{problem}; {advice}"))
         if self.engine and is_altered != self._is_altered:

@@ -52,4 +52,6 @@ class RootModule(nn.Module):
         layer_range = self._ranges[range_number]
         if layer_range.first or layer_range.last:
             return self.ends(hidden, self.run_microbatch, index, range_number)
-        return self.run_microbatch(hidden, index, range_number)
+        output = self.run_microbatch(hidden, index, range_number)
+        # A range without layers gives back a view of its input, of which FSDP2 would warn.
+        return output if layer_range.layers else output.clone()
