@@ -31,6 +31,15 @@ PRELOAD = ["zoo.rank.models", *([] if torch.cuda.is_available() else ["torch.dis
 FOLLOWED_TRANSFORMERS = (5, 27)  # the release whose families zoo follows
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        if "after_quick" in marks and marks.isdisjoint(["slow", "gpu"]):
+            item.add_marker("slow")
+            item.add_marker("ci")
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all that transformers has imported
 

@@ -29,6 +29,7 @@ CUTS = [
 
 
 @pytest.mark.parametrize(("case", "tp", "pp", "options"), CUTS, ids=str)
+@pytest.mark.after_quick
 def test_a_listed_cut_generates_scores_embeds_and_trains_as_transformers_does(load, case, tp, pp, options):
     reference = tiny(case)
     model = load(reference.folder, tp, pp, trainable=True, **options)

@@ -134,6 +134,7 @@ def spread(items, count):
 @pytest.mark.parametrize("count", [run(2, quick=True), run(60, quick=False)])
 @pytest.mark.parametrize("name", ["forward_backward", "step", "update_weights", "generate", "logprobs"])
 @pytest.mark.parametrize(("tp", "send"), [(1, alarm), (1, ctrl_c_twice), (2, alarm), (2, ctrl_c_twice)])
+@pytest.mark.after_quick
 def test_a_signal_at_any_point_leaves_a_whole_state(load, tp, send, name, count):
     scene = Scene(load, tp)
     scene.reset()

@@ -28,6 +28,7 @@ def _resident(pids):
 
 
 @pytest.mark.parametrize("turns", [4, run(25, quick=False)])
+@pytest.mark.after_quick
 def test_threads_aborts_and_updates_in_a_small_cache_leave_each_request_as_it_is_alone(load, turns):
     folder = worded().folder
     rng = random.Random(0)

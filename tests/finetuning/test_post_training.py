@@ -35,6 +35,7 @@ def distillation(out, sample):
 @pytest.mark.parametrize(
     ("case", "tp", "options"), [("llama", 1, {}), ("gemma2", 3, {}), ("llama", 2, {"exact": True, "dp": 2})]
 )
+@pytest.mark.after_quick
 def test_target_ids_give_differentiable_logprobs_and_outputs_keep_their_order(case, tp, options, load):
     prompts = random_prompts(9, 2, 14, 5)
     targets = [

@@ -42,6 +42,7 @@ def strike(rank, victim, blow, dtype):
     ],
     ids=["raises", "killed", "exits", "stopped"],
 )
+@pytest.mark.after_quick
 def test_a_fault_names_its_rank_and_ends_all_workers(victim, blow, dtype, words):
     with Workers(3, timeout=2, preload=[__name__]) as workers:
         pids = workers.pids

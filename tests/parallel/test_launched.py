@@ -38,6 +38,7 @@ def finish(process):
     return output
 
 
+@pytest.mark.after_quick
 def test_torchrun_on_one_host():
     steps = ["calls", "follows", "groups", "leaks", "raises", "leaves", "stops"]
     options = ["--nproc-per-node=3", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]

@@ -122,6 +122,7 @@ def test_ampere_takes_bfloat16(stand_in):
     assert kernels_of(stand_in.load(tiny("llama").folder, dtype="bfloat16")) is TritonKernels
 
 
+@pytest.mark.after_quick
 def test_workers_keep_nccl_from_registering_the_buffers_of_graphs(stand_in):
     model = stand_in.load(tiny("llama").folder, 2)
     assert model._client.call(on_gpus.variable, "NCCL_GRAPH_REGISTER") == ["0", "0"]

@@ -93,6 +93,7 @@ def test_a_stage_runs_on_plain_torch_if_one_of_its_ranks_has_no_compiler(load, p
         run("deepseek_v4", 2, 1, "interleaved", None, quick=False),
     ],
 )
+@pytest.mark.after_quick
 def test_exact_bits_are_those_of_one_rank_at_the_common_level(
     load, unlike, monkeypatch, case, pp, dp, pipeline, layers
 ):

@@ -88,6 +88,7 @@ def test_a_dead_rank_fails_requests_and_health_and_the_wait(load, monkeypatch):
         assert not is_listening(server.port)
 
 
+@pytest.mark.after_quick
 def test_only_serving_imports_the_servers_libraries():
     program = f"import sys, zoo.cli, zoo.api.load, zoo.rank.models; print({LIBRARIES} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

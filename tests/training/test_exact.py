@@ -33,6 +33,7 @@ def random_options(case, rng):
     ("case", "seed"),
     [run(case, seed, quick=seed == 0 and case in DISTINCT_CASES) for case in CASES for seed in range(2)],
 )
+@pytest.mark.after_quick
 def test_every_family_has_the_same_bits_everywhere(case, seed, load):
     tp, pp, options = random_options(case, random.Random(f"{case}/{seed}"))
     common = {"exact": True, "dtype": ["bfloat16", "float32"][seed]}
@@ -48,6 +49,7 @@ def test_every_family_has_the_same_bits_everywhere(case, seed, load):
         for dtype in ("bfloat16", "float16")
     ],
 )
+@pytest.mark.after_quick
 def test_long_sequences_and_the_number_of_threads_change_no_bit(level, dtype, load, monkeypatch):
     monkeypatch.setenv("ZOO_CPU_ISA", level)
     fields = LLAMA | {"hidden_size": 192, "max_position_embeddings": 2048, "sliding_window": 700}
@@ -80,6 +82,7 @@ def test_smollm2_has_the_same_bits_at_an_uneven_layout(load):
         ("deepseek_v4", 2, True),
     ],
 )
+@pytest.mark.after_quick
 def test_gradients_stay_right(case, tp, expert_parallel, load):
     check_training(
         load(tiny(case).folder, tp, trainable=True, exact=True, expert_parallel=expert_parallel), case

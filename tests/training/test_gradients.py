@@ -28,6 +28,7 @@ TIED = "llama/tied-biased"
 
 # 6 heads in 3 KV groups, over 3 layers: (2, 2) divides neither, and (4, 1) copies a KV head.
 @pytest.mark.parametrize(("case", "tp", "pp"), at_layouts(CASES, (1, 1), (2, 2), (4, 1)))
+@pytest.mark.after_quick
 def test_every_family_matches_transformers(load, case, tp, pp):
     check_training(load(tiny(case).folder, tp, pp, trainable=True), case, microbatch_tokens=24)
 

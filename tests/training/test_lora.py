@@ -55,6 +55,7 @@ _TRAINED = [
         ),
     ],
 )
+@pytest.mark.after_quick
 def test_steps_and_the_saved_adapter_match_peft(case, tp, pp, options, settings, load, tmp_path):
     base = tiny(case)
     settings = ALL | settings

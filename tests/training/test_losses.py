@@ -138,6 +138,7 @@ def test_rollouts_use_the_new_weights_and_training_reproduces_their_logprobs(loa
 
 
 @pytest.mark.parametrize(("tp", "pp", "dp"), [*LAYOUTS[:3], pytest.param(2, 1, 2, marks=pytest.mark.slow)])
+@pytest.mark.after_quick
 def test_a_failing_loss_function_leaves_the_gradients_as_they_were(load, tp, pp, dp):
     model = load(tiny("qwen3").folder, tp, pp, dp=dp, trainable=True)
     expected = reference("qwen3")

@@ -110,6 +110,7 @@ def test_groups_and_frozen_weights(load, frozen, tp, pp, dp):
         ({"scheduler": partial(optim.lr_scheduler.StepLR, step_size=2, gamma=0.5)}, [0.6, 0.6, 0.3]),
     ],
 )
+@pytest.mark.after_quick
 def test_schedules_set_the_rate_and_resume(load, tmp_path, options, rates):
     model = load(tiny("gpt2").folder, pp=2, trainable=True)
     expected = reference("gpt2")

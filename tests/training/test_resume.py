@@ -35,6 +35,7 @@ def contents(folder):
     ("before", "after"), [((2, 1, 1), (1, 2, 1)), ((1, 2, 2), (4, 1, 1)), ((1, 1, 1), (2, 1, 2))]
 )
 @pytest.mark.parametrize("case", ["gpt2", "qwen3", "mixtral"])
+@pytest.mark.after_quick
 def test_a_run_resumed_at_another_layout_is_the_unbroken_one(load, tmp_path, case, before, after):
     unbroken = load(tiny(case).folder, trainable=True)
     optimizer = unbroken.optimizer(**ADAM)
@@ -148,6 +149,7 @@ def test_version_one_is_refused_for_weights_that_differ_in_one_entry(load, versi
 
 @pytest.mark.parametrize("lora", [None, LORA])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.after_quick
 def test_a_state_goes_with_its_own_weights_in_any_dtype_and_with_no_others(load, tmp_path, lora, dtype):
     base = tiny("mixtral").folder
     model = load(base, trainable=True, lora=lora)

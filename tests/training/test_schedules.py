@@ -238,6 +238,7 @@ def sent_widths(runtime):
 
 
 @pytest.mark.parametrize("case", [run(case, quick=case == "mixtral") for case in CASES])
+@pytest.mark.after_quick
 def test_between_hosts_each_tp_rank_carries_a_part_of_the_hidden_states(load, case):
     model = load(tiny(case).folder, 2, 2, pipeline="zero-bubble")
     model._client.call(as_if_on_two_hosts)

@@ -52,6 +52,7 @@ RUNS = [
 
 
 @pytest.mark.parametrize(("case", "layout", "options"), RUNS, ids=str)
+@pytest.mark.after_quick
 def test_gradients_match_transformers(load, case, layout, options):
     reference, loss = backward(case)
     model = load(tiny(case).folder, trainable=True, **layout)

@@ -9,6 +9,7 @@ from zoo.blocks import tiling
 
 
 @pytest.mark.parametrize(("tp", "pp", "shared"), [(2, 1, False), (2, 1, True), (2, 2, False)])
+@pytest.mark.after_quick
 def test_tp_ranks_divide_even_and_uneven_numbers_of_tokens(gpus, tp, pp, shared):
     model = gpus.load(tiny("llama").folder, tp, pp, shared=shared, trainable=True, dtype="float32")
     check_training(model, "llama", microbatch_tokens=24)
