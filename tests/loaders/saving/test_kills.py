@@ -78,9 +78,10 @@ def command(*arguments, shard_bytes=SHARD_BYTES, after_save=None):
 
     def save(model, folder, **options):
         writing = real(model, folder, shard_bytes=shard_bytes, **options)
+        if writing:
+            # Beside the next step's log, the operations would come in another order at each kill.
+            writing.result()
         if after_save:
-            if writing:
-                writing.result()
             after_save(folder)
         return writing
 
