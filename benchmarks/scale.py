@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 
 import zoo
+from benchmarks import memory
 from benchmarks.checkpoints import model_folder
 from benchmarks.process import isolated
 from benchmarks.report import Row, parser, product_dtype, report
@@ -65,13 +65,9 @@ def step_bytes(layout: Mapping[str, int], tokens: int, checkpointing: bool) -> i
         pids = model.pids or [os.getpid()]
         for pid in pids:
             Path(f"/proc/{pid}/clear_refs").write_text("5")
-        before = [_peak_bytes(pid) for pid in pids]
+        before = [memory.peak(pid) for pid in pids]
         step(random_samples(1, tokens))
-        return max(_peak_bytes(pid) - start for pid, start in zip(pids, before, strict=True))
-
-
-def _peak_bytes(pid: int) -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
+        return max(memory.peak(pid) - start for pid, start in zip(pids, before, strict=True))
 
 
 class Run:

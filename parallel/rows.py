@@ -28,7 +28,7 @@ class _Linear(torch.autograd.Function):
         return ctx.map_back(grad), None, None
 
 
-def with_backward(x: Tensor, forward: _Map, backward: _Map) -> Tensor:
+def linear_map(x: Tensor, forward: _Map, backward: _Map) -> Tensor:
     """`forward(x)`, whose gradient `backward` takes back to `x`."""
     return _Linear.apply(x, forward, backward) if x.requires_grad else forward(x)
 
@@ -40,28 +40,28 @@ def rows_of_rank(whole: Tensor, counts: Sequence[int], rank: int) -> Tensor:
 def gather_rows(share: Tensor, group: Communicator, counts: Sequence[int]) -> Tensor:
     """All ranks' rows, for each rank to do different work on. Their gradients are therefore summed."""
     gather = partial(group.all_gather_rows, counts=counts)
-    return with_backward(share, gather, partial(group.reduce_scatter_rows, counts=counts))
+    return linear_map(share, gather, partial(group.reduce_scatter_rows, counts=counts))
 
 
 def join_rows(share: Tensor, group: Communicator, counts: Sequence[int]) -> Tensor:
     """All ranks' rows, for every rank to do the same work on, which gives each the whole gradient."""
     gather = partial(group.all_gather_rows, counts=counts)
-    return with_backward(share, gather, lambda grad: rows_of_rank(grad, counts, group.rank).clone())
+    return linear_map(share, gather, lambda grad: rows_of_rank(grad, counts, group.rank).clone())
 
 
 def divide_rows(whole: Tensor, group: Communicator, counts: Sequence[int]) -> Tensor:
     """This rank's rows of a tensor that all ranks hold. Each gets back the whole gradient."""
     gather = partial(group.all_gather_rows, counts=counts)
-    return with_backward(whole, lambda x: rows_of_rank(x, counts, group.rank).clone(), gather)
+    return linear_map(whole, lambda x: rows_of_rank(x, counts, group.rank).clone(), gather)
 
 
 def sum_rows(term: Tensor, group: Communicator, counts: Sequence[int]) -> Tensor:
     """This rank's rows of the sum of the ranks' terms."""
     gather = partial(group.all_gather_rows, counts=counts)
-    return with_backward(term, partial(group.reduce_scatter_rows, counts=counts), gather)
+    return linear_map(term, partial(group.reduce_scatter_rows, counts=counts), gather)
 
 
 def trade_rows(rows: Tensor, group: Communicator, sent: Sequence[int], received: Sequence[int]) -> Tensor:
     """Send the next `sent[r]` rows to rank r, and return the `received[r]` rows that each rank r sends."""
     there = partial(group.all_to_all_rows, sent=sent, received=received)
-    return with_backward(rows, there, partial(group.all_to_all_rows, sent=received, received=sent))
+    return linear_map(rows, there, partial(group.all_to_all_rows, sent=received, received=sent))

@@ -17,7 +17,7 @@ from parallel.collectives import copy_to_tp, with_copy
 from parallel.communicator import Communicator
 from parallel.layers import Summed, is_summed
 from parallel.partition import split
-from parallel.rows import divide_rows, rows_of_rank, sum_rows, with_backward
+from parallel.rows import divide_rows, linear_map, rows_of_rank, sum_rows
 
 
 class TokenShares:
@@ -53,8 +53,8 @@ class TokenShares:
             return whole
         # A use of the result gives every rank the whole gradient, but a use of its `copy_to_tp` gives a term.
         reduce_scatter = partial(self.tp.reduce_scatter_rows, counts=self.counts)
-        copy = with_backward(share, lambda _: whole.detach(), reduce_scatter)
-        joined = with_backward(share, lambda _: whole.detach(), self.take)
+        copy = linear_map(share, lambda _: whole.detach(), reduce_scatter)
+        joined = linear_map(share, lambda _: whole.detach(), self.take)
         return with_copy(joined, copy, self.tp)
 
     def run(self, block: Any, share: Tensor, *arguments: Any, exact: bool = False) -> Tensor:

@@ -135,12 +135,12 @@ class Engine:
 
     def _next_work(self, messages: SimpleQueue[Message], is_start_of_run: bool) -> ReplicaWork:
         """The first replica reads the messages, and sends each other replica its work."""
-        dp = self.mesh.copies
-        if dp.rank != 0:
-            return dp.fetch(0)
+        copies = self.mesh.copies
+        if copies.rank != 0:
+            return copies.fetch(0)
         work = self.dispatcher.dispatch(messages, is_start_of_run)
-        for replica in range(1, dp.size):
-            dp.post(work[replica], replica)
+        for replica in range(1, copies.size):
+            copies.post(work[replica], replica)
         return work[0]
 
     def _step_until(self, deadline: float, messages: SimpleQueue[Message]) -> None:

@@ -181,7 +181,7 @@ class _Pass:
             while batch.router_logits:
                 router_logits.append(batch.router_logits.pop())
 
-        has_tokens = bool(groups) and not (batch.context and batch.context.has_filler)
+        has_tokens = bool(groups) and not batch.is_filler
         with self.expert_load.counting() if has_tokens else nullcontext():
             hidden = self.network(batch, hidden, take_router_logits, layer_range, self._token_shares(batch))
         take_router_logits()
